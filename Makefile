@@ -7,9 +7,12 @@ READY := $(if $(filter $(OWN_VENV),$(VENV)),$(OWN_VENV)/.installed)
 
 .PHONY: test demo lint
 
+# Each worker keeps two threads, so that kernels still run in parallel. An idle one must sleep:
+# by default it spins, on a core that another worker needs.
 test: $(READY)
 	"$(BIN)/lit" -sv lit_tests
-	"$(BIN)/pytest" -q
+	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive \
+	"$(BIN)/pytest" -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
 demo: $(READY)
 	"$(BIN)/python" -P -m remelt.frontend.demo

@@ -64,7 +64,7 @@ def test_wheel_holds_every_source_file(tmp_path):
     for path in ROOT.glob("*.py"):
         shutil.copy(path, tree)
     wanted = {f"remelt/{p.relative_to(tree).as_posix()}" for p in tree.rglob("*") if p.is_file()}
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tree)
     build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
     done = subprocess.run([sys.executable, "-P", "-c", build], cwd=tree, capture_output=True)
