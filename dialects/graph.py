@@ -155,6 +155,7 @@ class Graph:
     hints                 the value of each size symbol when the graph was traced
     forward_inputs        in a joint graph, how many arguments are not tangents
     forward_outputs       in a joint graph, how many results are not gradients
+    forward_overwrites    the arguments that the caller overwrites between forward and backward
     """
 
     name: str = ""

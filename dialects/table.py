@@ -56,6 +56,11 @@ FUNCTIONS: dict[str, Function] = {
     **_rows("sin cos", Function(1, _FLOAT, 32)),
     **_rows("tan asin acos atan sinh cosh asinh acosh atanh erfc", Function(1, _FLOAT, 60)),
     **_rows("pow atan2", Function(2, _FLOAT, 80)),
+    "gcd": Function(2, _INTEGER, 1000),
+    # Of (n, p1, a, b, c, d, e): the term p[n] of the series with p[0] = 1 and
+    #     (1 + e*k) p[k+1] = (a + b*k) p[k] - (c + d*k) p[k-1]
+    # A fraction of n is dropped; an n below 0 or not finite gives 0.
+    "recurrence": Function(7, _FLOAT, 400),
 }
 
 

@@ -77,6 +77,8 @@ def import_graph(
     function.attrs = target.attrs | {"hints": importer.symbols.hints}
     if forward_outputs is not None:
         function.attrs["forward_inputs"] = len(primals)
+        if later := tuple(i for i, node in enumerate(primals) if node.meta.get("is_overwritten")):
+            function.attrs["forward_overwrites"] = later
         function.attrs["forward_outputs"] = sum(s is not None for s in slots[:forward_outputs])
     module = ir.Module.create()
     torch_graph.write(function, ir.InsertionPoint(module.body), mutable=True)

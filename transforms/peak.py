@@ -7,24 +7,29 @@ from ..dialects.graph import Graph, Node, Value
 
 
 def of_step(*functions: Graph) -> int:
-    """For a function whose memory is planned, or such a forward and its backward.
+    return max(map(max, timeline(*functions)), default=0)
 
-    The caller is taken to hold the forward's results to the end, and to own the tangents.
+
+def timeline(*functions: Graph) -> list[list[int]]:
+    """The bytes that are live on entry to each function, and at each of its nodes.
+
+    It takes a function whose memory is planned, or such a forward and its backward. The caller is
+    taken to hold the forward's results to the end, and to own the tangents.
     """
-    heap, peak, passed = _Heap(), 0, list[Value]()
+    heap, curves, passed = _Heap(), [], list[Value]()
     for graph in functions:
         for value, same in zip((x for x in graph.inputs if x.is_tensor), passed, strict=False):
             heap.share(value, same)
         for value in passed:
             heap.release(value)
-        peak = max(peak, heap.run(graph))
+        curves.append(heap.run(graph))
         saved = graph.outputs[len(graph.outputs) - graph.attrs.get("saved", 0) :]
         passed = [value for value in saved if value.is_tensor]
         for value in graph.outputs:
             heap.share(value, value)
         for value in dict.fromkeys(graph.outputs):
             heap.release(value)
-    return peak
+    return curves
 
 
 def spell(count: int) -> str:
@@ -51,8 +56,8 @@ class _Heap:
             self.references[owner] -= 1
             self.live -= 0 if self.references[owner] else self.sizes[owner]
 
-    def run(self, graph: Graph) -> int:
-        peak = self.live
+    def run(self, graph: Graph) -> list[int]:
+        curve = [self.live]
         for node in graph.nodes:
             for value in node.inputs if node.op == "free" else ():
                 self.release(value)
@@ -64,8 +69,8 @@ class _Heap:
                     self.owners[value], self.references[value] = value, 1
                     self.sizes[value] = graph.estimate(value.span) * value.dtype.bytes
                     self.live += self.sizes[value]
-            peak = max(peak, self.live + _scratch(graph, node))
-        return peak
+            curve.append(self.live + _scratch(graph, node))
+        return curve
 
 
 def _destinations(node: Node) -> list[Value]:

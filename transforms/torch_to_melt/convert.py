@@ -22,6 +22,7 @@ from . import (  # noqa: F401 (importing them registers their rules)
     indexing,
     losses,
     norms,
+    orthogonal,
     pointwise,
     pooling,
     reductions,
