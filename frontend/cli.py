@@ -1,95 +1,71 @@
-"""The `remelt` command."""
+"""The `remelt` command.
+
+Each subcommand imports only what it needs, so that `doctor` runs where nothing else does.
+"""
 
 import argparse
-import importlib
 import sys
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from ..runtime import bundle, signature, structure
-from ..runtime.plan import Data
+from .. import __version__
+from . import doctor, versions
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        return int(options.run(options))
+    except (OSError, ImportError) as error:
+        return _fail(error)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="remelt", description="A compiler for PyTorch on MLIR.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     demo = commands.add_parser("demo", help="train a small transformer, beside eager")
     demo.set_defaults(run=_demo)
+    check = commands.add_parser("doctor", help="check this installation, and test the compiler")
+    check.set_defaults(run=lambda _: doctor.main())
     inspect = commands.add_parser("inspect", help="verify a bundle and say what it holds")
     inspect.add_argument("path", metavar="BUNDLE")
     inspect.set_defaults(run=_inspect)
-    options = parser.parse_args(argv)
-    try:
-        options.run(options)
-    except (OSError, bundle.BundleError) as error:
-        print(f"remelt: error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    cache = commands.add_parser("cache", help="manage the cache of compiled graphs")
+    actions = cache.add_subparsers(required=True, metavar="ACTION")
+    actions.add_parser("clear", help="remove every entry").set_defaults(run=_clear_cache)
+    return parser
+
+
+def _fail(error: Exception) -> int:
+    print(f"remelt: error: {error}", file=sys.stderr)
+    return 1
+
+
+def _demo(options: argparse.Namespace) -> int:
+    versions.check_torch()
+    from . import demo
+
+    demo.main()
     return 0
 
 
-def _demo(options: argparse.Namespace) -> None:
-    importlib.import_module(".demo", __package__).main()  # only it needs the compiler
+def _inspect(options: argparse.Namespace) -> int:
+    from ..runtime import BundleError
+    from . import listing
+
+    try:
+        print(listing.describe(options.path))
+    except BundleError as error:
+        return _fail(error)
+    return 0
 
 
-def _inspect(options: argparse.Namespace) -> None:
-    contents = bundle.read(options.path)
-    with bundle.interpreting(options.path):
-        lines = list(_describe(contents.manifest))
-    print("\n".join(lines))
+def _clear_cache(options: argparse.Namespace) -> int:
+    from ..pipelines import cache
 
-
-def _describe(manifest: Data) -> Iterator[str]:
-    interface, producer = manifest["signature"], manifest["producer"]
-    inputs = interface["inputs"]
-    yield f"Made by: Remelt {producer['remelt']} on torch {producer['torch']}"
-    yield f"Target: {manifest['target']}"
-    if manifest["features"]:
-        yield f"  needs {' '.join(manifest['features'])}"
-    yield f"Mode: {'training' if 'backward' in interface else 'inference'}"
-    yield "Arguments:"
-    written = manifest["plans"]["forward"]["overwritten"]
-    for argument in interface["arguments"]:
-        for name, tree in _leaves(argument["tree"], argument["name"]):
-            if tree["kind"] == "constant":
-                yield f"  {name} = {structure.decode_constant(tree['value'])!r}"
-            else:
-                yield f"  {name}: {_type(inputs[tree['index']], tree['index'] in written)}"
-    for symbol in interface["symbols"]:
-        place = signature.symbol_place(symbol, inputs[symbol["input"]]["name"])
-        yield f"  {symbol['name']} is from {place}, which may be {signature.symbol_range(symbol)}"
-    yield from (f"  only if {signature.condition_text(c)}" for c in interface["conditions"])
-    yield f"Results: {', '.join(name for name, _ in _leaves(interface['result'], 'result'))}"
-    yield "State:"
-    for i, value in enumerate(inputs):
-        if "paths" in value:
-            yield f"  {value['role']} {' = '.join(value['paths'])}: {_type(value, i in written)}"
-    for name in sorted(manifest["plans"], reverse=True):
-        steps = manifest["plans"][name]["steps"]
-        kernels = [step["kernel"] for step in steps if step["op"] == "launch"]
-        calls = Counter(step["target"] for step in steps if step["op"] == "call")
-        yield f"{name.capitalize()}: {len(kernels)} launches of {len(set(kernels))} kernels"
-        yield from (f"  {count} x {target}" for target, count in calls.items())
-    yield f"Fallbacks to ATen: {', '.join(manifest['fallbacks']) or 'none'}"
-    yield "Sections, all with the right checksums:"
-    yield from (f"  {entry['name']}: {entry['bytes']:,} bytes" for entry in manifest["sections"])
-
-
-def _leaves(tree: Data, name: str) -> Iterator[tuple[str, Data]]:
-    if "items" not in tree:
-        yield name, tree
-        return
-    for key, item in zip(structure.keys(tree), tree["items"], strict=True):
-        yield from _leaves(item, structure.child_name(tree, name, key))
-
-
-def _type(value: Data, is_written: bool) -> str:
-    def listed(sizes: Any) -> str:
-        return f"[{', '.join(map(str, sizes))}]"
-
-    if "dtype" not in value:
-        return f"the int {value['size']}"
-    notes = ", differentiable" * value["requires_grad"] + ", overwritten" * is_written
-    return f"{value['dtype']}{listed(value['shape'])}, strides {listed(value['strides'])}{notes}"
+    entries, size = cache.clear()
+    noun = "entry" if entries == 1 else "entries"
+    print(f"Removed {entries} {noun} ({size / 2**20:.1f} MiB) from {cache.folder()}")
+    return 0

@@ -18,8 +18,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from tqdm import tqdm
 
-from .backend import backend
-
 STEPS, BATCH, LENGTH, WIDTH, HEADS, LAYERS = 60, 16, 128, 128, 4, 2
 
 
@@ -102,11 +100,11 @@ def main() -> None:
     batches = [windows[rows] for rows in torch.randint(len(windows), (STEPS, BATCH))]
     model = _Transformer(int(text.max()) + 1)
     twin = copy.deepcopy(model)
-    eager, ours = _Run(model, model), _Run(twin, torch.compile(twin, backend=backend))
+    eager, ours = _Run(model, model), _Run(twin, torch.compile(twin, backend="remelt"))
     print(
         f"A transformer of {LAYERS} layers and {sum(p.numel() for p in model.parameters()):,} "
         f"parameters learns the Zen of Python.\nCPU threads: {torch.get_num_threads()}. "
-        "The first step compiles."
+        "The first step compiles, or loads what an earlier run compiled."
     )
     with tqdm(batches, "training", unit="step", ncols=80, mininterval=0.5) as progress:
         for window in progress:

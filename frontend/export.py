@@ -42,6 +42,8 @@ def export(
     if given.setdefault("target", target) != target and target != "cpu":
         raise ValueError(f"the target is given as both {target!r} and {given['target']!r}")
     parsed = Options.parse(given, also=["stride_order"])
+    if parsed.check:
+        raise ValueError("the option 'check' needs the compiler at run time, so no bundle has it")
     machine = targets.resolve(given["target"])
     bundle.destination(path)
     source = export_source.read(fn, args, dynamic_shapes)
