@@ -5,7 +5,7 @@ VENV ?= $(OWN_VENV)
 BIN := $(abspath $(VENV))/bin
 READY := $(if $(filter $(OWN_VENV),$(VENV)),$(OWN_VENV)/.installed)
 
-.PHONY: test demo lint
+.PHONY: test demo lint docs examples op-db fuzz
 
 # Each worker keeps two threads, so that kernels still run in parallel. An idle one must sleep:
 # by default it spins, on a core that another worker needs.
@@ -15,7 +15,26 @@ test: $(READY)
 	"$(BIN)/pytest" -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
 demo: $(READY)
-	"$(BIN)/python" -P -m remelt.frontend.demo
+	"$(BIN)/remelt" demo
+
+# The pages that are generated from the definitions.
+docs: $(READY)
+	"$(BIN)/python" docs/generate.py
+
+# Downloads 450 MB of weights from Hugging Face.
+examples: $(READY)
+	"$(BIN)/python" examples/custom_pass.py
+	"$(BIN)/python" examples/finetune.py
+	"$(BIN)/python" examples/finetune.py --trainer
+	"$(BIN)/python" examples/generate.py
+	"$(BIN)/python" examples/export_embedder.py
+
+# The long sweeps, of which `make test` runs only a slice.
+op-db: $(READY)
+	"$(BIN)/python" benchmarks/op_db.py --target cpu
+
+fuzz: $(READY)
+	REMELT_FUZZ_RUNS=20000 "$(BIN)/pytest" -q test/test_fuzz.py
 
 # The root is the package, so mypy must see it under the name `remelt`.
 lint: $(READY)
@@ -25,8 +44,10 @@ lint: $(READY)
 	ln -s "$(CURDIR)" "$$scratch/remelt" && cd "$$scratch" && \
 	"$(BIN)/mypy" --config-file remelt/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" -p remelt
 
+# pip would compile on one core. A few files in torch are for a later Python, and do not compile.
 $(OWN_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(OWN_VENV)
 	echo 'torch==2.13.0' > $(OWN_VENV)/constraints.txt
-	$(OWN_VENV)/bin/python -m pip install -c $(OWN_VENV)/constraints.txt -e '.[test,cuda]'
+	"$(BIN)/python" -m pip install --no-compile -c $(OWN_VENV)/constraints.txt -e '.[test,cuda,examples]'
+	"$(BIN)/python" -m compileall -qq -j0 $(OWN_VENV)/lib || true
 	touch $@
