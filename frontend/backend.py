@@ -1,14 +1,16 @@
-"""The backend that `torch.compile(..., backend="remelt")` finds."""
+"""The backend that `torch.compile(..., backend="remelt")` finds. A warm start imports no MLIR."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
+from torch.autograd import forward_ad
 
-from ..runtime.plan import Function
-from . import aot, graphs
+from ..pipelines import progress
+from . import aot, overlaps
+from .aot.traced import Traced
 from .options import Options
-from .report import Fallback, Report
+from .report import Fallback, Report, announce, announce
 
 
 def backend(
@@ -26,11 +28,18 @@ def backend(
 def compile_dynamo_graph(
     gm: fx.GraphModule, example_inputs: Sequence[Any], options: Options, report: Report
 ) -> Callable[..., Any]:
-    """Compile `gm`, and add to `report` what became of it."""
+    """Compile `gm` afresh, and add to `report` what became of it."""
+    _, function = _compile(gm, example_inputs, options, report)
+    return _or_in_eager(function, gm, report)
 
-    def compile_(
-        graph: fx.GraphModule, forward_outputs: int | None
-    ) -> tuple[graphs.Result, dict[str, Function]]:
+
+def _compile(
+    gm: fx.GraphModule, example_inputs: Sequence[Any], options: Options, report: Report
+) -> tuple[Traced | None, Callable[..., Any]]:
+    from . import graphs
+    from .aot import tracing
+
+    def compile_(graph: fx.GraphModule, forward_outputs: int | None) -> graphs.Result:
         device = graphs.device_of(graph)
         try:
             target = options.target_for(device)
@@ -38,22 +47,36 @@ def compile_dynamo_graph(
         except NotImplementedError as error:
             raise aot.Refused(str(error)) from error
         report._extend(result.report)
-        return result, result.compiled.program.load(result.imported.constants, device)
-
-    def fall_back(reason: str) -> None:
-        fallback = Fallback(f"a whole graph: {reason}", "forward", "")
-        if fallback not in report.fallbacks:
-            report.fallbacks.append(fallback)
-            graphs.announce(fallback)
-
-    def in_eager(reason: str, *arguments: Any) -> Any:
-        fall_back(reason)
-        return gm.forward(*arguments)
+        return result
 
     try:
-        with graphs.without_collection():
-            compiled: Callable[..., Any] = aot.trace(gm, example_inputs, compile_, in_eager)
+        with progress.shown("tracing"), graphs.without_collection():
+            return tracing.trace(gm, example_inputs, compile_)
     except aot.Refused as refusal:
-        fall_back(str(refusal))
-        return gm.forward
-    return compiled
+        _fall_back(str(refusal), report)
+        return None, gm.forward
+
+
+def _or_in_eager(
+    function: Callable[..., Any], gm: fx.GraphModule, report: Report
+) -> Callable[..., Any]:
+    """Run in eager the calls that differ in ways that Dynamo does not guard."""
+
+    def call(*arguments: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            _fall_back("kernels have no forward-mode derivative", report)
+        else:
+            try:
+                return function(*arguments)
+            except overlaps.Overlap:
+                _fall_back("it overwrites an argument that overlaps another", report)
+        return gm.forward(*arguments)
+
+    return call
+
+
+def _fall_back(reason: str, report: Report) -> None:
+    fallback = Fallback(f"a whole graph: {reason}", "forward", "")
+    if fallback not in report.fallbacks:
+        report.fallbacks.append(fallback)
+        announce(fallback)

@@ -12,40 +12,42 @@ from ..runtime import checks
 from ..runtime.plan import Data, Function
 
 _storage = torch._C._storage_address  # type: ignore[attr-defined]
-_memory = torch._C._data_address  # type: ignore[attr-defined]  # where a storage starts
 
 
 class Overlap(Exception):
     """Raised before the compiled graph has done anything, so the call can still run in eager."""
 
 
-def refuse_overlap(function: Function, plan: Data) -> Function:
-    """`function`, which runs `plan`, for as long as what it overwrites has its memory to itself."""
-    positions = [i for i, value in enumerate(plan["inputs"]) if "dtype" in value]
-    written = {positions.index(number) for number in plan["overwritten"]}
-    if not written or len(positions) < 2:
+def refuse_overlap(function: Function, plan: Data, later: Sequence[int]) -> Function:
+    """`function`, which runs `plan`, for as long as what it overwrites has its memory to itself.
+
+    Its caller overwrites the arguments at the positions `later`.
+    """
+    inputs = {i: value for i, value in enumerate(plan["inputs"]) if "dtype" in value}
+    overwritten = {*plan["overwritten"], *later}
+    written = {position for position, i in enumerate(inputs) if i in overwritten}
+    if not written or len(inputs) < 2:
         return function
-    passed: list[Any] = [None]  # the last views of one storage that were found to be apart
+    sizes = (n for value in inputs.values() for n in (*value["shape"], *value["strides"]))
+    is_static = all(type(n) is int for n in sizes)
+    spans: list[int] = []
+    passed: Any = None  # the last arguments that were found to be apart
 
     def guarded(arguments: list[Any]) -> list[Any]:
-        tensors = [arguments[i] for i in positions]
-        if len(set(map(_memory, tensors))) < len(tensors):
-            layout = [(x.data_ptr(), x.shape, x.stride()) for x in tensors]
-            if layout != passed[0]:
-                try:
-                    checks.apart(tensors, list(map(_span, tensors)), [""] * len(tensors), written)
-                except ValueError:
-                    raise Overlap from None
-                passed[0] = layout
+        nonlocal spans, passed
+        tensors = [arguments[i] for i in inputs]
+        places: list[Any] = list(map(torch.Tensor.data_ptr, tensors))
+        if not is_static:
+            places += [(x.shape, x.stride()) for x in tensors]
+        if places != passed:
+            spans = own = spans if is_static and spans else list(map(checks.span, tensors))
+            if checks.clash(tensors, own, written):
+                raise Overlap
+            passed = places
         del tensors
         return function(arguments)
 
     return guarded
-
-
-def _span(x: torch.Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return (last + 1) * x.itemsize
 
 
 def share_storage(arguments: Sequence[Any]) -> bool:

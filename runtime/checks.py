@@ -1,6 +1,6 @@
-"""The thorough checks of a bundle's arguments, for when the quick ones have a doubt."""
+"""The thorough checks of a program's arguments, for when the quick ones have a doubt."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -88,10 +88,18 @@ def writable(value: torch.Tensor, name: str, is_differentiated: bool) -> None:
             raise RuntimeError(f"the bundle overwrites '{name}', a leaf that requires a gradient")
 
 
-def apart(
-    tensors: Sequence[torch.Tensor], spans: Sequence[int], names: Sequence[str], written: set[int]
-) -> None:
-    """Refuse tensors that share an element, if one of the two is `written`. `spans` are bytes."""
+def span(x: torch.Tensor) -> int:
+    """The bytes from the start of the first element to the end of the last."""
+    if x.is_contiguous():  # as an empty tensor is
+        return x.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return (last + 1) * x.itemsize if x.numel() else 0
+
+
+def clash(
+    tensors: Sequence[torch.Tensor], spans: Sequence[int], written: Container[int]
+) -> tuple[int, int] | None:
+    """The positions of a `written` tensor and of another that shares an element with it."""
     starts = [tensor.data_ptr() for tensor in tensors]
     reached, seen = 0, list[int]()
     for i in sorted(range(len(starts)), key=starts.__getitem__):
@@ -99,13 +107,20 @@ def apart(
             seen = []
         for j in seen:
             if (i in written or j in written) and overlap(tensors[i], tensors[j]):
-                first, second = (i, j) if i in written else (j, i)
-                raise ValueError(
-                    f"the bundle overwrites '{names[first]}', which shares memory with "
-                    f"'{names[second]}': clone one of them"
-                )
+                return (i, j) if i in written else (j, i)
         seen.append(i)
         reached = max(reached, starts[i] + spans[i])
+    return None
+
+
+def apart(
+    tensors: Sequence[torch.Tensor], spans: Sequence[int], names: Sequence[str], written: set[int]
+) -> None:
+    if pair := clash(tensors, spans, written):
+        raise ValueError(
+            f"the bundle overwrites '{names[pair[0]]}', which shares memory with "
+            f"'{names[pair[1]]}': clone one of them"
+        )
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

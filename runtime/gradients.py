@@ -5,7 +5,9 @@ A signature's `backward` says how they fit, by positions among the plans' inputs
     results    how many of the forward's outputs come before the saved ones
     tensors    how many of the saved ones, the first, are tensors
     tangents   the results whose gradients the backward takes
-    gradients  for each input, which output of the backward is its gradient, if any
+    gradients  for each input, which output of the backward is its gradient, if any; None if
+               the backward gives them in order
+    takes_none whether the backward takes None for the gradient of a result that went unused
     rewritten  pairs of an input that is overwritten under autograd and the result that it becomes
 """
 
@@ -18,6 +20,7 @@ from . import calls
 from .plan import Data, Function
 
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+_has_storage = torch._C._has_storage
 
 
 def untracked(function: Function) -> Function:
@@ -36,6 +39,46 @@ def untracked(function: Function) -> Function:
     return run
 
 
+def refuse_second_derivative() -> None:
+    """In a backward. An error any later could go unraised, and a term of the gradient be lost."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "code that Remelt compiled has no second derivative, as create_graph=True needs"
+        )
+
+
+def unbatched(backward: Function, count: int) -> Function:
+    """Under `is_grads_batched=True`, run once for each member of the last `count` arguments."""
+    places = range(-count, 0)
+
+    def run(arguments: list[Any]) -> list[Any]:
+        for i in places:
+            if arguments[i] is not None and not _has_storage(arguments[i]):
+                return _one_by_one(backward, arguments)
+        return backward(arguments)
+
+    return run
+
+
+def _one_by_one(backward: Function, arguments: list[Any]) -> list[Any]:
+    stacks = {}
+    for i, x in enumerate(arguments):
+        if isinstance(x, torch.Tensor) and not _has_storage(x):
+            is_batched = torch._C._functorch.is_legacy_batchedtensor(x)
+            stacks[i] = torch._remove_batch_dim(x, 1, 0, 0) if is_batched else x
+    if not all(_has_storage(stack) and len(stack) for stack in stacks.values()):
+        raise RuntimeError(
+            "code that Remelt compiled cannot take a gradient that is sparse or under vmap; "
+            "a single is_grads_batched=True does work"
+        )
+    runs = [
+        backward([stacks[i][member] if i in stacks else x for i, x in enumerate(arguments)])
+        for member in range(len(next(iter(stacks.values()))))
+    ]
+    columns = zip(*runs, strict=True)
+    return [None if c[0] is None else torch._add_batch_dim(torch.stack(c), 0, 1) for c in columns]
+
+
 def differentiable(
     forward: Function,
     backward: Function,
@@ -46,6 +89,7 @@ def differentiable(
     count, tangents, slots = layout["results"], layout["tangents"], layout["gradients"]
     objects_from = count + layout["tensors"]
     rewritten = [(source, result) for source, result in layout["rewritten"]]
+    takes_none = layout.get("takes_none", False)
     fixed = [i for i in range(count) if i not in tangents]
 
     class Remelt(torch.autograd.Function):
@@ -59,6 +103,8 @@ def differentiable(
             saved = outputs[count:objects_from]
             ctx.save_for_backward(*[x.detach() if x._is_view() else x for x in saved])
             ctx.objects = outputs[objects_from:]
+            if takes_none:
+                ctx.set_materialize_grads(False)
             if fixed:
                 others = (outputs[i] for i in fixed)
                 ctx.mark_non_differentiable(*(x for x in others if isinstance(x, torch.Tensor)))
@@ -66,10 +112,7 @@ def differentiable(
 
         @staticmethod
         def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-            if torch.is_grad_enabled():
-                raise RuntimeError(
-                    "code that Remelt compiled has no second derivative, as create_graph=True needs"
-                )
+            refuse_second_derivative()
             saved = ctx.saved_tensors  # raises if an earlier backward has freed them
             arguments = [*ctx.objects, *saved, *[gradients[i] for i in tangents]]
             del saved
@@ -77,6 +120,8 @@ def differentiable(
                 ctx.maybe_clear_saved_tensors()
                 ctx.objects = None
             results = backward(arguments)
+            if slots is None:
+                return tuple(results)
             return tuple([None if slot is None else results[slot] for slot in slots])
 
     if on_backward:

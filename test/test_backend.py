@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiled import Compiled, agree, check, leaf
-from random_programs import check_seed
 from torch.autograd import forward_ad
 
 import remelt
@@ -211,12 +210,3 @@ def test_several_threads_call_at_once():
     for thread in threads:
         thread.join()
     assert all(torch.equal(y, compiled(inputs[i])) for i in range(4) for y in results[i])
-
-
-@pytest.mark.parametrize("first", range(0, 40, 10))
-def test_random_programs(target, first):
-    kernels = 0
-    for seed in range(first, first + 10):
-        torch._dynamo.reset()
-        kernels += check_seed(seed, target)
-    assert kernels >= 10

@@ -12,7 +12,7 @@ class Phases:
     forward: set[Node]  # what the forward's results and effects need
     backward: set[Node]  # what can only run in the backward
     wanted: set[Node]  # what the gradients and the backward's effects need
-    overwritten: set[Value]  # arguments that the forward overwrites
+    overwritten: set[Value]  # arguments that the forward overwrites, or its caller after it
 
     @property
     def primals(self) -> list[Value]:
@@ -45,4 +45,5 @@ def find_phases(graph: Graph) -> Phases:
     phases.forward = graph.needed(phases.results, (n for n in effects if n not in phases.backward))
     phases.wanted = graph.needed(phases.gradients, (n for n in effects if n in phases.backward))
     phases.overwritten = {node.inputs[0] for node in phases.forward if node.op == "store"}
+    phases.overwritten.update(graph.inputs[i] for i in graph.attrs.get("forward_overwrites", ()))
     return phases

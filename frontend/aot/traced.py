@@ -1,0 +1,69 @@
+"""A compiled graph and its calling convention, as data that the disk cache can keep."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ...runtime import gradients
+from ...runtime.plan import Function
+from ...runtime.program import Program
+from .. import overlaps
+from .direct import Direct
+from .unused import Reach
+from .wrapped import Wrapped
+
+Slots = list[int | None]
+
+
+@dataclass
+class Traced:
+    """The fields up to `reach` fit the plans to the lists that AOTAutograd passes and expects."""
+
+    program: Program
+    constants: dict[str, torch.Tensor]
+    device: torch.device
+    results: Slots  # for each output of the forward, saved ones too, which of its plan's it is
+    gradients: Slots = field(default_factory=list)  # likewise for the backward
+    saved: list[int] = field(default_factory=list)  # where the backward's plan finds each
+    tangents: int = 0
+    overwritten: Sequence[int] = ()  # the arguments that the wrappers overwrite
+    reach: Reach | None = None
+    caller: Direct | Wrapped | None = None  # None if it cannot be made again without tracing
+
+    def load(self) -> tuple[Function, Function | None]:
+        """The forward and the backward."""
+        plans, functions = self.program.plans, self.program.load(self.constants, self.device)
+        forward = overlaps.refuse_overlap(functions["forward"], plans["forward"], self.overwritten)
+        forward = _spread(forward, self.results, len(plans["forward"]["outputs"]))
+        if "backward" not in plans:
+            return forward, None
+        backward = _spread(functions["backward"], self.gradients, len(plans["backward"]["outputs"]))
+        if self.reach:
+            backward = self.reach.without_unused(backward, plans["backward"])
+        return forward, gradients.unbatched(_gathered(backward, self.saved), self.tangents)
+
+    def function(self) -> Callable[..., Any]:
+        assert self.caller is not None
+        return self.caller.function(*self.load())
+
+
+def _spread(function: Function, slots: Slots, count: int) -> Function:
+    """Spread the function's `count` results over the graph's outputs, of which some are None."""
+
+    def spread(arguments: list[Any]) -> list[Any]:
+        results = function(arguments)
+        return [None if slot is None else results[slot] for slot in slots]
+
+    return function if slots == list(range(count)) else spread
+
+
+def _gathered(function: Function, places: list[int]) -> Function:
+    """Put the first arguments in the order that the function takes."""
+
+    def gathered(arguments: list[Any]) -> list[Any]:
+        arguments[: len(places)] = [arguments[place] for place in places]
+        return function(arguments)
+
+    return function if places == sorted(places) else gathered

@@ -1,0 +1,151 @@
+"""Keeps the results that a loss does not use out of the gradients.
+
+Eager autograd never visits what lies behind such a result. One backward for all results would
+instead run on zeros there, which gives NaN behind an infinite derivative, and zeros for a
+parameter whose `grad` should stay None. So where one result's gradient joins that of others, it
+passes a *gate*: `where(is_open, gradient, 0)`, with `is_open` a further argument of the backward.
+
+A set of results is a bit mask, by the positions of their tangents.
+"""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._subclasses import FakeTensor
+from torch.fx.experimental import proxy_tensor
+
+from ...runtime import calls, expressions
+from ...runtime.plan import Data, Function
+
+_Gate = tuple[int, torch.device]  # it is open if one of these results is used
+
+
+@dataclass(frozen=True)
+class Reach:
+    gradients: list[int]  # for each input, the results that lead to it
+    gates: list[_Gate]
+    devices: list[torch.device]  # of the tangents
+
+    def without_unused(self, backward: Function, plan: Data) -> Function:
+        """A backward that takes None for any of its tangents."""
+        count = len(self.devices)
+        bits = [(i - count, 1 << i) for i in range(count)]
+        described = plan["inputs"][: len(plan["inputs"]) - len(self.gates)]
+        gradients, gates, everything = self.gradients, self.gates, (1 << count) - 1
+
+        def run(arguments: list[Any]) -> list[Any]:
+            used = everything
+            for i, bit in bits:
+                if arguments[i] is None:
+                    used -= bit
+            if used == everything and not gates:
+                return backward(arguments)
+            if not used:
+                return [None] * len(gradients)
+            for i, bit in bits:
+                if not used & bit:
+                    arguments[i] = _zeros(described[i], self.devices[i], described, arguments)
+            arguments += [_flag(bool(used & results), device) for results, device in gates]
+            pairs = zip(backward(arguments), gradients, strict=True)
+            return [gradient if used & results else None for gradient, results in pairs]
+
+        return run
+
+
+def _zeros(value: Data, device: torch.device, inputs: list[Data], arguments: list[Any]) -> Any:
+    """The backward takes each size of its tangents as an argument."""
+    pairs = zip(inputs, arguments, strict=True)
+    known = {expressions.source(each["size"]): size for each, size in pairs if "size" in each}
+    shape, strides = (eval(expressions.tuple_source(value[k]), known) for k in ("shape", "strides"))
+    dtype = calls.named("dtype", value["dtype"])
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
+
+
+@functools.cache
+def _flag(is_open: bool, device: torch.device) -> torch.Tensor:
+    return torch.tensor(is_open, device=device)
+
+
+def gating() -> contextlib.AbstractContextManager[Any]:
+    """While AOTAutograd traces a backward, put gates into it. Their flags are constant so far."""
+    differentiate = torch.autograd.grad
+
+    def grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if mode := proxy_tensor.get_proxy_mode():
+            graph, tangents = mode.tracer.graph, kwargs.get("grad_outputs")
+            if _are_the_tangents(tangents, graph) and all(type(x) is FakeTensor for x in inputs):
+                _place_gates(graph, outputs, inputs)
+        return differentiate(outputs, inputs, *args, **kwargs)
+
+    return mock.patch.object(torch.autograd, "grad", grad)
+
+
+def _tangents(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
+
+
+def _are_the_tangents(tensors: Any, graph: fx.Graph) -> bool:
+    """Rather than those of a `torch.autograd.grad` in the user's code, or tensor subclasses."""
+    mode: Any = proxy_tensor.get_proxy_mode()
+    if not isinstance(tensors, list) or any(type(x) is not FakeTensor for x in tensors):
+        return False
+    slots = (proxy_tensor.get_proxy_slot(x, mode.tracer, None) for x in tensors)
+    return bool(tensors) and [slot and slot.proxy.node for slot in slots] == _tangents(graph)
+
+
+def _place_gates(
+    graph: fx.Graph, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
+) -> None:
+    reach: dict[Any, int] = defaultdict(int)  # by autograd's nodes
+    for position, output in enumerate(outputs):
+        pending = [torch.autograd.graph.get_gradient_edge(output).node]
+        while pending:
+            node = pending.pop()
+            if node is not None and not reach[node] >> position:
+                reach[node] |= 1 << position
+                pending += (successor for successor, _ in node.next_functions)
+
+    def gate(gradient: Any, results: int) -> Any:
+        if type(gradient) is not FakeTensor or gradient.layout != torch.strided:
+            return gradient
+        is_open = torch.ones((), dtype=torch.bool, device=gradient.device)
+        next(iter(reversed(graph.nodes))).meta["gate"] = (results, gradient.device)
+        return torch.ops.aten.where.self(is_open, gradient, gradient.new_zeros(()))
+
+    def hook(results: int, joins: list[bool], gradients: Any, _: Any) -> Any:
+        pairs = zip(gradients, joins, strict=True)
+        return tuple(gate(x, results) if is_joining else x for x, is_joining in pairs)
+
+    for node, results in reach.items():
+        joins = [reach.get(successor, results) != results for successor, _ in node.next_functions]
+        if any(joins):
+            node.register_hook(functools.partial(hook, results, joins))
+    edges = map(torch.autograd.graph.get_gradient_edge, inputs)
+    _tangents(graph)[0].meta["reach"] = [reach.get(edge.node, 0) for edge in edges]
+
+
+def lift_gates(joint: fx.GraphModule, require_gradients: Sequence[bool]) -> Reach | None:
+    """Make the gates' flags the last arguments. None if the graph was not gated."""
+    graph, tangents = joint.graph, _tangents(joint.graph)
+    if not tangents or "reach" not in tangents[0].meta:
+        return None
+    flags: dict[_Gate, fx.Node] = {}
+    last = tangents[-1]
+    for node in [node for node in graph.nodes if "gate" in node.meta]:
+        gate = node.meta["gate"]
+        if gate not in flags:
+            with graph.inserting_after(last):
+                last = flags[gate] = graph.placeholder(f"tangents_gate_{len(flags)}")
+            last.meta["val"] = node.meta["val"]
+        node.replace_all_uses_with(flags[gate])
+        graph.erase_node(node)
+    found = iter(tangents[0].meta["reach"])
+    gradients = [next(found) if is_required else 0 for is_required in require_gradients]
+    return Reach(gradients, list(flags), [node.meta["val"].device for node in tangents])

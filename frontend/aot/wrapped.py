@@ -1,0 +1,118 @@
+"""Calls a compiled graph through AOTAutograd's run-time wrappers.
+
+They rebuild results that alias, unwrap tensor subclasses, and make the writes that autograd must
+see. We record how AOTAutograd makes them, so that a warm start can do the same.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
+from torch._functorch._aot_autograd.schemas import PlainTensorMeta
+
+from ...runtime import gradients
+from ...runtime.plan import Function
+
+_MAKERS = ("_aot_stage2c_make_inference_function", "_aot_stage2c_make_autograd_function")
+_FORWARDS = ("compiled_fw", "compiled_fw_func")
+_OF_THE_TRACE = (*_FORWARDS, "compiled_bw_func", "bw_compiler", "lazy_backward_info")
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    """One call of a maker."""
+
+    maker: str
+    arguments: dict[str, Any]
+    takes_none: bool  # as the gradient of a result that went unused
+
+    @property
+    def analysis(self) -> Any:
+        return self.arguments["fw_metadata"]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether no tensor subclass goes in or comes out."""
+        described = [*self.analysis.subclass_inp_meta, *self.analysis.subclass_fw_graph_out_meta]
+        described += self.analysis.subclass_tangent_meta
+        return all(isinstance(meta, PlainTensorMeta) for meta in described)
+
+    def detached(self) -> "Wrapped":
+        """Without functions, graphs and fake tensors."""
+        given = self.arguments
+        changes = dict.fromkeys(_OF_THE_TRACE) | {
+            "flat_args": [],
+            "aot_config": given["aot_config"].to_cacheable(),
+        }
+        return replace(self, arguments={key: changes.get(key, given[key]) for key in given})
+
+    def function(self, forward: Function, backward: Function | None) -> Callable[..., Any]:
+        forward, backward = boxed(forward, backward and torch.compiler.disable(backward))
+        changes = dict.fromkeys(_FORWARDS, forward) | {"compiled_bw_func": backward}
+        arguments = {key: changes.get(key, data) for key, data in self.arguments.items()}
+        with _our_autograd(self.takes_none):
+            function = getattr(graph_compile, self.maker)(**arguments)[0]
+        return lambda *inputs: function(list(inputs))
+
+
+def boxed(forward: Function, backward: Function | None) -> tuple[Function, Function | None]:
+    """Mark them as taking their arguments in one list, which they may empty."""
+    for function in filter(None, (forward, backward)):
+        function._boxed_call = True  # type: ignore[attr-defined]
+    return forward, backward
+
+
+@contextlib.contextmanager
+def recording(takes_none: Callable[[], bool]) -> Iterator[list[Wrapped]]:
+    records: list[Wrapped] = []
+
+    def recorded(name: str) -> Callable[..., Any]:
+        make = getattr(graph_compile, name)
+
+        def maker(*args: Any, **kwargs: Any) -> Any:
+            arguments = inspect.signature(make).bind(*args, **kwargs).arguments
+            records.append(Wrapped(name, dict(arguments), takes_none()))
+            with _our_autograd(takes_none()):
+                return make(*args, **kwargs)
+
+        return maker
+
+    with mock.patch.multiple(graph_compile, **{name: recorded(name) for name in _MAKERS}):
+        yield records
+
+
+def _our_autograd(takes_none: bool) -> contextlib.AbstractContextManager[Any]:
+    """Have the wrappers' autograd function behave as that of a direct call does."""
+    factory = runtime_wrappers._AOTDispatchAutogradFunctionFactory
+    original = factory.build
+
+    def build(self: Any) -> type:
+        theirs: Any = original(self)
+
+        class Remelt(theirs):  # type: ignore[misc]
+            @staticmethod
+            def forward(ctx: Any, *inputs: Any) -> Any:
+                ctx.set_materialize_grads(not takes_none)
+                return theirs.forward(ctx, *inputs)
+
+            @staticmethod
+            def backward(ctx: Any, *tangents: Any) -> Any:
+                gradients.refuse_second_derivative()
+                return theirs.backward(ctx, *tangents)
+
+        hide(Remelt.backward)
+        return Remelt
+
+    return mock.patch.object(factory, "build", build)
+
+
+def hide(function: Callable[..., Any]) -> None:
+    """Keep Dynamo out of a backward that is started from compiled code."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
