@@ -78,7 +78,10 @@ def _contexts(source: Source, is_training: bool, is_for_gpu: bool) -> Iterator[A
     yield shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     # We choose what to recompute ourselves. A traced recomputation would draw dropout anew.
     checkpoint = torch.utils.checkpoint
-    yield mock.patch.object(checkpoint, "_checkpoint_without_reentrant_generator", _run_once)
+    generator = "_checkpoint_without_reentrant_generator"
+    if hasattr(checkpoint, f"{generator}_impl"):  # torch 2.14 leaves a shim under the old name
+        generator += "_impl"
+    yield mock.patch.object(checkpoint, generator, _run_once)
     yield mock.patch.object(checkpoint.CheckpointFunction, "apply", lambda f, _, *args: f(*args))
     # These would bring in operators of their own, and guards such as on a batch of 16.
     yield torch.backends.mkldnn.flags(False, None, None, None)
