@@ -4,6 +4,7 @@ OWN_VENV := .venv
 VENV ?= $(OWN_VENV)
 BIN := $(abspath $(VENV))/bin
 READY := $(if $(filter $(OWN_VENV),$(VENV)),$(OWN_VENV)/.installed)
+EXAMPLES ?= custom_pass.py finetune.py 'finetune.py --trainer' generate.py export_embedder.py
 
 .PHONY: test demo lint docs examples op-db fuzz
 
@@ -23,11 +24,7 @@ docs: $(READY)
 
 # Downloads 450 MB of weights from Hugging Face.
 examples: $(READY)
-	"$(BIN)/python" examples/custom_pass.py
-	"$(BIN)/python" examples/finetune.py
-	"$(BIN)/python" examples/finetune.py --trainer
-	"$(BIN)/python" examples/generate.py
-	"$(BIN)/python" examples/export_embedder.py
+	for example in $(EXAMPLES); do echo "== $$example"; "$(BIN)/python" examples/$$example || exit; done
 
 # The long sweeps, of which `make test` runs only a slice.
 op-db: $(READY)

@@ -17,6 +17,7 @@ from . import export_source, export_trace, graphs
 from .export_shapes import Shapes
 from .export_trace import Trace
 from .options import Options
+from .report import log
 
 _CPU_ONLY = ("_for_cpu", "_cpu_", "mkldnn", "onednn", "fbgemm", "nnpack", "aten._slow_conv")
 
@@ -63,7 +64,7 @@ def export(
             f"{symbol['name']} is from {symbol_place(symbol, trace.inputs[symbol['input']].name)}"
             for symbol in signature["symbols"]
         )
-        graphs.log.warning("remelt: the bundle needs %s; %s", conditions, ", ".join(places))
+        log.warning("remelt: the bundle needs %s; %s", conditions, ", ".join(places))
     if training:
         signature["backward"] = _backward(trace, result)
     states = [each.state for each in trace.inputs if each.state]

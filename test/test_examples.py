@@ -1,17 +1,12 @@
-"""The examples assert their own claims. `make examples` also runs those that take long."""
+"""The example that downloads nothing. It asserts its own claims; `make examples` runs the rest."""
 
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
-
-
-@pytest.mark.parametrize("script", ["custom_pass.py"])
-def test_example(script, tmp_path):
-    command = [sys.executable, EXAMPLES / script]
+def test_custom_pass(tmp_path):
+    command = [sys.executable, Path(__file__).parents[1] / "examples/custom_pass.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    assert "generated kernels" in done.stdout
+    assert "The pass changed" in done.stdout

@@ -23,11 +23,6 @@ TARGETS = ["cpu", GPU]
 Pair = collections.namedtuple("Pair", "left right")
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.fixture
 def export(tmp_path):
     """Export and load. The program must have kernels, and no fallback that was not expected."""
@@ -509,6 +504,7 @@ REFUSALS = [
     ((nn.LazyLinear(2), (X,)), {}, ValueError, "'weight' is not initialized"),
     ((torch.sin, (X,)), {"training": True}, ValueError, "no result is computed"),
     ((torch.sin, (X,)), {"target": "tpu"}, ValueError, "unknown target"),
+    ((torch.sin, (X,)), {"options": {"check": True}}, ValueError, "'check' needs the compiler"),
     ((torch.sin, (X,)), {"options": {"strideorder": 1}}, ValueError, "mean 'stride_order'"),
     ((torch.sin, (X,)), {"options": {"stride_order": [0, 1]}}, ValueError, "not of the form"),
     ((torch.sin, (X,)), {"options": {"stride_order": {0: [1, 1]}}}, ValueError, "permutation"),
