@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import compiled
 import mpmath
 import pytest
 import torch
@@ -74,3 +75,33 @@ def test_operators_on_bits_are_exact(dtype):
     values = [0, 1, 0.3, 7.5, info.max, info.tiny, info.tiny * info.eps, INF, NAN]
     x = torch.tensor(values + [-value for value in values], dtype=dtype)
     check(lambda x: (x.nextafter(x[:, None]), *x.frexp()), x, rtol=0, atol=0)
+
+
+POLYNOMIALS = [name for name in special.__all__ if "_polynomial_" in name]
+
+
+@pytest.mark.parametrize("name", POLYNOMIALS)
+def test_orthogonal_polynomials(name):
+    edges = torch.tensor([0, 1, -1, 0.5, 1e300, INF, -INF, NAN], dtype=torch.float64)
+    x = torch.cat([edges, torch.linspace(-1.3, 2.1, 41, dtype=torch.float64)])
+    degrees = torch.tensor([-2, -0.5, 0, 1, 2, 3.7, 8, 9, 10, 31, 513, INF, NAN])
+    check(getattr(special, name), x[:, None], degrees, rtol=1e-9, atol=1e-9)
+
+
+def test_each_lane_of_a_kernel_stops_at_its_own_degree(target):
+    def fn(x, n):
+        kinds = ("chebyshev_polynomial_v", "hermite_polynomial_h", "laguerre_polynomial_l")
+        return [getattr(special, kind)(x, n) for kind in kinds]
+
+    x, n = torch.linspace(-1.5, 1.5, 75), torch.arange(75) * 7 % 15 - 2
+    ours = compiled.check(fn, x, n, target=target)
+    for got, want in zip(ours(x, n), fn(x.double(), n), strict=True):
+        torch.testing.assert_close(got.double(), want, rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int64], ids=str)
+def test_gcd_and_lcm(target, dtype):
+    info = torch.iinfo(dtype)
+    x = torch.tensor([0, 1, 2, 6, 35, 89, 55, 120, info.max]).to(dtype)
+    x = torch.cat([x, -x])
+    compiled.check(lambda x: (x.gcd(x[:, None]), x.lcm(x[:, None])), x, target=target)

@@ -19,7 +19,7 @@ from remelt.transforms.kernels import casts, functions
 from remelt.transforms.kernels.lanes import representable
 
 GENERATED = [dtype for dtype in dtypes.ALL if dtype.is_generated]
-EXACT = [name for name in FUNCTIONS if name not in accuracy.BOUNDS]
+EXACT = [name for name in FUNCTIONS if name not in (*accuracy.BOUNDS, "gcd", "recurrence")]
 
 
 def values(dtype, count=24):

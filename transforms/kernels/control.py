@@ -37,6 +37,26 @@ def loop(
     return _like(list(op.results), carried)
 
 
+def repeat(
+    carried: Sequence[Lanes],
+    is_running: Callable[..., Lanes],
+    body: Callable[..., Sequence[Lanes]],
+) -> list[Lanes]:
+    """`while is_running(*carried): carried = body(*carried)`, for each lane on its own."""
+    emit = carried[0].emit
+    types = [emit.type(x.dtype, x.width) for x in carried]
+    op = emit.op("scf.while", types, [x.ir for x in carried], regions=2)
+    test, step = (r.blocks.append(*types, arg_locs=[op.location] * len(types)) for r in op.regions)
+    with ir.InsertionPoint(test):
+        goes_on = emit.any(is_running(*_like(list(test.arguments), carried)))
+        emit.op("scf.condition", [], [goes_on.ir, *test.arguments])
+    with ir.InsertionPoint(step):
+        before = _like(list(step.arguments), carried)
+        pairs, running = zip(body(*before), before, strict=True), is_running(*before)
+        emit.op("scf.yield", [], [emit.select(running, new, old).ir for new, old in pairs])
+    return _like(list(op.results), carried)
+
+
 def _like(values: Sequence[ir.Value], models: Sequence[Lanes]) -> list[Lanes]:
     return [x.emit.wrap(value, x.dtype, x.width) for value, x in zip(values, models, strict=True)]
 

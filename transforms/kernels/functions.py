@@ -4,8 +4,8 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-from ...dialects.dtypes import F32
-from . import vector_math
+from ...dialects.dtypes import F32, I64
+from . import control, vector_math
 from .casts import cast
 from .lanes import Lanes, Operand
 
@@ -100,6 +100,26 @@ def _remainder(a: Lanes, b: Lanes) -> Lanes:
     return a.emit.select(rest.ne(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
 
 
+def _gcd(a: Lanes, b: Lanes) -> Lanes:
+    """Euclid's algorithm."""
+    return control.repeat(
+        [abs(a), abs(b)], lambda a, b: a.ne(0), lambda a, b: [_divide("fmod", b, a, None), a]
+    )[1]
+
+
+def _recurrence(n: Lanes, first: Lanes, *coefficients: Lanes) -> Lanes:
+    emit, last, (a, b, c, d, e) = n.emit, cast(n, I64), coefficients
+
+    def step(count: Lanes, earlier: Lanes, term: Lanes) -> list[Lanes]:
+        k = cast(count, n.dtype)
+        following = (a + b * k) * term - (c + d * k) * earlier
+        return [count + 1, term, following if e.known == 0 else following / (e * k + 1)]
+
+    start = [emit.constant(1, I64, n.width), emit.constant(1, n.dtype, n.width), first]
+    term = control.repeat(start, lambda count, _, term: (count < last) & term.eq(term), step)[2]
+    return emit.select(last > 0, term, cast(last.eq(0), n.dtype))
+
+
 _sqrt = _instruction("llvm.intr.sqrt")
 _DIVISIONS = ("floordiv", "truncdiv", "remainder", "fmod")
 
@@ -136,4 +156,6 @@ _ROUNDED: dict[str, Callable[..., Lanes]] = {
     "sqrt": _sqrt,
     "rsqrt": lambda x: 1 / _sqrt(x),
     "remainder": _remainder,
+    "gcd": _gcd,
+    "recurrence": _recurrence,
 }

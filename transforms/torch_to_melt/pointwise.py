@@ -114,6 +114,12 @@ def _hypot(x: Tensor, y: Tensor) -> Tensor:
     return where(abs(x).eq(INF) | abs(y).eq(INF), INF, length)
 
 
+def _lcm(x: Tensor, y: Tensor) -> Tensor:
+    divisor = fn("gcd", x, y)
+    x = x.to(dtypes.I32) if x.dtype.bits < 32 else x  # eager takes the magnitude before it wraps
+    return abs(fn("truncdiv", x, where(divisor.eq(0), 1, divisor)) * y)
+
+
 def _xlog(name: str) -> Formula:
     return lambda x, y: where(x.eq(0) & y.eq(y), 0, x * fn(name, y))
 
@@ -137,7 +143,7 @@ def _round(x: Tensor, decimals: Tensor) -> Tensor:
 
 _SAME_NAME = """
     mul neg minimum maximum remainder fmod copysign sqrt rsqrt exp exp2 expm1 log log2 log10 log1p
-    sigmoid tanh erf erfc sin cos tan asin acos atan sinh cosh asinh acosh atanh atan2
+    sigmoid tanh erf erfc sin cos tan asin acos atan sinh cosh asinh acosh atanh atan2 gcd
 """
 formulas({name: primitive(name) for name in _SAME_NAME.split()})
 formulas({name: _rounding(name) for name in ("floor", "ceil", "trunc", "round")})
@@ -174,6 +180,7 @@ formulas(
         "logaddexp": _logaddexp,
         "logaddexp2": lambda x, y: _logaddexp(x, y, 2),
         "hypot": _hypot,
+        "lcm": _lcm,
         "xlogy": _xlog("log"),
         "special_xlog1py": _xlog("log1p"),
         "special_entr": lambda x: where(x < 0, -INF, where(x.eq(0), 0, -x * log(x))),
