@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from .. import checks
 from ..driver import Dim3, DriverError, Limits, Operand
 from . import isa, memory, syntax
 from .errors import InvalidPtx
@@ -154,8 +155,7 @@ def _span(operand: Operand) -> tuple[int, int]:
         return operand
     if operand.device.type != "cpu":
         raise DriverError(f"the emulator runs on CPU tensors, not on {operand.device}")
-    last = sum((n - 1) * stride for n, stride in zip(operand.shape, operand.stride(), strict=True))
-    return operand.data_ptr(), (last + 1) * operand.element_size() if operand.numel() else 0
+    return operand.data_ptr(), checks.span(operand)
 
 
 _drivers: dict[int, EmulatedDriver] = {}

@@ -26,7 +26,7 @@ from ..lanes import Emitter
 from ..loops import Nest
 from ..scope import Scope
 from . import mapping
-from .block import SHARED, Block
+from .block import Block
 from .mapping import Assumptions
 from .memory import GpuMemory
 from .pointwise import build_pointwise
@@ -52,7 +52,7 @@ class GpuKernels:
                 unit = ir.Operation.create("gpu.module", attributes=attrs, regions=1)
             self.body = unit.regions[0].blocks.append()
             with ir.InsertionPoint(self.body):
-                Block.declare(SHARED)
+                Block.declare()
         return self.body
 
     def add(self, name: str, nests: Wired, operands: int, symbols: list[str]) -> dict[str, Any]:

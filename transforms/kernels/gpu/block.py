@@ -16,7 +16,7 @@ from ..scope import Scope, below
 from . import warps
 from .mapping import VECTOR_BYTES, Mapping
 
-SHARED = "shared_memory"
+_SHARED = "shared_memory"
 SHARED_SPACE = 3
 _WARP_BITS = warps.WARP.bit_length() - 1
 
@@ -62,11 +62,11 @@ class Block:
         self._taken: Size = 0
 
     @staticmethod
-    def declare(name: str) -> None:
+    def declare() -> None:
         """The array of no fixed size by which PTX reaches a launch's shared memory."""
         i32, i64 = (ir.IntegerType.get_signless(bits) for bits in (32, 64))
         attrs = {
-            "sym_name": ir.StringAttr.get(name),
+            "sym_name": ir.StringAttr.get(_SHARED),
             "global_type": ir.TypeAttr.get(ir.Type.parse("!llvm.array<0 x i8>")),
             "linkage": ir.Attribute.parse("#llvm.linkage<external>"),
             "addr_space": ir.IntegerAttr.get(i32, SHARED_SPACE),
@@ -84,7 +84,7 @@ class Block:
         emit, start = self.emit, self._taken
         self._taken += sizes.ceildiv(count * dtype.computed_in.bytes, VECTOR_BYTES) * VECTOR_BYTES
         self.shared_bytes = sizes.maximum(self.shared_bytes, self._taken)
-        attrs = {"global_name": ir.FlatSymbolRefAttr.get(SHARED)}
+        attrs = {"global_name": ir.FlatSymbolRefAttr.get(_SHARED)}
         base = emit.op("llvm.mlir.addressof", [control.pointer_type(SHARED_SPACE)], [], attrs)
         offset = self.scope.first(start, I32)
         return Cells(control.element_pointer(base.result, emit.type(U8), offset), dtype)
