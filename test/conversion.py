@@ -13,7 +13,8 @@ from remelt.pipelines import reference
 from remelt.transforms.functionalize import Functionalize
 from remelt.transforms.torch_to_melt import ConvertTorchToMelt
 
-HOST = (table.SEED, "operator.", "math.", "builtins.", "torch.", "remelt.")  # no fallbacks
+# No fallbacks.
+HOST = (table.SEED, "aten._assert_scalar.", "operator.", "math.", "builtins.", "torch.", "remelt.")
 
 
 def convert(gm, forward_outputs=None, *, remove_views=False, reparse=False, device="cpu"):
@@ -65,12 +66,12 @@ def with_gradients(fn, wanted):
 
     def joint(*args):
         args = [x.detach().requires_grad_(flag) for x, flag in zip(args, wanted, strict=True)]
+        leaves = [x for x in args if x.requires_grad]
         outputs = pytree.tree_leaves(fn(*args))
         roots = [y for y in outputs if isinstance(y, torch.Tensor) and y.requires_grad]
         upstream = [
             (torch.arange(y.numel()) % 7 * 0.25 - 0.5).view(y.shape).to(y.dtype) for y in roots
         ]
-        leaves = [x for x in args if x.requires_grad]
         grads = torch.autograd.grad(roots, leaves, upstream, allow_unused=True) if roots else ()
         grads = grads or [None] * len(leaves)
         return [y.detach() if isinstance(y, torch.Tensor) else y for y in outputs], grads

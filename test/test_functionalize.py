@@ -6,7 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from conversion import check, duplicate, run
+from compiled import Compiled
+from conversion import check, duplicate, run, trace
+
+from remelt.dialects import melt, torch_graph
+from remelt.dialects.target import Target
+from remelt.frontend import importer
+from remelt.transforms.functionalize import Functionalize
 
 aten = torch.ops.aten
 both_modes = pytest.mark.parametrize("remove_views", [False, True])
@@ -60,6 +66,28 @@ def test_write_through_a_view(view, layout, remove_views):
 
     calls = ["aten.view.dtype"] * (view == "dtype")  # for the result that shares memory
     check(fn, LAYOUTS[layout](), calls=calls, remove_views=remove_views, reparse=remove_views)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_views_are_kept_or_become_their_copying_forms(view):
+    def fn(x, row):
+        part = VIEWS[view](x)
+        x.copy_(row)
+        return part.add_(1) * 2, aten.copy(x, row[:1])
+
+    def functionalized(remove_views):
+        gm = trace(fn, [numbers(4, 6), numbers(6)])
+        with melt.new_context():
+            module = importer.import_graph(gm, Target(), torch.device("cpu"), None).module.operation
+            Functionalize(remove_views).run(module)
+            return torch_graph.read(next(iter(torch_graph.functions(module)))).ops
+
+    kept, removed = functionalized(False), functionalized(True)
+    views = [op.base_name for op in kept if "aliases" in op.attrs]
+    assert views.count("expand") >= 2  # the broadcasts of the two copies
+    assert not any("aliases" in op.attrs for op in removed)
+    copies = [op.base_name for op in removed if op.base_name.endswith("_copy")]
+    assert copies == [f"{name}_copy" for name in views]
 
 
 @pytest.mark.parametrize("view", [name for name in VIEWS if name not in NOT_DIFFERENTIABLE])
@@ -162,10 +190,12 @@ def test_resize():
     check(shrunk_and_grown, numbers(4, 6))
 
 
-def test_outputs_of_another_type_share_memory():
+@pytest.mark.parametrize("first", [0, 1], ids=["with their base", "without"])
+def test_outputs_of_another_type_share_memory(first):
     def fn(x):
         y = x + 1
-        return y, y.view(torch.int32), y.view(torch.uint8)[1:, 3::2], x[1:].view(torch.int64)[1]
+        views = y.view(torch.int32), y.view(torch.uint8)[1:, 3::2], x[1:].view(torch.int64)[1]
+        return (y, *views)[first:]
 
     check(fn, numbers(4, 6), calls=["aten.view.dtype"])
 
@@ -186,7 +216,20 @@ def test_write_through_a_narrower_type():
         x.view(torch.int16)[1:, ::2].add_(1)
         return x * 1
 
-    check(fn, numbers(4, 6), calls=["aten.view_copy.dtype"])
+    check(fn, numbers(4, 6))
+
+
+@pytest.mark.parametrize(
+    "types", ["int32 uint8", "uint8 int64", "float32 bfloat16", "float16 float64", "bool int16"]
+)
+def test_view_as_a_type_of_another_width(types):
+    old, new = (getattr(torch, name) for name in types.split())
+    check(lambda x: x.view(new).clone(), numbers(3, 16).to(old), rtol=0, atol=0)
+
+
+def test_write_to_bytes_seen_as_bools_is_refused():
+    with pytest.raises(NotImplementedError, match="cannot write through"):
+        run(lambda x: x.view(torch.bool)[0].fill_(True), [torch.arange(9, dtype=torch.uint8)])
 
 
 def test_write_to_a_part_of_a_complex_tensor():
@@ -203,9 +246,10 @@ def test_in_place_arithmetic_keeps_the_narrower_type():
 
 
 @pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
-def test_in_place_operator_cannot_broadcast_its_destination():
+@pytest.mark.parametrize("rows", [0, 5])
+def test_in_place_operator_cannot_broadcast_its_destination(rows):
     with pytest.raises(RuntimeError, match="doesn't match the broadcast shape"):
-        run(torch.Tensor.ge_, [numbers(5, 1), numbers(5)])
+        Compiled(lambda x, y: x.ge_(y))(numbers(rows, 2)[:, :1], numbers(5))
 
 
 @both_modes
@@ -223,13 +267,47 @@ def test_copy_holds_the_values_from_before_a_later_write():
     check(lambda old, new: (old.copy_(new), new.add_(1)), numbers(5), numbers(6)[1:])
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
-    "fn", [lambda x: x[1:].copy_(x[:-1]), lambda x: x[:3].add_(x[2:5]), lambda x: x.sub_(x[1:2])]
+    "fn",
+    [
+        lambda x: x[1:].copy_(x[:-1]),
+        lambda x: x[:3].add_(x[2:5]),
+        lambda x: x[:5].add_(x[-5:]),
+        lambda x: x.sub_(x[1:2]),
+        lambda x: torch._foreach_add_([x[1:]], [x[:-1]]),
+    ],
 )
-def test_partly_overlapping_operands_raise_as_in_eager(fn):
-    for attempt in (fn, lambda x: run(fn, [x])):
+def test_partly_overlapping_operands_raise_as_in_eager(fn, dynamic):
+    for attempt in (fn, lambda x: run(fn, [x], dynamic=dynamic)):
         with pytest.raises(RuntimeError, match="single memory location"):
             attempt(numbers(8))
+
+
+def test_operands_that_overlap_only_at_a_later_size_raise_then():
+    def fn(x):
+        return x[:5].add_(x[-5:])
+
+    check(fn, numbers(10), dynamic=True, traced_on=[numbers(12)])
+    with pytest.raises(RuntimeError, match="single memory location"):
+        run(fn, [numbers(9)], dynamic=True, traced_on=[numbers(12)])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.index_copy_(0, torch.arange(8), x),
+        lambda x: torch.cat([x[2:], x[:2]], out=x),
+        lambda x: shift_by(x, x),
+    ],
+)
+def test_other_operators_that_read_what_they_write_are_refused(fn):
+    with pytest.raises(NotImplementedError, match="reads memory that it writes"):
+        run(fn, [numbers(8)])
+
+
+def test_out_may_be_the_operand():
+    check(lambda x: torch.cumsum(x, 0, out=x), numbers(8))
 
 
 def test_disjoint_and_identical_operands_do_not_raise():
@@ -268,6 +346,11 @@ def shift(x: torch.Tensor, others: list[torch.Tensor], by: float) -> torch.Tenso
     for tensor in (x, *others):
         tensor.add_(by)
     return before
+
+
+@torch.library.custom_op("remelt_test::shift_by", mutates_args=["x"])
+def shift_by(x: torch.Tensor, other: torch.Tensor) -> None:
+    x.add_(1).add_(other)
 
 
 shift.register_fake(lambda x, others, by: x.new_empty(()))

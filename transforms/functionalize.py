@@ -13,6 +13,7 @@ from ..dialects import dtypes, sizes, torch_graph
 from ..dialects.diagnostics import Diagnostic
 from ..dialects.graph import Tagged
 from ..dialects.torch_graph import ALIAS, WRITE_BACK, Function, Op, Unsupported, Var
+from . import collisions
 from .base import Pass
 
 
@@ -91,10 +92,12 @@ _REINTERPRETING = {
 }
 _CANONICAL = {
     "aten._unsafe_view.default": "aten.view.default",
+    "prims.view_of.default": "aten.alias.default",
     "aten.unsafe_split.Tensor": "aten.split.Tensor",
     "aten.unsafe_split_with_sizes.default": "aten.split_with_sizes.default",
 }
-
+_INDEXED = ("index_", "_index_put", "scatter", "put_", "masked_scatter")  # how their names start
+_COPY = "aten.copy.default"
 _OVERLAP = (
     "unsupported operation: some elements of the input tensor and the written-to tensor refer to"
     " a single memory location. Please clone() the tensor before performing the operation."
@@ -129,8 +132,7 @@ class _Rewriter:
         self.current = Op("", (), [], loc=self.source.loc)
         returned = {self.tensors[v] for v in self.source.outputs if isinstance(v, Var)}
         shared = Counter(tensor.root for tensor in returned)
-        kept = self.arguments | {tensor.root for tensor in returned if tensor.is_plain}
-        results = functools.cache(lambda tensor: self.output(tensor, shared[tensor.root], kept))
+        results = functools.cache(lambda tensor: self.output(tensor, shared[tensor.root]))
         outputs = [
             results(self.tensors[data]) if isinstance(data, Var) else data
             for data in self.source.outputs
@@ -195,6 +197,8 @@ class _Rewriter:
             op, aliases = Op("aten.alias.default", op.args[1:], op.results, {}, op.loc), {0}
         if aliases == {0}:
             self.view(op)
+        elif op.name == _COPY and (var := op.results[0]):
+            self.tensors[var] = _Tensor(var, self.copy(*self.values(op.args[:2]), var))
         elif aliases <= {-1}:
             attrs = {key: data for key, data in op.attrs.items() if key != "writes"}
             self.ops.append(Op(op.name, self.values(op.args), op.results, attrs, op.loc))
@@ -250,6 +254,8 @@ class _Rewriter:
             kept = [var if i < 0 else None for var, i in zip(op.results, aliases, strict=True)]
             attrs = {k: v for k, v in op.attrs.items() if k not in ("writes", "aliases")}
             attrs["updates"] = op.attrs["writes"]
+            if "pointwise" in attrs:  # it has no pure form if eager rejects it, so ATen is to raise
+                attrs.setdefault("effects", "ordered")
             self.ops.append(Op(op.name, self.values(op.args), [*kept, *new], attrs, op.loc))
             self.tensors.update({var: _Tensor(var, var) for var in kept if var})
         for target, value in zip(targets, new, strict=True):
@@ -272,18 +278,40 @@ class _Rewriter:
             if target.parent and target.root.var.overlaps_itself:
                 message = "cannot write to a part of an argument whose elements share memory"
                 raise Unsupported(message, op.loc)
-        if not op.base_name.startswith("_foreach_"):
-            for a, b in itertools.combinations(targets, 2):
-                if a.root is b.root and _collide(a.var, b.var):
-                    message = f"'{op.name}' writes to two operands that share memory"
-                    raise Unsupported(message, op.loc)
-        if op.name == WRITE_BACK or "pointwise" in op.attrs:
-            written, read = targets[0], (self.tensors[v] for v in torch_graph.vars_in(op.args))
-            if any(x.root is written.root and _collide_partly(written.var, x.var) for x in read):
+        if op.base_name.startswith("_foreach_"):  # no step touches what another writes
+            lists = [arg for arg in op.args if type(arg) is tuple]
+            for i, target in enumerate(targets):
+                self.check_operands(op, target, tuple(arg[i] for arg in lists))
+            return
+        for a, b in itertools.combinations(targets, 2):
+            if a.root is b.root and collisions.collide(a.var, b.var):
+                message = f"'{op.name}' writes to two operands that share memory"
+                raise Unsupported(message, op.loc)
+        read = tuple(arg for i, arg in enumerate(op.args) if i not in op.attrs["writes"])
+        for target in targets:
+            self.check_operands(op, target, read)
+
+    def check_operands(self, op: Op, target: _Tensor, operands: tuple[Any, ...]) -> None:
+        """Eager's pointwise operators raise if they read a part of what they write.
+
+        What any other does then is its own affair, so it is left to eager, but for an `out=` that
+        is an operand element for element.
+        """
+        is_pointwise = "pointwise" in op.attrs or op.base_name.startswith(("copy_", "_foreach_"))
+        may_be_alike = "pure" in op.attrs and not op.base_name.startswith((*_INDEXED, "cat"))
+        for read in (self.tensors[var] for var in torch_graph.vars_in(operands)):
+            if read.root is not target.root or (read is target and is_pointwise):
+                continue
+            passes = collisions.compatibility(target.var, read.var)
+            if is_pointwise and not sizes.is_nonnegative(passes - 1):
                 attrs = {"effects": "ordered"} | {k: v for k, v in op.attrs.items() if k == "phase"}
                 self.ops.append(
-                    Op("aten._assert_scalar.default", (False, _OVERLAP), [], attrs, op.loc)
+                    Op("aten._assert_scalar.default", (passes, _OVERLAP), [], attrs, op.loc)
                 )
+            elif not is_pointwise and read.var.shape:
+                is_alike = passes != 0 and may_be_alike
+                if collisions.collide(target.var, read.var) and not is_alike:
+                    raise Unsupported(f"'{op.name}' reads memory that it writes", op.loc)
 
     def pure(self, op: Op, new: list[Var]) -> list[Var]:
         keywords = op.attrs.get("keywords", ())
@@ -313,31 +341,28 @@ class _Rewriter:
             kept = (0 if n == 1 else s for n, s in zip(source.shape, source.strides, strict=True))
             wide = replace(source, shape=like.shape, strides=(0,) * extra + tuple(kept))
             source = self.emit_view("aten.expand.default", (source, like.shape, False), wide)
-        return self.emit("aten.copy.default", (destination, source, False), like)
+        return self.emit(_COPY, (destination, source, False), like)
 
     def assign(self, target: _Tensor, value: Var) -> None:
         """Make `value` the elements of `target`, and carry that up to its root."""
         root, chain = target.root, [target]
         while chain[-1].parent:
             chain.append(chain[-1].parent)
-        changed = {target: value}
+        whole = value
         if target.is_plain and not all(map(_has_inverse, chain[:-1])):
             var = target.var
             args = (root.value, value, var.shape, var.strides, var.offset)
-            changed[root] = self.emit("aten.as_strided_scatter.default", args, root.var)
+            whole = self.emit("aten.as_strided_scatter.default", args, root.var)
         else:
             for link in chain[:-1]:
-                assert link.parent
-                changed[link.parent] = self.invert(link, changed[link])
-        if changed[root].strides != root.var.strides:  # views of the root count on its layout
-            changed[root] = self.emit(
-                "aten.copy.default", (root.value, changed[root], False), root.var
-            )
-        if target.var.overlaps_itself and target.parent:
-            del changed[target]
-        version = root.version + 1
-        for tensor, new in changed.items():
-            tensor.value, tensor.version = new, version
+                whole = self.invert(link, whole)
+        if whole.strides != root.var.strides:  # views of the root count on its layout
+            whole = self.emit(_COPY, (root.value, whole, False), root.var)
+        root.value, root.version = whole, root.version + 1
+        # A view that was written only in part is taken again: its own value would be a second copy.
+        is_partial = self.current.base_name.startswith(_INDEXED) or target.var.overlaps_itself
+        if target.parent and not is_partial:
+            target.value, target.version = value, root.version
         if root in self.arguments:
             self.unsaved[root] = self.current
 
@@ -347,8 +372,9 @@ class _Rewriter:
         assert op and parent
         name, rest = op.base_name.removesuffix("_"), op.args[1:]
         like = _dense(parent.var) if parent.parent else parent.var
-        if not _has_inverse(view):
-            raise Diagnostic(f"cannot write through '{op.name}' of this view", self.current.loc)
+        is_lossy = view.var.dtype is dtypes.BOOL is not like.dtype  # a byte would become 0 or 1
+        if is_lossy or not _has_inverse(view):
+            raise Unsupported(f"cannot write through '{op.name}' of this view", self.current.loc)
         if op.name == "aten.view.dtype":
             return self.emit_view(op.name, (value, Tagged("dtype", like.dtype.torch)), like)
         if name in _REINTERPRETING:
@@ -375,18 +401,21 @@ class _Rewriter:
             self.ops.append(Op(WRITE_BACK, (tensor.var, tensor.value, False), [], attrs, write.loc))
         self.unsaved = {}
 
-    def output(self, tensor: _Tensor, sharers: int, kept: set[_Tensor]) -> Var:
-        """`sharers` results have the same root. The caller will hold the memory of `kept` roots."""
+    def output(self, tensor: _Tensor, sharers: int) -> Var:
+        """`sharers` results have the same root."""
         root, var = tensor.root, tensor.var
         is_argument = root in self.arguments
         if tensor is root:
             return var if is_argument else tensor.value
         is_alone = not is_argument and sharers == 1 and var.order is not None
-        if is_alone or tensor.is_lazy or root not in kept or var.device.startswith("torch."):
+        if tensor.is_lazy and sharers > 1 and not is_argument:
+            message = "cannot return a conjugated or negated view beside its base"
+            raise Unsupported(message, self.source.loc)
+        if is_alone or tensor.is_lazy or var.device.startswith("torch."):
             value = self.read(tensor)
             if value.strides == _dense(var).strides:
                 return value
-            return self.emit("aten.copy.default", (value, value, False), _dense(var))
+            return self.emit(_COPY, (value, value, False), _dense(var))
         result = self.emit(ALIAS, (root.var if is_argument else root.value,), var)
         self.ops[-1].attrs["aliases"] = (0,)
         return result
@@ -403,21 +432,3 @@ def _has_inverse(view: _Tensor) -> bool:
 
 def _grows(root: Var, view: Var) -> bool:
     return not sizes.is_nonnegative(root.bytes[1] - view.bytes[1])
-
-
-def _collide(a: Var, b: Var) -> bool:
-    """Whether two views of one root are known to have an element in common."""
-    if 0 in a.shape or 0 in b.shape:
-        return False
-    (a_start, a_end), (b_start, b_end) = a.bytes, b.bytes
-    meet = sizes.is_nonnegative(a_end - b_start - 1) and sizes.is_nonnegative(b_end - a_start - 1)
-    return a_start == b_start or (meet and a.order is not None and b.order is not None)
-
-
-def _collide_partly(a: Var, b: Var) -> bool:
-    """The collisions that eager looks for: of gapless views that are not element for element."""
-    if a.order is None or b.order is None or not _collide(a, b):
-        return False
-    gaps = (x - y for x, y in zip(a.bytes, b.bytes, strict=True))
-    is_shifted = any(sizes.is_nonnegative(n - 1) or sizes.is_nonnegative(-n - 1) for n in gaps)
-    return is_shifted or (a.shape == b.shape and a.order != b.order)

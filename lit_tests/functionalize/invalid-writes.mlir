@@ -75,3 +75,20 @@ func.func @windows_of_a_negated_view(%x: !torch.tensor<[4],f32>) {
   %y = torch.operator "aten.relu_.default"(%u) {aliases = [0], writes = [0], pure = "aten.relu.default"} : (!torch.tensor<[2,2],f32>) -> !torch.tensor<[2,2],f32>
   return
 }
+
+// -----
+
+func.func @reads_what_it_writes(%x: !torch.tensor<[4],f32>) {
+  // expected-error @+1 {{'demo.mix.default' reads memory that it writes}}
+  torch.operator "demo.mix.default"(%x, %x) {writes = [0]} : (!torch.tensor<[4],f32>, !torch.tensor<[4],f32>) -> ()
+  return
+}
+
+// -----
+
+// expected-error @+1 {{cannot return a conjugated or negated view beside its base}}
+func.func @negated_result(%x: !torch.tensor<[4],f32>) -> (!torch.tensor<[4],f32>, !torch.tensor<[4],f32>) {
+  %y = torch.operator "aten.sin.default"(%x) : (!torch.tensor<[4],f32>) -> !torch.tensor<[4],f32>
+  %neg = torch.operator "aten._neg_view.default"(%y) {aliases = [0]} : (!torch.tensor<[4],f32>) -> !torch.tensor<[4],f32>
+  return %y, %neg : !torch.tensor<[4],f32>, !torch.tensor<[4],f32>
+}

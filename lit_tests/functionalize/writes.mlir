@@ -81,7 +81,7 @@ func.func @foreach_on_one_tensor_runs_in_steps(%x: !torch.tensor<[4],f32>) {
 }
 
 // CHECK-LABEL: func.func @partial_overlap_raises_when_run
-// CHECK: "aten._assert_scalar.default"(%false, %{{.*}}) {effects = "ordered"}
+// CHECK: "aten._assert_scalar.default"(%int0{{.*}}, %{{.*}}) {effects = "ordered"}
 func.func @partial_overlap_raises_when_run(%x: !torch.tensor<[4],f32>) {
   %c0 = torch.constant.int 0
   %c3 = torch.constant.int 3

@@ -1,5 +1,7 @@
 """Views, their inverses and gradients, and the other operators that only move elements."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +10,9 @@ from ...dialects.builder import Number
 from ...dialects.graph import Value
 from ...dialects.sizes import Shape, Size
 from .rules import Context, Results, rule
-from .tensor import Decline, Tensor, dim, positions, where
+from .tensor import Tensor, dim, fn, positions, where
+
+_INTEGERS = {1: dtypes.U8, 2: dtypes.I16, 4: dtypes.I32, 8: dtypes.I64}  # by their bytes
 
 
 @rule("view _unsafe_view reshape _reshape_alias squeeze unsqueeze flatten unflatten")
@@ -32,9 +36,21 @@ def reshape_written(x: Tensor, shape: Shape) -> Tensor:
 
 @rule("view.dtype")
 def _bitcast(c: Context, x: Tensor, dtype: Any) -> Tensor:
-    if x.dtype.bits != c.dtype.bits:
-        raise Decline
-    return c.wrap(c.b.bitcast(x.value, c.dtype))
+    """A wide element is the narrow ones along the last axis, the lowest bits first."""
+    old, new, last = x.dtype.bytes, c.dtype.bytes, x.rank - 1
+    if x.dtype.bits == c.dtype.bits:
+        return c.wrap(c.b.bitcast(x.value, c.dtype))
+    bits = x if x.dtype is dtypes.BOOL else c.wrap(c.b.bitcast(x.value, _INTEGERS[old]))
+    bits = bits.to(_INTEGERS[max(old, new)])
+    if old > new:
+        shifts = positions(c.b, dim(0) * 8 * new, (old // new,))
+        bits = fn("shr", bits.reshape((*x.shape, 1)), shifts).to(_INTEGERS[new])
+    elif new > old:
+        bits &= (1 << 8 * old) - 1
+        steps = [x.index({last: dim(last) * (new // old) + k}) for k in range(new // old)]
+        parts = [fn("shl", bits.view(c.shape, at), 8 * old * k) for k, at in enumerate(steps)]
+        bits = functools.reduce(operator.or_, parts)
+    return bits if c.dtype is dtypes.BOOL else c.wrap(c.b.bitcast(bits.value, c.dtype))
 
 
 @rule("expand")
