@@ -2,9 +2,8 @@
 
 import contextlib
 import gc
-import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import fx
@@ -14,12 +13,14 @@ from torch_mlir import ir
 from ..dialects import melt, serialize
 from ..dialects.diagnostics import Diagnostic
 from ..dialects.target import Target
-from ..pipelines import compiler, plans
-from . import importer, report
+from ..pipelines import check, compiler, plans, progress
+from ..pipelines.failures import InternalError
+from ..transforms.base import Pass
+from ..transforms.collectives import LowerCollectives, OverlapCollectives
+from ..transforms.lower_kernels import LowerKernels
+from ..transforms.partition import Partition
+from . import describe, importer, report
 from .options import Options
-
-log = logging.getLogger("remelt")
-_announced: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -64,24 +65,45 @@ def compile_graph(
     """`forward_outputs` is None unless the graph is joint. `stride_orders` go by FX output."""
     if any(x.layout != torch.strided for x in _tensors(gm)):
         raise NotImplementedError("it has a sparse tensor")
-    with melt.new_context(), without_collection():
-        imported = importer.import_graph(gm, target, device, forward_outputs)
+    dump = options.new_dump_folder()
+    with melt.new_context(), without_collection(), progress.shown("importing"):
+        try:
+            imported = importer.import_graph(gm, target, device, forward_outputs)
+        except NotImplementedError:
+            raise
+        except Exception as error:
+            problem = f"importing the graph failed: {type(error).__name__}: {error}"
+            text = gm.print_readable(print_output=False, include_stride=True)
+            raise InternalError(problem, text, ".py", dump) from error
         if stride_orders:
             _order_results(imported, stride_orders)
         try:
-            dump = options.new_dump_folder()
             compiled = compiler.compile_module(
-                imported.module, target, options.index_width, dump, options.memory_budget
+                imported.module, target, _settings(options), dump, options._is_explained
             )
         except NotImplementedError:
             raise
         except Diagnostic as error:
             where = plans.source_of(error.loc)
             raise ValueError(f"{where}: {error}" if where else str(error)) from error
-        summary = report.describe(compiled)
+        summary = describe.describe(compiled)
+        if options._is_explained:
+            summary._details.append(describe.details(compiled, summary, device))
+        if options.check:
+            compiled = replace(compiled, program=check.checked(compiled))
     for fallback in summary.fallbacks:
-        announce(fallback)
+        report.announce(fallback)
     return Result(compiled, imported, summary, device)
+
+
+def _settings(options: Options) -> list[Pass]:
+    budget = None if options.memory_budget is None else str(options.memory_budget)
+    return [
+        Partition(budget, bucket=options.bucket_collectives),
+        LowerCollectives(bucket=options.bucket_collectives),
+        OverlapCollectives(enabled=options.overlap_collectives),
+        LowerKernels(options.index_width),
+    ]
 
 
 def _order_results(imported: importer.Imported, orders: Mapping[int, Sequence[int]]) -> None:
@@ -92,13 +114,3 @@ def _order_results(imported: importer.Imported, orders: Mapping[int, Sequence[in
         if slot is not None
     )
     function.attributes["res_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(mark) for mark in marks])
-
-
-def announce(fallback: report.Fallback) -> None:
-    """Nothing falls back silently, but once for each operator is enough."""
-    if fallback.op not in _announced:
-        _announced.add(fallback.op)
-        if fallback.source:
-            log.warning("remelt: %s runs through ATen (%s)", fallback.op, fallback.source)
-        else:
-            log.warning("remelt: falling back to ATen for %s", fallback.op)

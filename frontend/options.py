@@ -12,7 +12,6 @@ import torch
 
 from ..dialects.target import Target
 from ..pipelines import targets
-from ..transforms.partition.budget import Budget
 
 
 @dataclass(frozen=True)
@@ -20,12 +19,23 @@ class Options:
     memory_budget: float | str | None = None
     target: str | None = None
     index_width: int | None = None
+    bucket_collectives: bool = True
+    overlap_collectives: bool = True
+    check: bool = False
     dump: str | os.PathLike[str] | None = None
+    _is_explained: bool = False  # `explain` wants every detail
+
+    @property
+    def is_cacheable(self) -> bool:
+        """The other options need the passes to run."""
+        return not (self.check or self.dump or self._is_explained)
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None, also: Sequence[str] = ()) -> "Options":
         """`also` are options that the caller has taken out, which a misspelling may mean."""
-        known = [field.name for field in fields(Options)]
+        known = [field.name for field in fields(Options) if not field.name.startswith("_")]
+        if not isinstance(given, Mapping | None):
+            raise TypeError(f"the options are a {type(given).__name__}, not a dict")
         for name in (given or {}).keys() - set(known):
             nearest = difflib.get_close_matches(str(name), [*known, *also], 1, 0)[0]
             raise ValueError(f"unknown option {name!r}; did you mean {nearest!r}?")
@@ -34,9 +44,16 @@ class Options:
             name: os.environ.get(key) or None for name, key in environment.items()
         }
         options = Options(**(defaults | dict(given or {})))
-        if options.index_width not in (None, 32, 64):
+        for name in (field.name for field in fields(Options) if field.type is bool):
+            if not isinstance(getattr(options, name), bool):
+                raise ValueError(f"{name} is {getattr(options, name)!r}, not True or False")
+        if not isinstance(options.dump, str | os.PathLike | None):
+            raise ValueError(f"dump is {options.dump!r}, not the path of a folder")
+        if type(options.index_width) is float or options.index_width not in (None, 32, 64):
             raise ValueError(f"index_width is {options.index_width!r}, not 32 or 64")
         if options.memory_budget is not None:
+            from ..transforms.partition.budget import Budget  # which loads MLIR
+
             Budget.parse(options.memory_budget)
         if options.target is not None:
             targets.resolve(options.target)
@@ -60,6 +77,8 @@ class Options:
         if not self.dump:
             return None
         root = Path(self.dump)
+        if root.exists() and not root.is_dir():
+            raise NotADirectoryError(f"cannot dump into '{root}', which is not a folder")
         root.mkdir(parents=True, exist_ok=True)
         for number in range(len(list(root.glob("graph*"))), tempfile.TMP_MAX):
             try:

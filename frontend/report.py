@@ -1,23 +1,23 @@
-"""What the compiler made of a program."""
+"""What the compiler made of a program, as plain data. Reading it does not load MLIR."""
 
+import logging
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from torch_mlir import ir
+import torch
 
-from ..dialects import table
-from ..dialects.graph import Graph, Node, Value
-from ..pipelines.compiler import Compiled
-from ..pipelines.plans import source_of
-from ..transforms import peak
+from ..runtime.plan import Data
+from ..runtime.program import Program
 
-_SCALAR_SPACES = ("operator.", "math.", "builtins.", "torch.", "remelt.scalar")
+log = logging.getLogger("remelt")
+_announced: set[str] = set()
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """One launch. `bytes` is what its operands hold; `ops` are the ATen ops that went into it."""
+    """One launch. It must move `bytes`; `ops` are the ATen ops that went into it, from `lines`."""
 
     name: str
     phase: str
@@ -26,6 +26,7 @@ class Kernel:
     ops: tuple[str, ...]
     source: str
     refusals: tuple[str, ...]
+    lines: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,61 @@ class Saved:
     reason: str
 
 
+@dataclass(frozen=True)
+class Recomputed:
+    """An operator of the forward that the backward repeats, and the largest value that it makes."""
+
+    dtype: str
+    shape: tuple[int | str, ...]
+    bytes: int
+    op: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One transfer, for `bucket` of the program's. `overlaps` launches and calls run meanwhile."""
+
+    kind: str
+    group: str
+    phase: str
+    bytes: int
+    bucket: int
+    overlaps: int
+    source: str
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What it takes to run a kernel alone. An operand is a dtype, a shape and strides."""
+
+    kernel: Kernel
+    step: Data
+    operands: tuple[tuple[str, tuple[int, ...], tuple[int, ...]], ...]
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The memory that is held while `label` runs."""
+
+    phase: str
+    label: str
+    source: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Details:
+    """What only the page shows of one graph."""
+
+    program: Program
+    device: torch.device
+    launches: list[Launch]
+    memory: list[Moment]
+    stages: dict[str, str]
+
+
 @dataclass
 class Report:
     """Sizes in bytes are those at which the program was traced.
@@ -60,88 +116,64 @@ class Report:
     kernels: list[Kernel] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     saved: list[Saved] = field(default_factory=list)
+    recomputed: list[Recomputed] = field(default_factory=list)
+    collectives: list[Collective] = field(default_factory=list)
     peak: int = 0
     _library: Counter[str] = field(default_factory=Counter, repr=False)
+    _details: list[Details] = field(default_factory=list, repr=False)
+    _title: str = field(default="", repr=False)
 
     def _extend(self, other: "Report") -> None:
-        self.kernels += other.kernels
-        self.fallbacks += other.fallbacks
-        self.saved += other.saved
-        self.peak += other.peak
-        self._library += other._library
+        for name, own in vars(self).items():
+            setattr(self, name, own + getattr(other, name))
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Time each kernel, and write one page that needs no other file."""
+        from . import page
+
+        page.write(self, path)
 
     def __str__(self) -> str:
+        from ..transforms.peak import spell
+
         distinct = len({kernel.name for kernel in self.kernels})
-        kernels = ((k.phase, k.name, peak.spell(k.bytes), k.source) for k in self.kernels)
+        kernels = ((k.phase, k.name, spell(k.bytes), k.source) for k in self.kernels)
         saved = (
-            (f"{s.dtype}{list(s.shape)}", peak.spell(s.bytes), s.op, s.reason, s.source)
+            (f"{s.dtype}{list(s.shape)}", spell(s.bytes), s.op, s.reason, s.source)
             for s in self.saved
         )
+        collectives = [
+            (c.phase, c.kind, spell(c.bytes), f"for {c.bucket}, over {c.overlaps} steps", c.source)
+            for c in self.collectives
+        ]
         return "\n".join(
             [
                 f"Kernels: {len(self.kernels)} launches of {distinct}",
                 *_table(kernels),
                 f"Library calls: {self._library.total()}",
                 *_table((op,) for op in self._library.elements()),
+                *[f"Collectives: {len(collectives)}"] * bool(collectives),
+                *_table(collectives),
                 f"Fallbacks to ATen: {len(self.fallbacks)}",
                 *_table((f.phase, f.op, f.source) for f in self.fallbacks),
-                f"Saved for backward: {peak.spell(sum(s.bytes for s in self.saved))}",
+                f"Saved for backward: {spell(sum(s.bytes for s in self.saved))}",
                 *_table(saved),
-                f"Predicted peak: {peak.spell(self.peak)}",
+                f"Predicted peak: {spell(self.peak)}",
             ]
         )
+
+
+def announce(fallback: Fallback) -> None:
+    """Nothing falls back silently, but once for each operator is enough."""
+    if fallback.op not in _announced:
+        _announced.add(fallback.op)
+        if fallback.source:
+            log.warning("remelt: %s runs through ATen (%s)", fallback.op, fallback.source)
+        else:
+            log.warning("remelt: falling back to ATen for %s", fallback.op)
 
 
 def _table(rows: Iterable[Sequence[str]]) -> list[str]:
     counted = [(f"{count} x", *row) for row, count in Counter(map(tuple, rows)).items()]
     widths = [max(map(len, column)) for column in zip(*counted, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in counted]
-
-
-def _op_of(loc: ir.Location | None) -> str:
-    return loc.name_str if isinstance(loc, ir.NameLoc) else ""
-
-
-def describe(compiled: Compiled) -> Report:
-    report = Report(peak=peak.of_step(*compiled.fused.values()))
-    for phase, graph in compiled.fused.items():
-        launches = (node for node in compiled.hosts[phase].nodes if node.op == "launch")
-        for node in graph.nodes:
-            target = node.attrs.get("target", "")
-            if node.op == "fusion":
-                report.kernels.append(_kernel(graph, node, next(launches)))
-            elif table.is_library(target):
-                report._library[target.rpartition(".")[0]] += 1
-            elif (
-                node.op == "call" and target != table.SEED and not target.startswith(_SCALAR_SPACES)
-            ):
-                report.fallbacks.append(Fallback(target, phase, source_of(node.loc)))
-        kept = graph.outputs[len(graph.outputs) - graph.attrs.get("saved", 0) :]
-        pairs = zip(kept, graph.attrs.get("reasons", ()), strict=False)
-        report.saved += (_saved(graph, value, reason) for value, reason in pairs if value.node)
-    return report
-
-
-def _kernel(graph: Graph, fusion: Node, launch: Node) -> Kernel:
-    assert fusion.body is not None
-    ops = dict.fromkeys(_op_of(node.loc) for node in fusion.body.nodes if node.role != "view")
-    tensors = (*fusion.body.inputs, *fusion.outputs)
-    return Kernel(
-        launch.attrs["kernel"],
-        graph.name,
-        launch.attrs["schedules"],
-        sum(min(graph.bytes(x), graph.estimate(x.span) * x.dtype.bytes) for x in tensors),
-        tuple(op for op in ops if op),
-        source_of(fusion.loc),
-        fusion.attrs.get("refusals", ()),
-    )
-
-
-def _saved(graph: Graph, value: Value, reason: str) -> Saved:
-    node = value.node
-    assert node is not None
-    if node.body is not None:
-        node = node.body.outputs[node.outputs.index(value)].node or node
-    shape = tuple(size if isinstance(size, int) else str(size) for size in value.shape)
-    origin = _op_of(node.loc), source_of(node.loc)
-    return Saved(value.dtype.torch, shape, graph.bytes(value), *origin, reason)

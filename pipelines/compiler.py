@@ -1,19 +1,23 @@
 """Takes an imported module through every pass, to a program that the runtime can load."""
 
+import contextlib
 import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch_mlir import ir
 
 from ..dialects import serialize
+from ..dialects.diagnostics import Diagnostic
 from ..dialects.graph import Graph
 from ..dialects.target import Target
-from ..runtime.program import Program
+from ..runtime.plan import Data
+from ..runtime.program import Program, launches
 from ..transforms.base import Pass
-from ..transforms.lower_kernels import LowerKernels
-from ..transforms.partition import Partition
-from . import llvm, manager, pipeline_text, plans, ptx
+from . import emission, llvm, manager, pipeline_text, plans, progress, ptx, reproducers
+from .failures import InternalError
+from .pipeline_text import Step
 
 VERIFY = False  # after every pass; the tests turn it on, and so does a dump
 
@@ -26,62 +30,105 @@ class Compiled:
     fused: dict[str, Graph]
     hosts: dict[str, Graph]
     timings: dict[str, float]
-
-
-class _Dump:
-    """Numbers the stages of one graph in a folder."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.count = folder, 0
-
-    def text(self, name: str, text: str) -> None:
-        (self.folder / f"{self.count:02}-{name}").write_text(text, encoding="utf-8")
-        self.count += 1
-
-    def stage(self, name: str, module: ir.Module) -> None:
-        self.text(f"{name}.mlir", module.operation.get_asm(enable_debug_info=True))
+    stages: dict[str, str]  # the text of each, under the name of its dump, if it was asked for
 
 
 def compile_module(
     module: ir.Module,
     target: Target,
-    index_width: int | None = None,
+    settings: Sequence[Pass] = (),
     dump: Path | None = None,
-    memory_budget: float | str | None = None,
+    keeps_stages: bool = False,
 ) -> Compiled:
-    """Compile in the module's own context. Every stage is written into the folder `dump`."""
-    stages, timings = _Dump(dump) if dump else None, dict[str, float]()
+    """Compile in the module's own context. Every stage is written into the folder `dump`.
 
-    settings: dict[type, Pass] = {
-        Partition: Partition(None if memory_budget is None else str(memory_budget)),
-        LowerKernels: LowerKernels(index_width),
-    }
+    `settings` take the places of the pipelines' passes of the same classes.
+    Raises `Diagnostic` for a program that a pass refuses, and `InternalError` if we are at fault.
+    """
+    job = _Job(module, target, settings, dump, keeps_stages or bool(dump))
+    fused = job.functions_after("torch-to-melt,melt-optimize")
+    hosts = job.functions_after("lower-kernels")
+    with job.guarded("writing the launch plan"):
+        # Dynamo guards the forward's arguments, but hooks may change what the backward is given.
+        data: dict[str, Data] = {
+            name: plans.plan_of(graph, name == "backward") for name, graph in hosts.items()
+        }
+    code = job.code() if any(launches(data)) else b""
+    program = Program(target.attrs["target"], code, data)
+    return Compiled(program, fused, hosts, job.timings, job.stages)
 
-    def run(pipeline: str) -> dict[str, Graph]:
-        steps = [settings.get(type(step), step) for step in pipeline_text.parse(pipeline)]
-        after = stages.stage if stages else None
-        manager.run(module, steps, verify=VERIFY or bool(dump), after=after, timings=timings)
-        graphs = map(serialize.read, serialize.functions(module.operation))
-        return {graph.name: graph for graph in graphs}
 
-    if stages:
-        stages.stage("import", module)
-    fused = run("torch-to-melt,melt-optimize")
-    hosts = run("lower-kernels")
-    code = b""
-    if any(node.op == "launch" for graph in hosts.values() for node in graph.nodes):
-        run("kernels-to-nvvm" if target.is_gpu else "kernels-to-llvm")
-        text = llvm.to_llvm_ir(module.body.operations[0] if target.is_gpu else module.operation)
-        if stages:
-            stages.text("kernels.ll", text)
-        code = _machine_code(text, target)
-        if stages and target.is_gpu:
-            stages.text("kernels.ptx", code.decode())
-        elif stages:
-            stages.text("kernels.s", llvm.emit_assembly(text, target))
-    # Dynamo guards the forward's arguments, but hooks may change what the backward is given.
-    launches = {name: plans.plan_of(graph, name == "backward") for name, graph in hosts.items()}
-    return Compiled(Program(target.attrs["target"], code, launches), fused, hosts, timings)
+class _Job:
+    """Remembers the module as it came and the steps since, which together reproduce a failure."""
+
+    def __init__(
+        self,
+        module: ir.Module,
+        target: Target,
+        settings: Sequence[Pass],
+        dump: Path | None,
+        keeps_stages: bool,
+    ) -> None:
+        self.module, self.target, self.dump, self.keeps_stages = module, target, dump, keeps_stages
+        self.settings: dict[type, Pass] = {type(step): step for step in settings}
+        self.original = module.operation.clone(ip=False)
+        self.steps: list[Step] = []
+        self.timings: dict[str, float] = {}
+        self.stages: dict[str, str] = {}
+        self.record_module("import")
+
+    def record(self, name: str, text: str) -> None:
+        name = f"{len(self.stages):02}-{name}"
+        self.stages[name] = text
+        if self.dump:
+            (self.dump / name).write_text(text, encoding="utf-8")
+
+    def record_module(self, name: str) -> None:
+        if self.keeps_stages:
+            self.record(f"{name}.mlir", self.module.operation.get_asm(enable_debug_info=True))
+
+    @contextlib.contextmanager
+    def guarded(self, activity: str, emit_code: str = "") -> Iterator[None]:
+        try:
+            with progress.shown(activity):
+                yield
+        except (Diagnostic, OSError):  # about the program, or a tool that is not installed
+            raise
+        except Exception as error:
+            problem = f"{activity} failed: {type(error).__name__}: {error}"
+            problem = str(error) if isinstance(error, manager.PassError) else problem
+            text = reproducers.write(self.original.operation, self.steps, emit_code)
+            raise InternalError(problem, text, ".mlir", self.dump) from error
+
+    def run(self, pipeline: str) -> None:
+        verify = VERIFY or bool(self.dump)
+        for step in pipeline_text.parse(pipeline):
+            self.steps.append(self.settings.get(type(step), step))
+            name = pipeline_text.name_of(step)
+            with self.guarded(name):
+                manager.run(self.module, self.steps[-1:], verify=verify, timings=self.timings)
+            self.record_module(name)
+
+    def functions_after(self, pipeline: str) -> dict[str, Graph]:
+        self.run(pipeline)
+        with self.guarded("reading the functions"):
+            graphs = map(serialize.read, serialize.functions(self.module.operation))
+            return {graph.name: graph for graph in graphs}
+
+    def code(self) -> bytes:
+        target, name = self.target, self.target.attrs["target"]
+        self.run(emission.lowering(target))
+        with self.guarded("translating to LLVM IR", name):
+            text = emission.llvm_ir(self.module, target)
+        if self.keeps_stages:
+            self.record("kernels.ll", text)
+        with self.guarded("emitting PTX" if target.is_gpu else "emitting machine code", name):
+            code = _machine_code(text, target)
+        if self.keeps_stages and target.is_gpu:
+            self.record("kernels.ptx", code.decode())
+        elif self.dump:  # which takes as long again as the object did
+            self.record("kernels.s", llvm.emit_assembly(text, target))
+        return code
 
 
 @functools.lru_cache(maxsize=32)

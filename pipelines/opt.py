@@ -14,7 +14,7 @@ from torch_mlir import ir
 
 from ..dialects import melt
 from ..dialects.diagnostics import Diagnostic
-from . import manager, messages, opt_flags, pipeline_text, source
+from . import manager, messages, opt_flags, pipeline_text, reproducers, source
 from .pipeline_text import Step
 
 
@@ -62,6 +62,11 @@ class _Run:
             self.dump("before", step, module)
             manager.run(module, [step], verify=self.flags.verify_each, timings=self.timings)
             self.dump("after", step, module)
+        if self.flags.emit_code:
+            from . import emission, targets  # which load LLVM
+
+            target = targets.resolve(self.flags.emit_code)
+            return emission.assembly(emission.llvm_ir(module, target), target).encode()
         if not self.flags.emit_bytecode:
             return self.text(module)
         buffer = io.BytesIO()
@@ -124,9 +129,14 @@ def run(argv: Sequence[str]) -> int:
     """Carry out a command line in this process, and return the exit status."""
     try:
         flags, steps = opt_flags.parse(argv)
+        whole = source.read(flags.input)
+        if flags.run_reproducer:
+            reproducer = reproducers.read(whole)
+            whole, steps = reproducer.module, [*reproducer.steps, *steps]
+            flags.emit_code = flags.emit_code or reproducer.emit_code
+        opt_flags.check_printed(flags, steps)
         if flags.dump_pass_pipeline:
             print(pipeline_text.text_of(steps), file=sys.stderr)
-        whole = source.read(flags.input)
         parts = whole.split() if flags.split_input_file else [whole]
         if flags.emit_bytecode and len(parts) > 1:
             raise ValueError("the parts of a split input cannot be written as one bytecode file")

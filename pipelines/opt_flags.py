@@ -15,6 +15,7 @@ _SWITCHES = {
     "verify-diagnostics": "check diagnostics against 'expected-error' comments",
     "allow-unregistered-dialect": "accept operations of unknown dialects",
     "emit-bytecode": "write bytecode instead of text",
+    "run-reproducer": "first run the pipeline that the input, a reproducer, holds",
     "dump-pass-pipeline": "print the pipeline that will run",
     "mlir-print-debuginfo": "print source locations",
     "mlir-print-op-generic": "print every operation in the generic form",
@@ -26,6 +27,7 @@ _SWITCHES = {
 }
 _VALUES = {
     "pass-pipeline": ("TEXT", "run a pipeline, as in 'builtin.module(simplify,func.func(cse))'"),
+    "emit-code": ("TARGET", "write lowered kernels as assembly or PTX, as for 'cpu:znver3'"),
     "mlir-print-ir-before": ("PASSES", "print the IR before these passes, separated by commas"),
     "mlir-print-ir-after": ("PASSES", "print the IR after these passes"),
     "verify-each": ("false", "do not verify the IR between passes"),
@@ -114,10 +116,15 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[pipeline_text.S
             raise ValueError(f"unknown flag '{word}'{pass_options.suggestion(f'--{name}', known)}")
     settings = _parser().parse_args(rest)
     settings.verify_each = settings.verify_each != "false"
+    if settings.emit_code and settings.emit_bytecode:
+        raise ValueError("'--emit-code' and '--emit-bytecode' exclude each other")
+    return settings, steps
+
+
+def check_printed(settings: argparse.Namespace, steps: Sequence[pipeline_text.Step]) -> None:
     names = [pipeline_text.name_of(step) for step in steps]
     for listed in (settings.mlir_print_ir_before, settings.mlir_print_ir_after):
         for name in filter(None, listed.split(",")):
             if name not in names:
                 hint = pass_options.suggestion(name, names)
                 raise ValueError(f"cannot print around '{name}', which is not run{hint}")
-    return settings, steps

@@ -53,7 +53,7 @@ def _configure() -> None:
 
 
 def _link_libdevice(module: binding.ModuleRef, target: Target, wanted: list[str]) -> None:
-    path = _toolkit_file("nvvm/libdevice/libdevice.10.bc")
+    path = find_libdevice()
     if path is None:
         raise FileNotFoundError(f"the kernel needs libdevice for {', '.join(wanted)}: {_INSTALL}")
     library = binding.parse_bitcode(path.read_bytes(), module._context)
@@ -74,6 +74,10 @@ def _toolkit_file(relative: str) -> Path | None:
     roots = [Path(entry, "nvidia", "cu13") for entry in sys.path if entry]
     roots += [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
     return next((root / relative for root in roots if (root / relative).is_file()), None)
+
+
+def find_libdevice() -> Path | None:
+    return _toolkit_file("nvvm/libdevice/libdevice.10.bc")
 
 
 def find_ptxas() -> Path | None:

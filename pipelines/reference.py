@@ -16,6 +16,17 @@ from ..dialects.sizes import Shape, Size
 
 Random = Callable[[int, int, tuple[int, ...], torch.dtype], Tensor]
 
+
+def _recurrence(n: Tensor, first: Tensor, *coefficients: Tensor) -> Tensor:
+    a, b, c, d, e = coefficients
+    n = n.trunc().where(n.abs() < 2.0**63, -1)
+    earlier, term, k = torch.ones_like(first), first, 1
+    while (is_running := (n > k) & ~term.isnan()).any():
+        following = ((a + b * k) * term - (c + d * k) * earlier) / (1 + e * k)
+        earlier, term, k = term, following.where(is_running, term), k + 1
+    return term.where(n > 0, n == 0)
+
+
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "and": torch.bitwise_and,
     "or": torch.bitwise_or,
@@ -26,6 +37,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "fma": lambda a, b, c: (a.double() * b.double() + c.double()).to(a.dtype),
     "floordiv": functools.partial(torch.div, rounding_mode="floor"),
     "truncdiv": functools.partial(torch.div, rounding_mode="trunc"),
+    "recurrence": _recurrence,
 }
 _ATOMS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "//": operator.floordiv,
@@ -57,7 +69,12 @@ def evaluate(
     tensors = [x for x in (*arguments, *constants.values()) if isinstance(x, Tensor)]
     device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
     with torch.no_grad():
-        return _Interpreter(constants, dict(symbols or {}), random, device).run(graph, arguments)
+        return Interpreter(constants, dict(symbols or {}), random, device).run(graph, arguments)
+
+
+def function(name: str) -> Callable[..., Tensor]:
+    """A row of `table.FUNCTIONS`."""
+    return _FUNCTIONS.get(name) or getattr(torch, name)
 
 
 def _dtype(value: Value) -> torch.dtype:
@@ -65,7 +82,7 @@ def _dtype(value: Value) -> torch.dtype:
     return dtype
 
 
-class _Interpreter:
+class Interpreter:
     def __init__(
         self,
         constants: Mapping[str, Tensor],
@@ -89,12 +106,14 @@ class _Interpreter:
                     zip(node.outputs, map(self.lay_out, results, node.outputs), strict=True)
                 )
             else:
-                found = getattr(self, f"_{node.op}")(node, *operands)
-                results = found if isinstance(found, list) else [found]
-                values.update(zip(node.outputs, results, strict=True))
+                values.update(zip(node.outputs, self.step(node, operands), strict=True))
         for argument, value in stores:
             argument.copy_(value)
         return [values[value] for value in graph.outputs]
+
+    def step(self, node: Node, operands: Sequence[Any]) -> list[Any]:
+        found = getattr(self, f"_{node.op}")(node, *operands)
+        return found if isinstance(found, list) else [found]
 
     def bind(self, values: Sequence[Value], actual: Sequence[Any]) -> None:
         for value, data in zip(values, actual, strict=True):
@@ -112,7 +131,7 @@ class _Interpreter:
         return tuple(map(self.size, shape))
 
     def index(self, size: Size, shape: Shape, indices: Sequence[Tensor] = ()) -> Tensor:
-        """`size` at each position of `shape`."""
+        """`size` at each position of `shape`, before it is broadcast to that."""
         lengths = self.shape(shape)
         named: dict[str, Any] = {f"i{k}": index.long() for k, index in enumerate(indices)}
         for axis, n in enumerate(lengths):
@@ -132,7 +151,7 @@ class _Interpreter:
                 total = total + functools.reduce(operator.mul, factors, term)
             return total
 
-        return compute(size if 0 not in lengths else 0).expand(lengths)
+        return compute(size) if 0 not in lengths else compute(0).expand(lengths)
 
     def address(
         self, node: Node, x: Tensor, space: Shape, indices: Sequence[Tensor] = ()
@@ -145,7 +164,7 @@ class _Interpreter:
             position, inside = position * length + index, inside & (index >= 0) & (index < length)
         if node.op != "pad" and not inside.all():
             raise IndexError("index out of range")
-        return position, inside
+        return position.expand(self.shape(space)), inside
 
     def lay_out(self, x: Tensor, value: Value, fresh: bool = False) -> Tensor:
         strides = self.shape(value.strides)
@@ -163,12 +182,11 @@ class _Interpreter:
         return self.fill(node).expand(self.shape(node.output.shape))
 
     def _iota(self, node: Node) -> Tensor:
-        return self.index(node.attrs["expr"], node.output.shape).to(_dtype(node.output))
+        index = self.index(node.attrs["expr"], node.output.shape)
+        return index.to(_dtype(node.output)).expand(self.shape(node.output.shape))
 
     def _elementwise(self, node: Node, *operands: Tensor) -> Tensor:
-        name = node.attrs["fn"]
-        function: Callable[..., Tensor] = _FUNCTIONS.get(name) or getattr(torch, name)
-        return function(*operands)
+        return function(node.attrs["fn"])(*operands)
 
     def _cast(self, node: Node, x: Tensor) -> Tensor:
         return x.to(_dtype(node.output))
@@ -202,12 +220,10 @@ class _Interpreter:
 
     def _reduce(self, node: Node, x: Tensor) -> list[Tensor]:
         if "partial" not in node.attrs:
-            return _reduce(node.attrs["kind"], x, node.attrs["axes"])
+            return reduce(node.attrs["kind"], x, node.attrs["axes"])
         # Any division of the elements is valid: this one gives them all to the first position.
-        whole = _reduce(node.attrs["kind"], x, node.attrs["axes"])
-        nothing = _reduce(
-            node.attrs["kind"], x[None][:0], (0, *(a + 1 for a in node.attrs["axes"]))
-        )
+        whole = reduce(node.attrs["kind"], x, node.attrs["axes"])
+        nothing = reduce(node.attrs["kind"], x[None][:0], (0, *(a + 1 for a in node.attrs["axes"])))
         others = self.size(node.output.shape[0]) - 1
         return [torch.cat([a[None], *[b] * others]) for a, b in zip(whole, nothing, strict=True)]
 
@@ -280,7 +296,7 @@ def _resolve(target: str) -> Any:
     return operator.attrgetter(target)(torch.ops)
 
 
-def _reduce(kind: str, x: Tensor, axes: Sequence[int]) -> list[Tensor]:
+def reduce(kind: str, x: Tensor, axes: Sequence[int]) -> list[Tensor]:
     shape = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
     rows = (
         x[..., None].movedim(tuple(axes), tuple(range(-len(axes), 0))).flatten(x.dim() - len(axes))
@@ -290,7 +306,7 @@ def _reduce(kind: str, x: Tensor, axes: Sequence[int]) -> list[Tensor]:
         mean = rows.double().sum(-1) / count.clamp(min=1)
         found = [mean, (rows - mean[..., None]).square().sum(-1), count]
     elif kind == "softmax":
-        (peak,) = _reduce("max", rows, [rows.dim() - 1])
+        (peak,) = reduce("max", rows, [rows.dim() - 1])
         found = [peak, (rows - peak).exp().sum(-1)]
     elif kind in ("sum", "prod"):
         found = [getattr(rows.double() if x.is_floating_point() else rows, kind)(-1)]

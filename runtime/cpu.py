@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from . import faults, native
+from .profiling import record, state
 
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # a call releases the GIL
 
@@ -29,7 +30,9 @@ class CpuKernels:
         pack = struct.Struct(f"{1 + len(step['operands']) + len(step['sizes'])}q").pack
 
         def launch(*arguments: int) -> None:
-            if code := kernel(pack(*arguments)):
+            packed = pack(*arguments)
+            code = record(name, kernel, packed) if state._is_profiler_enabled else kernel(packed)
+            if code:
                 raise faults.error(code, faults.where(step))
 
         return launch

@@ -1,12 +1,13 @@
 """Launches GPU kernels, on a card or in the emulator."""
 
+import functools
 import struct
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from . import faults
+from . import faults, profiling
 from .driver import Driver, cuda_driver
 from .expressions import is_symbol, source
 
@@ -41,6 +42,8 @@ class GpuKernels:
         sizes = [source(n) if is_symbol(n) else f"c{i}" for i, n in enumerate(step["sizes"])]
         names: dict[str, Any] = {
             "start": driver.launch,
+            "recorded": functools.partial(profiling.record, name, driver.launch),
+            "profiler": profiling.state,
             "pack": struct.Struct(f"{count + 1}Q{len(sizes)}q").pack,
             "flag": driver.fault_address,
             "quick": driver.function(self.module, name),
@@ -51,9 +54,11 @@ class GpuKernels:
             packed = f"pack({', '.join([*addresses, 'flag', *sizes])})"
             operands = f", ({', '.join(tensors)},)" * driver.checks_operands
             geometry = f"(blocks, 1, 1), ({threads}, 1, 1), {shared}"
-            return f"(blocks := {blocks}) > 0 and start({function}, {geometry}, {packed}{operands})"
+            call = f"go({function}, {geometry}, {packed}{operands})"
+            return f"(blocks := {blocks}) > 0 and {call}"
 
         lines = [f"{a} = {t}.data_ptr()" for a, t in zip(addresses, tensors, strict=True)]
+        lines.append("go = recorded if profiler._is_profiler_enabled else start")
         if "general" in step:
             names["general"] = driver.function(self.module, f"{name}_general")
             doubts = [f"({' | '.join(addresses[i] for i in step['aligned']) or 0}) & 15"]
@@ -62,13 +67,16 @@ class GpuKernels:
             lines += [f"if {' or '.join(doubts)}: {start('general', step['general'])}", "else:"]
         lines.append(" " * ("general" in step) + start("quick", step["shape"]))
         if self.device.type == "cpu":  # the kernel has finished, so its fault need not wait
-            names["check"] = lambda: self._check(faults.where(step))
+            names["check"] = lambda: self.finish(faults.where(step))
             lines.append("check()")
         head = f"def launch({', '.join(['context', *tensors, *sizes])}):"
         exec(compile("\n    ".join([head, *lines]), "<remelt GPU launch>", "exec"), names)
         launch: Callable[..., None] = names["launch"]
         return launch
 
-    def _check(self, where: str) -> None:
+    def finish(self, where: str) -> None:
+        """Wait for the kernels that have been started, and raise what they have reported."""
+        if self.device.type != "cpu":
+            torch.cuda.synchronize(self.device)
         if code := self.driver.take_fault():
             raise faults.error(code, where)

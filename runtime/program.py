@@ -1,7 +1,8 @@
 """A compiled graph as data, and how it is loaded."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -19,18 +20,29 @@ class Program:
 
     @property
     def kernel_names(self) -> list[str]:
-        steps = (step for data in self.plans.values() for step in data["steps"])
-        return list(dict.fromkeys(step["kernel"] for step in steps if step["op"] == "launch"))
+        return list(dict.fromkeys(step["kernel"] for step in launches(self.plans)))
+
+    def kernels(self, device: torch.device) -> plan.Kernels:
+        """GPU code with the CPU as its `device` runs in the emulator."""
+        if self.target.startswith("cpu"):
+            return CpuKernels(self.code, self.kernel_names)
+        from .gpu import GpuKernels
+
+        return GpuKernels(self.code, device, self.target)
 
     def load(
         self, constants: Mapping[str, torch.Tensor], device: torch.device
     ) -> dict[str, plan.Function]:
-        """A function for each plan. GPU code with the CPU as its `device` runs in the emulator."""
-        kernels: plan.Kernels
-        if self.target.startswith("cpu"):
-            kernels = CpuKernels(self.code, self.kernel_names)
-        else:
-            from .gpu import GpuKernels
-
-            kernels = GpuKernels(self.code, device, self.target)
+        """A function for each plan."""
+        kernels = self.kernels(device)
         return {name: plan.build(data, kernels, constants) for name, data in self.plans.items()}
+
+
+def launches(data: Any) -> Iterator[plan.Data]:
+    """The launch steps in any part of a plan, or in several plans, in order."""
+    if isinstance(data, dict) and data.get("op") == "launch":
+        yield data
+    elif isinstance(data, dict | list):
+        for item in data.values() if isinstance(data, dict) else data:
+            if isinstance(item, dict | list):
+                yield from launches(item)
