@@ -56,6 +56,7 @@ def _sections() -> Iterator[tuple[str, list[_Check]]]:
     cuda = {"devices": _devices, "driver": _driver, "libdevice": _libdevice, "ptxas": _ptxas}
     yield "CUDA, for NVIDIA GPUs only", [_Check(*row, is_optional=True) for row in cuda.items()]
     yield "Cache", [_Check("folder", _cache, is_optional=True)]
+    tests: dict[str, tuple[str, str | None]]  # the device and the target
     tests = {"cpu": ("cpu", "cpu"), "emulated GPU": ("cpu", "emulate:sm_90")}
     if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
         tests["cuda"] = ("cuda", None)
