@@ -2,33 +2,41 @@
 
     python test/random_programs.py FIRST COUNT [TARGET]     a long run, which prints each failure
 
-Floats are f64, so that a comparison or an argmax seldom hangs on rounding.
+A program is of one of two kinds. A smooth one is in f64, so that a comparison seldom hangs on
+rounding. An exact one mixes all types, on whole numbers so small that nothing is ever rounded.
 """
 
+import faulthandler
+import logging
 import random
 import sys
 import traceback
+import warnings
+from collections import Counter
+from dataclasses import dataclass
 
+import conversion
+import guards
 import torch
 import torch.nn.functional as F
-from compiled import Compiled, agree
+from compiled import Compiled, assert_close
+from torch.utils import _pytree as pytree
 
 from remelt.pipelines import compiler
 
 SIZES = [0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 8, 12, 16, 17, 33, 40, 64, 130, 600]
 MAX_ELEMENTS = 200_000
+ARGUMENTS = 3
+WIDE = [torch.float32, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64]
+DTYPES = [*WIDE, torch.int16, torch.float16, torch.bfloat16]
 
 # {x} and {y} are tensors, {a} and {b} axes of x, {n} the size of axis a, and {i} lies in it.
+# {t} is a type.
 STEPS = """
-{x}.sin()
-{x}.tanh() * 2
-{x}.float().double()
-({x} * 3).long().double()
-({x} > 0.3).double()
 {x} + {y}
 {x} * {y}
+{x}.maximum({y})
 {x} - {y}.sum({a}, keepdim=True)
-{x} * {y}.mean({a}, keepdim=True)
 torch.where({x} > 0.1, {y}, -{x})
 {x} + {y}.transpose({a}, {b})
 {x} + {y}.reshape({x}.shape)
@@ -43,89 +51,92 @@ torch.where({x} > 0.1, {y}, -{x})
 {x}.select({a}, {i})
 {x}.narrow({a}, {i}, {n} - {i})
 {x}.movedim({a}, 0)[{i} % 2 :: 2]
+{x}.split({i} + 1, {a})[-1]
 {x}.unsqueeze({a}).expand(*{x}.shape[:{a}], 3, *{x}.shape[{a}:])
 {x}.diagonal(0, {a}, {b})
 {x}.unfold({a}, 2, 1 + {i} % 3)
+{x}.as_strided({x}.shape[::-1], {x}.stride()[::-1])
 {x}.flip({a})
 {x}.roll({i}, {a})
 {x}.tril({i} % 3)
 {x}.sum({a})
 {x}.sum(({a}, {b}), keepdim=True)
-{x}.mean()
-{x}.var({a}, keepdim=True, correction=0)
 {x}.detach().amax({a})
-{x}.softmax({a})
-{x}.log_softmax({a})
-F.layer_norm({x}, {x}.shape[-1:], {y}.flatten(0, -2)[0], eps=0.1)
+{x}.narrow({a}, 0, min({n}, 40)).cumsum({a})
 torch.cat([{x}, {y}], {a})
 torch.stack([{x}, {y}, {x}], {a})
 F.pad({x}, (1, {i} % 5))
 {x}.index_select({a}, torch.arange(5) * 7 % {n})
 {x}.index_add({a}, torch.arange({n}) // 2, {y})
-{x} @ {y}.mT / 8
-{x}.mul_(0.5)
 {x}.add_({y}.clone())
 {x}.copy_({y}.sum({a}, keepdim=True))
+{x}.copy_({y}.flip({a}))
 {x}.select({a}, {i}).fill_(2)
 {x}.narrow({a}, 0, {i}).neg_()
-""".strip().splitlines()
+{x}.masked_fill_({y} > 1.1, 0)
+{x}.index_copy_({a}, torch.arange(1) + {i}, {y}.sum({a}, keepdim=True))
+torch.mul({y}.clone(), 2, out={x})
+{x}; torch._foreach_mul_([{x}], 2)
+{x}.clone().transpose_({a}, {b})
+"""
+SMOOTH = """
+{x}.sin()
+{x}.tanh() * 2
+{x}.float().double()
+({x} * 3.1).long().double()
+({x} > 0.3).double()
+{x} * {y}.mean({a}, keepdim=True)
+{x}.mean()
+{x}.var({a}, keepdim=True, correction=0)
+{x}.softmax({a})
+{x}.log_softmax({a})
+F.layer_norm({x}, {x}.shape[-1:], {y}.flatten(0, -2)[0], eps=0.1)
+{x} @ {y}.mT / 8
+{x}.mul_(0.5)
+"""
+EXACT = """
+{x}.to({t})
+{x}.to({t}) * 2 + {y}
+{x}.sum({a}, dtype={t}).to({y}.dtype)
+{x} <= {y}
+{x} ^ {y}
+{x}.abs() % 3
+{x}.detach() // 2
+{x}.argmax({a})
+{x}.any({a}, keepdim=True)
+{x}.gather({a}, {y}.long() % {n})
+{x}.to(torch.int32).view(torch.int8).to({t})
+{x}.copy_({y}.to({t}).clone())
+"""
 
 
-def _argument(rng, shape, requires_grad):
+@dataclass
+class Program:
+    source: str
+    fn: object
+    args: list
+    wanted: list  # whether each argument gets a gradient
+    is_exact: bool
+
+
+def _argument(rng, shape, dtype, is_exact):
+    """Perhaps broadcast, permuted, with gaps, or at an offset."""
+    stored = [1 if rng.random() < 0.08 else n for n in shape]
     order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.3 else range(len(shape))
-    x = torch.empty_permuted(shape, list(order), dtype=torch.float64).normal_()
-    return x.requires_grad_(requires_grad)
+    cuts = [rng.choice([(1, 1), (0, 2), (3, 1)]) if rng.random() < 0.12 else (0, 1) for _ in shape]
+    whole = [start + n * step for n, (start, step) in zip(stored, cuts, strict=True)]
+    x = torch.empty_permuted(whole, list(order), dtype=dtype)
+    x = x.copy_(torch.randint(-2 * dtype.is_signed, 3, whole)) if is_exact else x.normal_()
+    x = x[tuple(slice(start, None, step) for start, step in cuts)]
+    return x.expand(shape) if rng.random() < 0.5 else x
 
 
-def _define(lines, results, arguments):
+def _define(lines, results):
     body = "".join(f"    {line}\n" for line in [*lines, f"return {', '.join(results)},"])
-    source = f"def program({', '.join(f'v{i}' for i in range(arguments))}):\n{body}"
+    source = f"def program({', '.join(f'v{i}' for i in range(ARGUMENTS))}):\n{body}"
     names = {"torch": torch, "F": F}
     exec(source, names)
     return source, names["program"]
-
-
-def generate(seed):
-    """The source of a program, the program, and its arguments. Eager decides what is legal."""
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    shape = [MAX_ELEMENTS]
-    while torch.Size(shape).numel() > MAX_ELEMENTS // 4:
-        shape = rng.choices(SIZES[rng.random() < 0.8 :], k=rng.randint(1, 4))
-    is_training = rng.random() < 0.5
-    args = [_argument(rng, shape, is_training and i < 2) for i in range(3)]
-    lines = []
-
-    def run(lines):
-        names = [f"v{i}" for i in range(3 + len(lines))]
-        fresh = [x.detach().clone().requires_grad_(x.requires_grad) for x in args]
-        values = _define(lines, names, 3)[1](*fresh)
-        if roots := [x.sum() for x in values if x.requires_grad]:
-            torch.autograd.backward(roots)
-        return values
-
-    values, length = run(lines), rng.randint(3, 14)
-    for _ in range(10 * length):
-        x = max(rng.randrange(len(values)) for _ in range(2))
-        alike = [i for i, value in enumerate(values) if value.shape == values[x].shape]
-        y = rng.choice(alike if rng.random() < 0.8 else range(len(values)))
-        a, b = (rng.randrange(max(values[x].dim(), 1)) for _ in "ab")
-        n = values[x].shape[a] if values[x].dim() else 1
-        names = {"x": f"v{x}", "y": f"v{y}", "n": f"v{x}.size({a})", "i": rng.randrange(n or 1)}
-        step = rng.choice(STEPS)
-        line = f"v{len(values)} = {step.format(a=a, b=b, **names)}"
-        if "_(" in step and not _is_writable(values[x]):
-            continue
-        try:
-            found = run([*lines, line])
-        except (RuntimeError, IndexError, ValueError, ZeroDivisionError):
-            continue
-        if found[-1].numel() <= MAX_ELEMENTS:
-            values, lines = found, [*lines, line]
-        if len(lines) == length:
-            break
-    results = {len(values) - 1, *rng.choices(range(len(values)), k=2)}
-    return *_define(lines, [f"v{i}" for i in sorted(results)], 3), args
 
 
 def _is_writable(x):
@@ -138,27 +149,109 @@ def _is_writable(x):
     return True
 
 
-def check_seed(seed, target):
-    """Returns how many kernels were generated."""
-    source, program, args = generate(seed)
-    compiled = Compiled(program, target, dynamic=seed % 4 == 3)
-    try:
-        agree(compiled, program, args)
-    except Exception as error:
-        error.add_note(f"{[(list(x.shape), x.stride(), x.requires_grad) for x in args]}\n{source}")
-        raise
-    return len(compiled.report.kernels)
+def _is_small(x):
+    """So that any float holds it, and the sum of two."""
+    return bool((x.detach().double().abs() <= 128).all())
 
 
-if __name__ == "__main__":
-    compiler.VERIFY = True
-    first, count, failures = int(sys.argv[1]), int(sys.argv[2]), 0
-    for seed in range(first, first + count):
-        torch._dynamo.reset()
+def generate(seed):
+    """Eager decides which steps are legal."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    shape = [MAX_ELEMENTS]
+    while torch.Size(shape).numel() > MAX_ELEMENTS // 4:
+        shape = rng.choices(SIZES[rng.random() < 0.8 :], k=rng.randint(1, 4))
+    is_exact, is_training = rng.random() < 0.5, rng.random() < 0.4
+    dtypes = (WIDE if is_training else DTYPES) if is_exact else [torch.float64]
+    first = rng.choice(dtypes[:2] if is_training else dtypes)
+    types = [first, *(rng.choice([first, rng.choice(dtypes)]) for _ in range(ARGUMENTS - 1))]
+    args = [_argument(rng, shape, dtype, is_exact) for dtype in types]
+    wanted = [is_training and i < 2 and x.is_floating_point() for i, x in enumerate(args)]
+    steps = (STEPS + (EXACT if is_exact else SMOOTH)).replace("\n\n", "\n").strip().splitlines()
+
+    def run(lines):
+        fn = _define(lines, [f"v{i}" for i in range(ARGUMENTS + len(lines))])[1]
+        return conversion.with_gradients(fn, wanted)(*map(conversion.duplicate, args))[0]
+
+    lines, length = [], rng.randint(3, 14)
+    values = run(lines)
+    for _ in range(10 * length):
+        x = max(rng.randrange(len(values)) for _ in range(2))
+        alike = [i for i, value in enumerate(values) if value.shape == values[x].shape]
+        y = rng.choice(alike if rng.random() < 0.8 else range(len(values)))
+        a, b = (rng.randrange(max(values[x].dim(), 1)) for _ in "ab")
+        n = values[x].shape[a] if values[x].dim() else 1
+        names = {"x": f"v{x}", "y": f"v{y}", "n": f"v{x}.size({a})", "i": rng.randrange(n or 1)}
+        step = rng.choice(steps)
+        line = f"v{len(values)} = {step.format(a=a, b=b, t=rng.choice(dtypes), **names)}"
+        if ("_(" in step or "out=" in step) and not _is_writable(values[x]):
+            continue
         try:
-            check_seed(seed, (sys.argv[3:] or ["cpu"])[0])
+            with warnings.catch_warnings(action="error"):  # as when `out=` is resized
+                found = run([*lines, line])
+        except (RuntimeError, IndexError, ValueError, ZeroDivisionError, Warning):
+            continue
+        if found[-1].numel() <= MAX_ELEMENTS and (not is_exact or all(map(_is_small, found))):
+            values, lines = found, [*lines, line]
+        if len(lines) == length:
+            break
+    results = {len(values) - 1, *rng.choices(range(len(values)), k=2)}
+    return Program(*_define(lines, [f"v{i}" for i in sorted(results)]), args, wanted, is_exact)
+
+
+def _observe(program, fn):
+    """The arguments and results; then the gradients; then all the memory of the arguments."""
+    args = list(map(conversion.duplicate, program.args))
+    results, gradients = conversion.with_gradients(fn, program.wanted)(*args)
+    memory = [x.new_empty(0).set_(x.untyped_storage()) for x in args]
+    return [*args, *results], list(gradients), memory
+
+
+def check_seed(seed, target, fence=None):
+    """Values, types, strides, aliasing and writes are eager's. Returns the report."""
+    program = generate(seed)
+    compiled = Compiled(program.fn, target, dynamic=seed % 4 == 3)
+    torch._dynamo.reset()
+    try:
+        with guards.guarded(fence):
+            got = _observe(program, compiled)
+        want = _observe(program, program.fn)
+        for ours, theirs in zip(*map(pytree.tree_leaves, (got, want)), strict=True):
+            if theirs is None and ours is not None:  # an argument that the results do not use
+                theirs = torch.zeros_like(ours)
+            assert_close(ours, theirs)
+        if program.is_exact:
+            torch.testing.assert_close(got[::2], want[::2], rtol=0, atol=0)
+        assert conversion.layouts(got[0]) == conversion.layouts(want[0])
+    except Exception as error:
+        types = [(x.dtype, list(x.shape), x.stride(), x.storage_offset()) for x in program.args]
+        error.add_note(f"{types}, gradients {program.wanted}\n{program.source}")
+        raise
+    return compiled.report
+
+
+def main(first, count, target="cpu"):
+    compiler.VERIFY = True
+    faulthandler.enable()
+    logging.disable(logging.WARNING)
+    failures, kernels, fallbacks = 0, 0, Counter()
+    for seed in range(int(first), int(first) + int(count)):
+        print(f"seed {seed}", end="\r", file=sys.stderr)  # in case it ends the process
+        # The emulator checks every read itself.
+        fence = (None, "before", "after")[seed % 3] if target.startswith("cpu") else None
+        try:
+            report = check_seed(seed, target, fence)
         except Exception:
             failures += 1
             print(f"seed {seed}: {traceback.format_exc(-3)}", flush=True)
-    print(f"{failures} of {count} programs failed")
-    sys.exit(bool(failures))
+        else:
+            kernels += len(report.kernels)
+            fallbacks.update({fallback.op for fallback in report.fallbacks})
+    for op, programs in fallbacks.most_common():
+        print(f"{programs} fell back for {op}")
+    print(f"{failures} of {count} programs failed; the others had {kernels} kernels")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
