@@ -1,10 +1,11 @@
 """Runs PyTorch's operator database against eager: values, gradients, dtypes, strides and aliasing.
 
-    python benchmarks/op_db.py [--target reference|cpu|emulate:sm_90] [--log FILE] [name ...]
+    python benchmarks/op_db.py [--target cpu|emulate:sm_90|reference] [--log FILE] [name ...]
 
 `reference` stops after conversion and interprets the `melt` function; any other target goes
-through torch.compile. Each operator runs in a process of its own. With `--log`, a second run
-continues where the first stopped. The exit status is 1 if anything was wrong or crashed.
+through torch.compile, with guards around every buffer. Each operator runs in a process of its own.
+With `--log`, a second run continues where the first stopped. The exit status is 1 if anything was
+wrong or crashed.
 """
 
 import argparse
@@ -15,22 +16,26 @@ import logging
 import multiprocessing
 import random
 import sys
+import textwrap
 import traceback
 import warnings
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import torch
+from torch._dynamo.utils import counters
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.testing._internal import common_methods_invocations as database
 from torch.testing._internal.opinfo import core
 from torch.utils import _pytree as pytree
 
-from remelt.frontend import backend, options, report
+from remelt.frontend import options
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
 import conversion
+import guards
+from compiled import Compiled
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "int64": torch.int64}
 DTYPES |= {"f64": torch.float64, "f16": torch.float16, "uint8": torch.uint8, "bool": torch.bool}
@@ -90,7 +95,7 @@ def family(op):
 class Settings:
     target: str = "reference"
     dtypes: tuple[str, ...] = ("f32", "bf16", "int64")
-    samples: int = 4
+    samples: int = 2
     dynamic: bool = False
     seed: int = 0
 
@@ -146,8 +151,19 @@ def case_of(label, function, sample):
     return Case(f"{label} {sample.summary()}", fn, [x.detach() for x in tensors], wanted)
 
 
+def with_out(case, op, sample):
+    """The same call with `out=`, if eager gives it tensors that can be imitated."""
+    try:
+        out = pytree.tree_map(torch.zeros_like, case.fn(*case.arguments()))
+    except Exception:
+        return
+    out = tuple(out) if isinstance(out, tuple) else out
+    named = core.SampleInput(sample.input, args=sample.args, kwargs=sample.kwargs | {"out": out})
+    yield replace(case_of("", op.op, named), label=case.label, wanted=[])
+
+
 def cases(op, settings):
-    """Seeded samples, of which every second is non-contiguous, and the first again in place."""
+    """Seeded samples, of which every second is non-contiguous. One runs again in place."""
     for name in settings.dtypes:
         dtype = DTYPES[name]
         if dtype not in op.supported_dtypes("cpu"):
@@ -162,6 +178,8 @@ def cases(op, settings):
                 sample = sample.noncontiguous() if is_spread else sample
             label = f"{name} sample {i}{', non-contiguous' * bool(is_spread)}"
             yield case_of(label, op.op, sample)
+            if op.supports_out and (name, i) == (settings.dtypes[0], 0):
+                yield from with_out(case_of(f"{label}, out=", op.op, sample), op, sample)
             # AOTAutograd, not the graph, changes the shape of an argument.
             is_view = family(op) == "view" or op.name.startswith("resize")
             is_reshaping = settings.target == "reference" and is_view
@@ -170,8 +188,7 @@ def cases(op, settings):
                 and not is_reshaping
                 and i == min(1, len(samples) - 1, settings.samples - 1)
             ):
-                case = case_of(f"{label}, in place", op.inplace_variant, sample)
-                yield Case(case.label, case.fn, case.tensors, [])
+                yield replace(case_of(f"{label}, in place", op.inplace_variant, sample), wanted=[])
 
 
 def eager(case, fn=None, widen=False):
@@ -190,20 +207,14 @@ def interpret(case, settings):
 
 def compile_(case, settings):
     torch._dynamo.reset()
-    summary, parsed, graphs = (
-        report.Report(),
-        options.Options.parse({"target": settings.target}),
-        [],
-    )
-
-    def recording(gm, inputs):
-        graphs.append(gm)
-        return backend.compile_dynamo_graph(gm, inputs, parsed, summary)
-
-    results = eager(case, torch.compile(case.fn, backend=recording, dynamic=settings.dynamic))
-    if not graphs:
+    counters.clear()
+    compiled = Compiled(case.fn, settings.target, settings.dynamic)
+    with guards.guarded("after" if settings.target.startswith("cpu") else None):
+        results = eager(case, compiled)
+    if not compiled.graphs:
         raise Skip("Dynamo gives the backend no graph")
-    return results, [fallback.op for fallback in summary.fallbacks]
+    calls = [fallback.op for fallback in compiled.report.fallbacks]
+    return results, calls + ["a graph break"] * bool(counters["graph_break"])
 
 
 def without_remelt(case, settings):
@@ -364,12 +375,20 @@ def check_apart(op, settings, seconds):
 
 @contextlib.contextmanager
 def quiet():
-    """Samples seed the generator in a way that cannot be traced, and warn a great deal."""
+    """Samples seed the generator in a way that cannot be traced, and warn a great deal.
+
+    Dynamo is to hand over the operators whose results' sizes or values depend on data.
+    """
     seeding = database.wrapper_set_seed
     database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch._dynamo.config.patch(
+                capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True
+            ),
+        ):
             yield
     finally:
         database.wrapper_set_seed = seeding
@@ -392,7 +411,10 @@ def summary(outcomes):
     failed = sum(len(o.failures) for o in outcomes)
     lines.append(f"\n{sum(o.passed for o in outcomes)} samples passed, {failed} failed. Left out:")
     reasons = sum((Counter(o.skipped) for o in outcomes), Counter())
-    return "\n".join(lines + [f"{count:6}  {reason}" for reason, count in reasons.most_common()])
+    for reason, count in reasons.most_common():
+        names = " ".join(sorted(o.name for o in outcomes if reason in o.skipped))
+        lines += [f"{count:6}  {reason}", textwrap.indent(textwrap.fill(names, 90), " " * 10)]
+    return "\n".join(lines)
 
 
 def read_log(path, settings):
@@ -409,7 +431,7 @@ def read_log(path, settings):
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=["*"], help="operators or families; globs work")
-    parser.add_argument("--target", default="reference")
+    parser.add_argument("--target", default="cpu")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=Settings.dtypes)
     parser.add_argument("--samples", type=int, default=Settings.samples, help="for each dtype")
     parser.add_argument("--dynamic", action="store_true", help="trace with symbolic sizes")

@@ -62,9 +62,10 @@ def test_missing_rule_is_counted_as_a_call(monkeypatch):
 
 def test_crash_costs_one_operator_and_a_second_run_continues(monkeypatch, tmp_path, capsys):
     log, threads = tmp_path / "log", torch.get_num_threads()
+    quick = "--samples=1", "--target=reference"
 
     def sweep(*arguments):
-        monkeypatch.setattr(sys, "argv", ["op_db", "--samples=1", f"--log={log}", *arguments])
+        monkeypatch.setattr(sys, "argv", ["op_db", *quick, f"--log={log}", *arguments])
         try:
             return op_db.main()
         finally:
