@@ -6,6 +6,7 @@ A program is of one of two kinds. A smooth one is in f64, so that a comparison s
 rounding. An exact one mixes all types, on whole numbers so small that nothing is ever rounded.
 """
 
+import contextlib
 import faulthandler
 import logging
 import random
@@ -29,6 +30,7 @@ MAX_ELEMENTS = 200_000
 ARGUMENTS = 3
 WIDE = [torch.float32, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64]
 DTYPES = [*WIDE, torch.int16, torch.float16, torch.bfloat16]
+_ILLEGAL = (RuntimeError, IndexError, ValueError, ZeroDivisionError, Warning)
 
 # {x} and {y} are tensors, {a} and {b} axes of x, {n} the size of axis a, and {i} lies in it.
 # {t} is a type.
@@ -114,7 +116,7 @@ EXACT = """
 class Program:
     source: str
     fn: object
-    args: list
+    calls: list  # of argument lists; those after the first have other sizes
     wanted: list  # whether each argument gets a gradient
     is_exact: bool
 
@@ -165,13 +167,23 @@ def generate(seed):
     dtypes = (WIDE if is_training else DTYPES) if is_exact else [torch.float64]
     first = rng.choice(dtypes[:2] if is_training else dtypes)
     types = [first, *(rng.choice([first, rng.choice(dtypes)]) for _ in range(ARGUMENTS - 1))]
-    args = [_argument(rng, shape, dtype, is_exact) for dtype in types]
+    layouts = rng.random()
+
+    def arguments(shape):
+        rng = random.Random(layouts)
+        return [_argument(rng, shape, dtype, is_exact) for dtype in types]
+
+    args = arguments(shape)
     wanted = [is_training and i < 2 and x.is_floating_point() for i, x in enumerate(args)]
     steps = (STEPS + (EXACT if is_exact else SMOOTH)).replace("\n\n", "\n").strip().splitlines()
 
-    def run(lines):
+    def run(lines, args=args):
         fn = _define(lines, [f"v{i}" for i in range(ARGUMENTS + len(lines))])[1]
-        return conversion.with_gradients(fn, wanted)(*map(conversion.duplicate, args))[0]
+        with warnings.catch_warnings(action="error"):  # as when `out=` is resized
+            return conversion.with_gradients(fn, wanted)(*map(conversion.duplicate, args))[0]
+
+    def is_legal(values):
+        return all(x.numel() <= MAX_ELEMENTS and (not is_exact or _is_small(x)) for x in values)
 
     lines, length = [], rng.randint(3, 14)
     values = run(lines)
@@ -187,46 +199,53 @@ def generate(seed):
         if ("_(" in step or "out=" in step) and not _is_writable(values[x]):
             continue
         try:
-            with warnings.catch_warnings(action="error"):  # as when `out=` is resized
-                found = run([*lines, line])
-        except (RuntimeError, IndexError, ValueError, ZeroDivisionError, Warning):
+            found = run([*lines, line])
+        except _ILLEGAL:
             continue
-        if found[-1].numel() <= MAX_ELEMENTS and (not is_exact or all(map(_is_small, found))):
+        if is_legal(found):
             values, lines = found, [*lines, line]
         if len(lines) == length:
             break
+    calls = [args]
+    with contextlib.suppress(*_ILLEGAL):
+        larger = arguments([n + 4 * (n > 1) for n in shape])
+        calls += [larger] * is_legal(run(lines, larger))
     results = {len(values) - 1, *rng.choices(range(len(values)), k=2)}
-    return Program(*_define(lines, [f"v{i}" for i in sorted(results)]), args, wanted, is_exact)
+    return Program(*_define(lines, [f"v{i}" for i in sorted(results)]), calls, wanted, is_exact)
 
 
-def _observe(program, fn):
+def _observe(fn, args, wanted):
     """The arguments and results; then the gradients; then all the memory of the arguments."""
-    args = list(map(conversion.duplicate, program.args))
-    results, gradients = conversion.with_gradients(fn, program.wanted)(*args)
+    args = list(map(conversion.duplicate, args))
+    results, gradients = conversion.with_gradients(fn, wanted)(*args)
     memory = [x.new_empty(0).set_(x.untyped_storage()) for x in args]
     return [*args, *results], list(gradients), memory
 
 
+def _compare(program, compiled, args):
+    got, want = (_observe(fn, args, program.wanted) for fn in (compiled, program.fn))
+    for ours, theirs in zip(*map(pytree.tree_leaves, (got, want)), strict=True):
+        if theirs is None and ours is not None:  # an argument that the results do not use
+            theirs = torch.zeros_like(ours)
+        assert_close(ours, theirs)
+    if program.is_exact:
+        torch.testing.assert_close(got[::2], want[::2], rtol=0, atol=0)
+    assert conversion.layouts(got[0]) == conversion.layouts(want[0])
+
+
 def check_seed(seed, target, fence=None):
     """Values, types, strides, aliasing and writes are eager's. Returns the report."""
-    program = generate(seed)
-    compiled = Compiled(program.fn, target, dynamic=seed % 4 == 3)
+    program, is_dynamic = generate(seed), seed % 4 == 3
+    compiled = Compiled(program.fn, target, is_dynamic)
     torch._dynamo.reset()
-    try:
-        with guards.guarded(fence):
-            got = _observe(program, compiled)
-        want = _observe(program, program.fn)
-        for ours, theirs in zip(*map(pytree.tree_leaves, (got, want)), strict=True):
-            if theirs is None and ours is not None:  # an argument that the results do not use
-                theirs = torch.zeros_like(ours)
-            assert_close(ours, theirs)
-        if program.is_exact:
-            torch.testing.assert_close(got[::2], want[::2], rtol=0, atol=0)
-        assert conversion.layouts(got[0]) == conversion.layouts(want[0])
-    except Exception as error:
-        types = [(x.dtype, list(x.shape), x.stride(), x.storage_offset()) for x in program.args]
-        error.add_note(f"{types}, gradients {program.wanted}\n{program.source}")
-        raise
+    for args in program.calls[: 1 + is_dynamic]:
+        try:
+            with guards.guarded(fence):
+                _compare(program, compiled, args)
+        except Exception as error:
+            types = [(x.dtype, list(x.shape), x.stride(), x.storage_offset()) for x in args]
+            error.add_note(f"{types}, gradients {program.wanted}\n{program.source}")
+            raise
     return compiled.report
 
 
