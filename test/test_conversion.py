@@ -39,7 +39,14 @@ def each(cases):
         "batch, no statistics": lambda x, w, b: F.batch_norm(x, None, None, w, None, True),
     }
 )
-def test_norm(fn, channels_last, dynamic):
+def test_norm(fn, channels_last, dynamic, request):
+    if (
+        torch.__version__ >= "2.14"
+        and channels_last
+        and not dynamic
+        and "group" in request.node.name
+    ):
+        request.applymarker(pytest.mark.xfail(reason="tracing predicts a contiguous result"))
     args = image(channels_last), torch.randn(4), torch.randn(4)
     check(fn, *args, grad=True, dynamic=dynamic, **close)
 
