@@ -12,6 +12,7 @@ import ast
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 MAX_TEXT = 20_000  # characters in one expression
@@ -422,6 +423,8 @@ def unflatten(position: Size, shape: Shape, ranges: Ranges) -> Shape:
     return tuple(index)
 
 
+# Python's parser would also take comments, hexadecimals and look-alike letters, or warn of `1if`.
+_TOKENS = re.compile(r"(?:\d++(?!\w)|[a-zA-Z_]\w*+|[-+*/%(),\s])*+", re.ASCII)
 _OPERATORS: dict[type, Callable[[Size, Size], Size]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -437,6 +440,8 @@ def parse(text: str) -> Size:
     if len(text) > MAX_TEXT:
         raise ValueError(f"size expression is longer than {MAX_TEXT} characters")
     try:
+        if not _TOKENS.fullmatch(text):
+            raise SyntaxError
         return _from_ast(ast.parse(text.strip(), mode="eval").body)
     except (SyntaxError, RecursionError, MemoryError):
         raise ValueError(f"{text[:80]!r} is not a size expression") from None
@@ -446,7 +451,7 @@ def _from_ast(node: ast.expr) -> Size:
     match node:
         case ast.Constant(value) if type(value) is int:
             return value
-        case ast.Name(name) if name.isascii():
+        case ast.Name(name):
             return symbol(name)
         case ast.UnaryOp(ast.USub(), operand):
             return -_from_ast(operand)

@@ -15,11 +15,21 @@ from . import literals, targets
 # A target machine serves one compilation at a time.
 LOCK = threading.RLock()
 
+_TRANSLATED = ("llvm.", "nvvm.", "builtin.module", "gpu.module")
 _DEFINITION = re.compile(r"^(define .*?)((?: !\S+ !\d+)* \{)$", re.MULTILINE)
 
 
 def to_llvm_ir(op: ir.Operation) -> str:
     """Translate a `builtin.module` or `gpu.module` that is in the LLVM and NVVM dialects."""
+    names: set[str] = set()
+
+    def note(inner: ir.Operation) -> ir.WalkResult:
+        names.add(inner.name)
+        return ir.WalkResult.ADVANCE
+
+    op.operation.walk(note)
+    if foreign := sorted(name for name in names if not name.startswith(_TRANSLATED)):
+        raise ValueError(f"'{foreign[0]}' is not lowered to LLVM")  # MLIR would crash on it
     return literals.respell(translate_module_to_llvmir(op.operation))
 
 

@@ -1,6 +1,7 @@
 """Diagnostics as plain data: printing them, and checking them against `expected-error` comments."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,9 +10,10 @@ from torch_mlir import ir
 from .source import Source
 
 _MAX_SHOWN = 400  # characters of a source line
+_CONTROL = re.compile(r"[\0-\x08\x0a-\x1f\x7f-\x9f]")
 _EXPECTATION = re.compile(
     r"expected-(?P<severity>error|warning|remark|note)(?P<regex>-re)? *"
-    r"(?:@(?P<where>[+-]\d{1,9}|above|below|unknown))? *\{\{(?P<text>.*)\}\}\s*$"
+    r"(?:@(?P<where>[+-]\d{1,9}|above|below|unknown))? *\{\{(?P<text>.*)\}\}$"
 )
 
 
@@ -33,7 +35,10 @@ class Message:
         shown = lines[self.line - 1].rstrip()
         before = shown.encode()[: max(self.column - 1, 0)].decode(errors="ignore")
         indent = re.sub(r"[^\t]", " ", before)
-        return f"{heading}\n{shown}\n{indent}^"
+        if self.text == "unexpected character":  # which is often one that cannot be seen
+            culprit = lines[self.line - 1][len(before) :][:1] or " "
+            heading += f" U+{ord(culprit):04X} {unicodedata.name(culprit, '')}".rstrip()
+        return f"{heading}\n{_CONTROL.sub('?', shown)}\n{indent}^"
 
 
 def located(severity: str, text: str, location: ir.Location | None, source: Source) -> Message:
@@ -84,7 +89,10 @@ def mismatches(messages: Sequence[Message], source: Source) -> list[Message]:
 
 def _expectations(source: Source) -> Iterator[tuple[str, int, re.Pattern[str], Message]]:
     """(severity, line, pattern, what to say if it never comes) for each `expected-` comment."""
-    found = {n: m for n, text in enumerate(source.lines, 1) if (m := _EXPECTATION.search(text))}
+    lines = (
+        (n, text) for n, text in enumerate(map(str.rstrip, source.lines), 1) if text[-2:] == "}}"
+    )
+    found = {n: match for n, text in lines if (match := _EXPECTATION.search(text))}
     for number, match in found.items():
         where, line = match["where"] or "+0", number
         if where in ("above", "below"):

@@ -43,7 +43,7 @@ def read(source: Source) -> Reproducer:
     try:
         pairs = _ENTRY.findall(found["entries"])
         entries = {key: ir.Attribute.parse(string, context).value for key, string in pairs}
-    except (ir.MLIRError, UnicodeError):
+    except (ir.MLIRError, RuntimeError):  # the bindings cannot return what is not UTF-8
         raise ValueError("the reproducer has an invalid string") from None
     if "pipeline" not in entries:
         raise ValueError("the reproducer has no 'pipeline'")

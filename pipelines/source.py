@@ -16,8 +16,8 @@ MAX_EXPANSION = 1_000_000  # uses of aliases in one alias, once it is written ou
 SPLIT_MARKER = "// -----"
 _BYTECODE = b"ML\xefR"
 _TOKEN = re.compile(
-    r'"(?:[^"\\\n]++|\\.)*+"|//.*|->|[<>]='
-    r"|(?P<open>[(\[{<])|(?P<close>[)\]}>])|(?P<newline>\n)"
+    r'"(?:[^"\\\n]++|\\.)*+"?|//.*|->|[<>]='
+    r"|(?P<open>[(\[{<])|(?P<close>[)\]}>])|(?P<newline>\n\s*+)"
     r"|(?P<alias>[#!][\w$.-]++)(?P<defines>\s*=)?"
 )
 
@@ -65,6 +65,8 @@ def read(path: str) -> Source:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"'{name}' is neither UTF-8 text nor bytecode (line {line})") from None
+    if "\0" in text:  # UTF-16 without its mark, as a rule
+        raise ValueError(f"'{name}' is neither UTF-8 text nor bytecode: it has a zero byte")
     return Source(name, text, name == path and Path(path).is_file() and text.encode() == data)
 
 

@@ -2,21 +2,24 @@
 
 import ast
 import functools
+import re
 
 Expression = int | str
 MAX_TEXT = 20_000
+_TOKENS = re.compile(r"(?:\d++(?!\w)|[a-zA-Z_]\w*+|[-+*/%(), ])*+", re.ASCII)
 _OPERATORS = (ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=4096, typed=True)
 def source(expression: Expression) -> str:
     """Python for `expression`, in which the symbol `s0` is the variable `n_s0`."""
     if type(expression) is int:
         return str(expression)
     try:
-        if not isinstance(expression, str) or len(expression) > MAX_TEXT:
+        text = expression if isinstance(expression, str) else ""
+        if len(text) > MAX_TEXT or not _TOKENS.fullmatch(text):
             raise SyntaxError
-        return _source(ast.parse(expression, mode="eval").body)
+        return _source(ast.parse(text, mode="eval").body)
     except (SyntaxError, RecursionError, MemoryError, ValueError):
         raise ValueError(f"{str(expression)[:80]!r} is not a size expression") from None
 
@@ -25,7 +28,7 @@ def _source(node: ast.expr) -> str:
     match node:
         case ast.Constant(value) if type(value) is int:
             return str(value)
-        case ast.Name(name) if name.isascii():
+        case ast.Name(name):
             return f"n_{name}"
         case ast.UnaryOp(ast.USub(), operand):
             return f"(-{_source(operand)})"

@@ -92,7 +92,7 @@ def _symbols(code: bytes) -> tuple[set[str], set[str]]:
                 if info >> 4:  # not STB_LOCAL
                     name = code[first : code.index(0, first)].decode()
                     (defined if section else undefined).add(name)
-    except (struct.error, IndexError, ValueError) as error:
+    except (struct.error, IndexError, OverflowError, ValueError) as error:
         raise ValueError("the object code is truncated or damaged") from error
     built_for, host = (
         _ELF_MACHINES.get(machine, f"ELF machine {machine}"),

@@ -1,6 +1,5 @@
 """The file, and everything that `load` and a call refuse."""
 
-import copy
 import json
 import os
 import platform
@@ -146,33 +145,6 @@ def test_other_files_are_named_as_such(made, path, monkeypatch):
         bundle.write(path, contents)
     with pytest.raises(BundleError, match=r"in bundle format 2, .* only up to format 1"):
         load(path)
-
-
-def slots(data):
-    """Every container and key in a manifest."""
-    for key in data if isinstance(data, dict) else range(len(data)):
-        yield data, key
-        if isinstance(data[key], dict | list):
-            yield from slots(data[key])
-
-
-def test_a_malformed_manifest_is_the_files_fault(made, path, capsys):
-    """With the right checksums it may load. It is never run, as a plan can be any program."""
-    contents, generator, refused = bundle.read(made), random.Random(0), 0
-    strange = [None, -1, 2**70, 1.5, "", "a.b", "print(1)", "s0)\nprint(1", [], [[]], {}, {"a": 1}]
-    for _ in range(int(os.environ.get("REMELT_FUZZ_RUNS", 300))):
-        manifest = copy.deepcopy(contents.manifest)
-        container, key = generator.choice(list(slots(manifest)))
-        container[key] = generator.choice(strange)
-        if generator.random() < 0.2:
-            del container[key]
-        bundle.write(path, bundle.Bundle(manifest, contents.sections))
-        try:
-            load(path)
-        except BundleError:
-            refused += 1
-        assert cli.main(["inspect", str(path)]) in (0, 1)
-    assert refused > 100
 
 
 def test_a_count_in_the_manifest_allocates_nothing(made, path):

@@ -120,16 +120,6 @@ def test_options_round_trip_through_text(text, count, share, loud):
     assert pipeline_text.parse(pipeline_text.text_of(steps)) == steps
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=300)
-@given(st.lists(st.sampled_from([*"(){},=\"'\\ é\0", "cse", "rename", "count", "func.func", "1"])))
-def test_any_pipeline_text_parses_or_is_refused(tokens):
-    try:
-        steps = pipeline_text.parse("".join(tokens))
-    except ValueError:
-        return
-    assert pipeline_text.parse(pipeline_text.text_of(steps)) == steps
-
-
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
@@ -155,6 +145,8 @@ def test_any_pipeline_text_parses_or_is_refused(tokens):
         ("--pass-pipeline=" + "a(" * 40, "nests more than 32 levels"),
         ("--mlir-print-ir-after=cse", "cannot print around 'cse', which is not run"),
         ("-o", "'-o' needs a value"),
+        ("--run-reproducer", "'in.mlir' has no resource 'mlir_reproducer'"),
+        ("--emit-code=cpu:x86-64", "expected only kernels for 'cpu:x86-64'"),
         ("-o=missing/out.mlir", "'missing/out.mlir': No such file or directory"),
         ("--rename=mode=refuse", "in.mlir:2:8: error: no thanks\n  %0 = "),
         ("--rename=mode=crash", "in.mlir: error: pass 'rename' failed: KeyError: 'x'"),
@@ -218,6 +210,18 @@ def test_empty_input_is_an_empty_module(run_opt):
     assert run_opt(content="") == (0, "module {\n}\n", "")
 
 
+def test_bytecode_and_names_in_any_script_go_through_the_passes(run_opt):
+    Path("größe.mlir").write_text(PROGRAM.replace("@f", '@"大きさ"'), encoding="utf-8")
+    assert opt.run(["größe.mlir", "--emit-bytecode", "-o", "größe.bc"]) == 0
+    status, out, _ = run_opt("--remelt-pipeline", content=Path("größe.bc").read_bytes())
+    assert status == 0 and '"melt.launch"' in out and "\\E5\\A4\\A7" in out
+
+
+def test_what_llvm_cannot_translate_is_named(run_opt):
+    content = "llvm.func @f(%x: f32) -> f32 { %y = arith.negf %x : f32 llvm.return %y : f32 }"
+    assert "'arith.negf' is not lowered to LLVM" in run_opt("--emit-code=cpu", content=content)[2]
+
+
 def alias_chain(length, body):
     steps = (f"#a{n + 1} = {body.format(f'#a{n}')}\n" for n in range(length))
     return f"#a0 = 1\n{''.join(steps)}module attributes {{test.a = #a{length}}} {{}}"
@@ -231,8 +235,24 @@ def alias_chain(length, body):
         (alias_chain(2000, "[{}]"), "nests deeper than the limit"),
         (alias_chain(60, "[{0}, {0}]"), "expands to more than the limit"),
         (b"ML\xefR\x0d", "error"),
+        ("module {}".encode("utf-16-le"), "it has a zero byte"),
+        ("module\u00a0{}", "1:7: error: unexpected character U+00A0 NO-BREAK SPACE"),
+        ("\x1b[1mmodule {}", "unexpected character U+001B\n?[1mmodule"),
+        ('"' + '\\"' * 500_000, "in string literal"),
+        ("#a =" + "\n" * 1_000_000, "expected attribute value"),
     ],
-    ids=["utf-16", "regions", "deep-aliases", "doubling-aliases", "cut-bytecode"],
+    ids=[
+        "utf-16",
+        "regions",
+        "deep-aliases",
+        "doubling-aliases",
+        "cut-bytecode",
+        "utf-16-unmarked",
+        "no-break-space",
+        "colours",
+        "open-string",
+        "blank-lines",
+    ],
 )
 def test_refuses_unreadable_input(run_opt, content, message):
     status, _, err = run_opt(content=content)

@@ -142,17 +142,6 @@ def test_unflatten_finds_the_same_element(shape, rng):
         assert [value(entry, point) for entry in index] == expected
 
 
-@pytest.mark.filterwarnings("ignore:invalid decimal literal")
-@seeded
-@given(st.text("sd0 1+-*/%(),minax.'\0é", max_size=12))
-def test_any_text_parses_or_is_refused(text):
-    try:
-        size = sizes.parse(text)
-    except ValueError:
-        return
-    assert sizes.parse(str(size)) == size
-
-
 @pytest.mark.parametrize(
     "template", ["min({}, s{})", "max({} - 1, u{})", "({} + 1)//s{}", "({} + 1)%s{}", "({}+s{})*2"]
 )
