@@ -1,5 +1,7 @@
 """Reads a report off the compiled functions."""
 
+import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +13,7 @@ from ..pipelines.compiler import Compiled
 from ..pipelines.plans import source_of
 from ..runtime.program import launches
 from ..transforms import peak
+from ..transforms.layout import under_aliases
 from .report import (
     Collective,
     Details,
@@ -49,34 +52,52 @@ def describe(compiled: Compiled) -> Report:
 
 def details(compiled: Compiled, report: Report, device: torch.device) -> Details:
     kernels, steps = iter(report.kernels), launches(compiled.program.plans)
-    found, memory = [], []
+    found: dict[Node, Launch] = {}
+    memory = []
     curves = peak.timeline(*compiled.fused.values())
     for graph, curve in zip(compiled.hosts.values(), curves, strict=True):
         for node, held in zip(graph.nodes, curve[1:], strict=True):
             if node.op == "launch":
-                found.append(_launch(graph, node, next(kernels), next(steps)))
-            if label := node.attrs.get("kernel") or node.attrs.get("target"):
+                found[node] = _launch(graph, node, next(kernels), next(steps), found)
+            if label := _label(node):
                 memory.append(Moment(graph.name, label, source_of(node.loc), held))
-    return Details(compiled.program, device, found, memory, compiled.stages)
+    return Details(compiled.program, device, list(found.values()), memory, compiled.stages)
 
 
-def _launch(graph: Graph, node: Node, kernel: Kernel, step: dict[str, Any]) -> Launch:
+def _launch(
+    graph: Graph, node: Node, kernel: Kernel, step: dict[str, Any], earlier: dict[Node, Launch]
+) -> Launch:
     def numbers(shape: sizes.Shape) -> tuple[int, ...]:
         return tuple(map(graph.estimate, shape))
 
     operands = tuple((x.dtype.torch, numbers(x.shape), numbers(x.strides)) for x in node.inputs)
-    return Launch(kernel, step, operands, numbers(node.attrs["sizes"]))
+    symbols = node.symbols | sizes.symbols(*(n for x in node.inputs for n in x.type_sizes))
+    has_sizes = all(name.startswith("s") for name in symbols)
+    makers = [x.node for x in map(under_aliases, node.inputs[: -len(node.outputs)]) if x.node]
+    producers = tuple(earlier[n].kernel if n in earlier else _label(n) for n in makers if _label(n))
+    return Launch(kernel, step, operands, numbers(node.attrs["sizes"]), has_sizes, producers)
+
+
+def _label(node: Node) -> str:
+    """The name of what it runs, if it runs anything."""
+    if node.op in ("start", "wait"):
+        return str(node.attrs.get("kind", "wait"))
+    return str(node.attrs.get("kernel") or node.attrs.get("target", ""))
 
 
 def _op_of(node: Node) -> str:
     return getattr(node.loc, "name_str", "")
 
 
+def _origin(node: Node) -> tuple[str, str]:
+    return _op_of(node), source_of(node.loc)
+
+
 def _kernel(graph: Graph, fusion: Node, launch: Node) -> Kernel:
     assert fusion.body is not None
     working = [node for node in fusion.body.nodes if node.role != "view"]
     ops = dict.fromkeys(map(_op_of, working))
-    lines = dict.fromkeys(source_of(node.loc) for node in working)
+    lines = dict.fromkeys(source_of(node.loc) for node in working or [fusion])
     return Kernel(
         launch.attrs["kernel"],
         graph.name,
@@ -91,13 +112,13 @@ def _kernel(graph: Graph, fusion: Node, launch: Node) -> Kernel:
 
 def _traffic(graph: Graph, body: Graph) -> int:
     """Each element counts once. A slice, a gather or a scatter touches only some of a tensor."""
-    read = dict.fromkeys(body.inputs, 0)
+    read = Counter({y: graph.estimate(y.numel) for y in body.outputs})
     for node in reversed(body.nodes):
         for x in node.inputs[node.op == "scatter" :]:
             count = graph.estimate(x.numel)
-            if node.role == "view" or node.op == "gather":
-                count = min(read.get(node.output, count), graph.estimate(node.output.numel))
-            read[x] = read.get(x, 0) + count
+            if node.role != "root":  # it computes only the elements that are asked of it
+                count = min(count, read[node.output])
+            read[x] += count
     written = (y.node.inputs[1] if y.node and y.op == "scatter" else y for y in body.outputs)
     return sum(map(graph.bytes, written)) + sum(
         min(read[x], graph.estimate(x.numel), graph.estimate(x.span)) * x.dtype.bytes
@@ -109,7 +130,7 @@ def _facts(
     graph: Graph, value: Value, node: Node
 ) -> tuple[str, tuple[int | str, ...], int, str, str]:
     shape = tuple(size if isinstance(size, int) else str(size) for size in value.shape)
-    return value.dtype.torch, shape, graph.bytes(value), _op_of(node), source_of(node.loc)
+    return value.dtype.torch, shape, graph.bytes(value), *_origin(node)
 
 
 def _saved(graph: Graph, value: Value, reason: str) -> Saved:
@@ -143,30 +164,27 @@ def _recomputed(forward: Graph, backward: Graph) -> Iterator[Recomputed]:
     """The backward's work that needs no tangent, and that the forward does at the same line."""
 
     def identity(node: Node) -> tuple[Any, ...]:
-        return node.loc, node.op, node.attrs.get("fn"), node.output.shape
+        return _origin(node), node.op, node.attrs.get("fn"), node.output.shape
 
     earlier = {identity(node) for nodes in _work(forward, set()) for node in nodes}
     for nodes in _work(backward, set(backward.inputs[forward.attrs["saved"] :])):
         repeated = [node for node in nodes if identity(node) in earlier]
         repeated.sort(key=lambda node: backward.bytes(node.output))
-        for node in {node.loc: node for node in repeated}.values():
-            yield Recomputed(*_facts(backward, node.output, node))
+        for node in {_origin(node): node for node in repeated}.values():
+            yield Recomputed(*_facts(backward, node.output, node), node.op == "call")
 
 
 def _collectives(graph: Graph) -> Iterator[Collective]:
-    started: dict[Value, int] = {}
-    steps = 0
-    for node in graph.nodes:
-        steps += node.op in ("fusion", "call")
-        if node.op == "start":
-            started[node.output] = steps
-        elif node.op == "wait" and (start := node.inputs[0].node):
-            yield Collective(
-                start.attrs["kind"],
-                start.attrs["group"],
-                graph.name,
-                max(graph.bytes(start.inputs[0]), graph.bytes(node.output)),
-                start.attrs.get("bucket", 1),
-                steps - started[start.output],
-                source_of(start.loc),
-            )
+    done = itertools.accumulate(node.op in ("fusion", "call") for node in graph.nodes)
+    steps, waits = dict(zip(graph.nodes, done, strict=True)), graph.waits()
+    for start in (node for node in graph.nodes if node in waits):
+        wait = waits[start]
+        yield Collective(
+            start.attrs["kind"],
+            start.attrs["group"],
+            graph.name,
+            max(graph.bytes(start.inputs[0]), graph.bytes(wait.output)),
+            start.attrs.get("bucket", 1),
+            steps[wait] - steps[start],
+            source_of(start.loc),
+        )

@@ -1,6 +1,7 @@
 """`remelt.explain`."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ def explain(fn: Callable[..., Any], *args: Any, options: Mapping[str, Any] | Non
 
     The backward is in the report if anything requires a gradient, but is not run.
     """
-    report, parsed = Report(), Options.parse(options)
+    report = Report(_title=getattr(fn, "__name__", type(fn).__name__))
+    parsed = replace(Options.parse(options), _is_explained=True)
     torch.compile(  # type: ignore[call-overload]
         fn,
         backend=lambda gm, inputs: compile_dynamo_graph(gm, inputs, parsed, report),

@@ -52,13 +52,14 @@ class Saved:
 
 @dataclass(frozen=True)
 class Recomputed:
-    """An operator of the forward that the backward repeats, and the largest value that it makes."""
+    """Work of the forward's `op` that the backward repeats, and the largest value that it makes."""
 
     dtype: str
     shape: tuple[int | str, ...]
     bytes: int
     op: str
     source: str
+    is_call: bool  # or else it is in a kernel, as only the bias of an `addmm` can be
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ class Launch:
     step: Data
     operands: tuple[tuple[str, tuple[int, ...], tuple[int, ...]], ...]
     sizes: tuple[int, ...]
+    has_sizes: bool  # they are only guesses if data decides them
+    producers: tuple[Kernel | str, ...]  # the kernels and calls whose results it reads
 
 
 @dataclass(frozen=True)

@@ -8,26 +8,24 @@ import contextlib
 import hashlib
 import json
 import os
-import secrets
 import stat
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import safetensors
 import safetensors.torch
 import torch
 
-from . import calls
+from . import calls, files
+from .files import FilePath as FilePath
+from .files import destination as destination
 from .plan import Data
 
 FORMAT = 1
 MAGIC = b"\x89REMELT\n"
 HEADER = struct.Struct("<8sIQ32s")  # magic, format, the manifest's length and its SHA-256
-
-FilePath = str | os.PathLike[str]
 
 
 class BundleError(ValueError):
@@ -49,26 +47,7 @@ def write(path: FilePath, bundle: Bundle) -> None:
     manifest = bundle.manifest | {"sections": listing}
     text = json.dumps(manifest, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
     header = HEADER.pack(MAGIC, FORMAT, len(text), hashlib.sha256(text).digest())
-    final = destination(path)
-    partial = final.with_name(f".remelt-{secrets.token_hex(8)}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.writelines([header, text, *bundle.sections.values()])
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(final)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def destination(path: FilePath) -> Path:
-    """The file that `write` would replace."""
-    final = Path(path).resolve()
-    if not final.parent.is_dir():
-        raise FileNotFoundError(f"cannot write '{path}': there is no folder '{final.parent}'")
-    if final.exists() and not final.is_file():
-        raise FileExistsError(f"cannot write '{path}': it exists and is not a regular file")
-    return final
+    files.write(path, [header, text, *bundle.sections.values()])
 
 
 def read(path: FilePath) -> Bundle:

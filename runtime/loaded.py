@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from . import bundle, driver, gradients, signature
-from .bundle import BundleError, FilePath
+from .bundle import BundleError
+from .files import FilePath
 from .plan import Data, Function
 from .program import Program
 

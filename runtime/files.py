@@ -1,0 +1,32 @@
+"""Writes a file whole or not at all."""
+
+import os
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+
+FilePath = str | os.PathLike[str]
+
+
+def write(path: FilePath, chunks: Iterable[bytes]) -> None:
+    """Whatever happens, `path` holds either its old contents or all of `chunks`."""
+    final = destination(path)
+    partial = final.with_name(f".remelt-{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(final)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def destination(path: FilePath) -> Path:
+    """The file that `write` would replace."""
+    final = Path(path).resolve()
+    if not final.parent.is_dir():
+        raise FileNotFoundError(f"cannot write '{path}': there is no folder '{final.parent}'")
+    if final.exists() and not final.is_file():
+        raise FileExistsError(f"cannot write '{path}': it exists and is not a regular file")
+    return final
