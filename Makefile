@@ -6,7 +6,7 @@ BIN := $(abspath $(VENV))/bin
 READY := $(if $(filter $(OWN_VENV),$(VENV)),$(OWN_VENV)/.installed)
 EXAMPLES ?= custom_pass.py finetune.py 'finetune.py --trainer' generate.py export_embedder.py
 
-.PHONY: test demo lint docs examples op-db fuzz
+.PHONY: test demo lint docs examples op-db random large fuzz
 
 # Each worker keeps two threads, so that kernels still run in parallel. An idle one must sleep:
 # by default it spins, on a core that another worker needs.
@@ -28,7 +28,14 @@ examples: $(READY)
 
 # The long sweeps, of which `make test` runs only a slice.
 op-db: $(READY)
-	"$(BIN)/python" benchmarks/op_db.py --target cpu
+	"$(BIN)/python" benchmarks/op_db.py
+
+random: $(READY)
+	"$(BIN)/python" test/random_programs.py 0 1000 cpu
+	"$(BIN)/python" test/random_programs.py 0 1000 emulate:sm_90
+
+large: $(READY)
+	"$(BIN)/python" test/large_tensors.py
 
 fuzz: $(READY)
 	REMELT_FUZZ_RUNS=20000 "$(BIN)/pytest" -q test/test_fuzz.py

@@ -9,7 +9,7 @@ import torch
 from .. import __version__
 from ..dialects.target import Target
 from ..pipelines import ptx, targets
-from ..runtime import bundle
+from ..runtime import bundle, files
 from ..runtime.plan import Data
 from ..runtime.program import Program
 from ..runtime.signature import condition_text, symbol_place
@@ -25,7 +25,7 @@ _CPU_ONLY = ("_for_cpu", "_cpu_", "mkldnn", "onednn", "fbgemm", "nnpack", "aten.
 def export(
     fn: Any,
     args: Sequence[Any] | None,
-    path: bundle.FilePath,
+    path: files.FilePath,
     *,
     target: str = "cpu",
     training: bool = False,
@@ -46,7 +46,7 @@ def export(
     if parsed.check:
         raise ValueError("the option 'check' needs the compiler at run time, so no bundle has it")
     machine = targets.resolve(given["target"])
-    bundle.destination(path)
+    files.destination(path)
     source = export_source.read(fn, args, dynamic_shapes)
     trace, shapes = export_trace.trace(source, training, machine.is_gpu, orders)
     device = graphs.device_of(trace.gm)

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..runtime import bundle, signature, structure
+from ..runtime.files import FilePath
 from ..runtime.plan import Data
 
 
-def describe(path: bundle.FilePath) -> str:
+def describe(path: FilePath) -> str:
     """Raises `BundleError` unless the file is whole."""
     contents = bundle.read(path)
     with bundle.interpreting(path):

@@ -5,10 +5,14 @@ import importlib.util
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+
+from remelt.frontend import versions
 
 ROOT = Path(__file__).parents[1]
 
@@ -72,3 +76,10 @@ def test_wheel_holds_every_source_file(tmp_path):
     (wheel,) = (tree / "dist").glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if name.startswith("remelt/")} == wanted
+        assert any(name.endswith("/LICENSE") for name in archive.namelist())
+
+
+def test_pip_installs_the_releases_of_torch_that_the_compiler_accepts():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (torch,) = (r for r in map(Requirement, project["dependencies"]) if r.name == "torch")
+    assert tuple(torch.specifier.filter(f"2.{minor}" for minor in range(50))) == versions.TORCH
