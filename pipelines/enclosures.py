@@ -6,10 +6,12 @@ So this runs the reference on intervals. They start as points, and only a reduct
 approximated function widens them, by the error that it is allowed.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -124,10 +126,10 @@ def _step(node: Node, xs: list[Range], interpreter: reference.Interpreter) -> li
     if node.op == "scatter":
         return [_scatter(node, xs, interpreter)]
     value = plain(*(x.value for x in xs))
+    if node.op == "bitcast":  # the bits of a NaN are not defined
+        return [Range.point(value).opened(xs[0].is_wide | xs[0].value.isnan())]
     if all(x.is_point for x in xs):
         return [Range.point(value)]
-    if node.op == "bitcast":
-        return [Range.point(value).opened(xs[0].is_wide)]
     # The rest only move elements.
     moved, indices = (xs[:1], xs[1:]) if node.op == "gather" else (xs, [])
     low, high = (plain(*(x[end] for x in moved), *(i.value for i in indices)) for end in (1, 2))
@@ -146,16 +148,19 @@ def _hull(function: Callable[..., Tensor], xs: Sequence[Range]) -> Range:
         return Range.point(value)
     corners = [*itertools.product(*((x.low, x.high) for x in wide))]
     corners.append(tuple(x.low.maximum(x.high.minimum(x.low.new_zeros(()))) for x in wide))
-    low = high = value
+    low, high, is_mixed = value, value, _any([])
     for corner in corners:
         chosen = dict(zip(map(id, wide), corner, strict=True))
         y = function(*(chosen.get(id(x), x.value) for x in xs))
         low, high = low.minimum(y), high.maximum(y)
-    return Range(value, low, high)
+        is_mixed = is_mixed | (y.isnan() != value.isnan())
+    return Range(value, low, high).opened(is_mixed)
 
 
 def _elementwise(name: str, *xs: Range) -> Range:
     function, dtype = reference.function(name), xs[-1].value.dtype
+    if name in ("fmod", "remainder") and dtype.is_floating_point:
+        function = functools.partial(_modulus, name)
     wide = [x for x in xs if not x.is_point]
     is_logic = dtype == torch.bool and name in ("and", "or", "xor", "not", "eq", "ne")
     doubts = [x.is_anything for x in wide if name != "where" and not is_logic]
@@ -170,11 +175,25 @@ def _elementwise(name: str, *xs: Range) -> Range:
     if name in ("eq", "ne") and wide and not is_logic:
         a, b = xs
         doubts += [(a.is_wide | b.is_wide) & (a.low <= b.high) & (b.low <= a.high)] * (a is not b)
+    elif name == "copysign":  # the sign of a NaN is not defined
+        doubts.append(xs[1].value.isnan())
+    elif name in ("minimum", "maximum") and dtype.is_floating_point:  # nor which zero wins
+        a, b = (x.value for x in xs)
+        if (is_tie := (a == b) & (a.signbit() != b.signbit())).any():
+            result = result.widened(is_tie.double() * torch.finfo(dtype).tiny, dtype)
     elif name == "pow" and not xs[1].is_point:
         doubts.append(xs[1].is_wide & (xs[0].low < 0))
     elif name not in _PIECEWISE_MONOTONE and name not in ("sin", "cos") and not is_logic:
         doubts += [x.is_wide for x in wide]
     return result if result.is_point and not doubts else result.opened(_any(doubts))
+
+
+def _modulus(name: str, a: Tensor, b: Tensor) -> Tensor:
+    """Torch's own gives NaN once the quotient overflows."""
+    with np.errstate(all="ignore"):
+        return torch.as_tensor(getattr(np, name)(a.double().numpy(), b.double().numpy())).to(
+            a.dtype
+        )
 
 
 def _approximated(name: str, xs: Sequence[Range]) -> Range:
@@ -284,5 +303,7 @@ def _scatter(node: Node, xs: list[Range], interpreter: reference.Interpreter) ->
         result = result.widened(reach * count * torch.finfo(dtype).eps, dtype)
     else:
         result = Range(value, put(base.low, source.low, "sum"), put(base.high, source.high, "sum"))
-    doubt = put(torch.zeros_like(value, dtype=torch.bool), source.is_anything, "amax")
+    nowhere, is_nan = torch.zeros_like(value, dtype=torch.bool), source.value.isnan()
+    doubt = put(nowhere, source.is_anything, "amax")
+    doubt |= put(nowhere, is_nan, "amax") & put(nowhere, ~is_nan, "amax")
     return result.opened(doubt | _any([i.is_wide.any() for i in indices]))

@@ -58,6 +58,10 @@ PROGRAMS = {
     "embedding": lambda: (F.embedding, (torch.randint(5, (40,)), leaf(5, 16))),
     "argmax": lambda: (lambda x: x.gather(1, x.softmax(1).argmax(1, True)), (leaf(6, 50),)),
     "partial": lambda: (lambda x: x.var(0) + x.logsumexp(0) + x.amax(0), (leaf(200, 24),)),
+    "far_apart": lambda: (
+        lambda x: x.fmod(x.flip(0)) + x // x.flip(0).tanh() + (1 / (-x).relu()).copysign(x - x),
+        (specials().detach(),),
+    ),
     "specials": lambda: (lambda x: (x.exp() / x.sigmoid()).log().sin().sum(1), (specials(),)),
 }
 
