@@ -28,7 +28,7 @@ class Builder:
         self._built: dict[tuple[Any, ...], Node] = {}
 
     def add(
-        self, op: str, inputs: Sequence[Value], outputs: Sequence[Value], **attrs: Any
+        self, op: str, inputs: Sequence[Value], outputs: Sequence[Value], /, **attrs: Any
     ) -> list[Value]:
         """Append an operation as it is, unless an equal one without effects exists."""
         node = Node(op, inputs, outputs, attrs | self.marks, self.loc)

@@ -14,6 +14,8 @@ from . import sizes, table
 from .dtypes import OBJECT, DType
 from .sizes import Expr, Shape, Size
 
+_EFFECTS = frozenset(["store", "free", "collective", "start", "wait", "assume"])
+
 
 class Tagged(NamedTuple):
     """An argument of a call that is no plain literal.
@@ -118,7 +120,24 @@ class Node:
     @property
     def has_effects(self) -> bool:
         """Whether it must run once, in its order, even if nothing uses its results."""
-        return self.op in ("store", "free") or "effects" in self.attrs
+        return self.op in _EFFECTS or "effects" in self.attrs
+
+    @property
+    def destinations(self) -> list[Value]:
+        """The operands that its results are written into, once memory is planned."""
+        if self.op == "call":
+            out = self.attrs.get("kwargs", {}).get("out")
+            return (
+                [self.inputs[out.value]] if out and table.is_library(self.attrs["target"]) else []
+            )
+        unplanned = {
+            "fusion": len(self.body.inputs) if self.body else 0,
+            "launch": 0,
+            "wait": 1,
+            "bucket": len(self.attrs.get("offsets", ())),
+        }
+        is_planned = len(self.inputs) > unplanned.get(self.op, len(self.inputs))
+        return self.inputs[len(self.inputs) - len(self.outputs) :] if is_planned else []
 
     @property
     def symbols(self) -> frozenset[str]:
@@ -156,6 +175,7 @@ class Graph:
     forward_inputs        in a joint graph, how many arguments are not tangents
     forward_outputs       in a joint graph, how many results are not gradients
     forward_overwrites    the arguments that the caller overwrites between forward and backward
+    peak_limit            the most bytes that the step may need, if it has collectives and a budget
     """
 
     name: str = ""
@@ -181,6 +201,11 @@ class Graph:
             for value in node.outputs:
                 found[value] = []
         return found
+
+    def waits(self) -> dict[Node, Node]:
+        """The wait of each start."""
+        pairs = ((node.inputs[0].node, node) for node in self.nodes if node.op == "wait")
+        return {start: wait for start, wait in pairs if start}
 
     def size_sources(self) -> dict[Node, list[Value]]:
         """For nodes with data-dependent sizes, the results of the calls that reveal them.

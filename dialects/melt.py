@@ -201,7 +201,8 @@ class UnpackBitsOp(_Verified, name="unpack_bits", traits=[ext.Pure]):
 class PlaceOp(_Verified, name="place", traits=[ext.Pure]):
     """Its operand, in memory with the strides of the result's type. Copies only if it must.
 
-    With `owner = n` the result shares storage with no argument and with no other owner's.
+    With `owner = n` the result shares storage with no argument and with no other owner's. With
+    `order` it is a copy, which nests its axes so, slowest first.
     """
 
     out: ext.Result[Tensor]
@@ -252,6 +253,70 @@ class StoreOp(_Verified, name="store"):
 
     argument: ext.Operand[Tensor]
     value: ext.Operand[Tensor]
+
+
+class CollectiveOp(_Verified, name="collective"):
+    """The result of communicating with the process group named `group`, in row-major memory.
+
+    `kind` is a row of `table.COLLECTIVES`, which names the other attributes that it needs:
+
+    op = "sum"           how it reduces
+    ranks = 2            the size of the group; shares lie one after another along the first axis
+    root = 0             the rank in the group that broadcasts
+    sends, receives      how many rows go to each rank, and come from each
+
+    All ranks give it the same `number`. `needs` are the numbers of those that it depends on.
+    It runs exactly once, even if this rank ignores its result.
+    """
+
+    out: ext.Result[Tensor]
+    kind: ir.StringAttr
+    group: ir.StringAttr
+    number: ir.IntegerAttr
+    needs: ir.ArrayAttr
+    input: ext.Operand[Tensor]
+
+
+class StartOp(_Verified, name="start"):
+    """Begins a collective, which has the same attributes, on a tensor in row-major memory.
+
+    Once memory is planned, the last operand is where the result is written; a kind that works in
+    place has only that one. `bucket` counts the collectives that share the message. With `direct`,
+    the runtime may send other messages than eager would.
+    """
+
+    token: ext.Result[Any]
+    kind: ir.StringAttr
+    group: ir.StringAttr
+    inputs: Sequence[ext.Operand[Tensor]]
+
+
+class WaitOp(_Verified, name="wait"):
+    """The result of the start whose token it takes. Each start has exactly one wait.
+
+    Once memory is planned it also takes the start's operands, which keeps them alive. Between the
+    two, nothing may overwrite those, or read the one that is being written.
+    """
+
+    out: ext.Result[Tensor]
+    inputs: Sequence[ext.Operand[Any]]
+
+
+class BucketOp(_Verified, name="bucket"):
+    """Matrices side by side in memory, from the columns `offsets` on, so all have its strides.
+
+    Planning has them computed there, and adds that memory as a last operand.
+    """
+
+    out: ext.Result[Tensor]
+    offsets: ir.ArrayAttr
+    inputs: Sequence[ext.Operand[Tensor]]
+
+
+class AssumeOp(_Verified, name="assume"):
+    """The function is right only while none of `sizes` is negative, and raises otherwise."""
+
+    sizes: ir.ArrayAttr
 
 
 class YieldOp(_Verified, name="yield", traits=[ir.IsTerminatorTrait, ext.Pure]):

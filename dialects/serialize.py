@@ -6,7 +6,7 @@ from typing import Any
 from torch_mlir import ir
 from torch_mlir.dialects import func
 
-from . import encoding, table
+from . import encoding, flights, table
 from .diagnostics import Diagnostic
 from .graph import Graph, Node, Value
 from .target import Target
@@ -16,6 +16,9 @@ _SIZED: dict[str, Callable[[Any], Any]] = {
     "map": encoding.to_shape,
     "sizes": encoding.to_shape,
     "limits": encoding.to_shape,
+    "offsets": encoding.to_shape,
+    "sends": encoding.to_shape,
+    "receives": encoding.to_shape,
     "expr": encoding.to_size,
     "offset": encoding.to_size,
 }
@@ -27,6 +30,11 @@ def functions(module: ir.Operation) -> Iterator[ir.OpView]:
         is_defined = op.operation.name == "func.func" and len(op.regions[0].blocks)
         if is_defined and "melt.kernel" not in op.attributes:
             yield op
+
+
+def holds(function: ir.OpView, name: str) -> bool:
+    """Whether it has such an operation. This is far quicker than reading it."""
+    return any(op.operation.name == name for op in function.regions[0].blocks[0].operations)
 
 
 def melt_attributes(attributes: Any) -> dict[str, Any]:
@@ -107,6 +115,8 @@ def read(function: ir.OpView) -> Graph:
             graph.result_attrs = {i: attrs for i, attrs in found if attrs}
     except ValueError as error:
         raise Diagnostic(str(error), function.location) from None
+    if any(node.op in ("start", "wait") for node in graph.nodes):
+        flights.verify(graph)
     graph.name, graph.loc = function.attributes["sym_name"].value, function.location
     return graph
 
@@ -116,6 +126,8 @@ def _check_attributes(graph: Graph) -> None:
     hints = graph.attrs.get("hints", {})
     if not isinstance(hints, dict) or any(type(n) is not int for n in hints.values()):
         raise ValueError("'melt.hints' must map symbols to integers")
+    if type(graph.attrs.get("peak_limit", 0)) is not int:
+        raise ValueError("'melt.peak_limit' must be a number of bytes")
     for key, values in (("forward_inputs", graph.inputs), ("forward_outputs", graph.outputs)):
         if graph.attrs.get(key, 0) not in range(len(values) + 1):
             raise ValueError(f"'melt.{key}' must be between 0 and {len(values)}")

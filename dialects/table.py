@@ -84,6 +84,25 @@ REDUCTIONS: dict[str, Reduction] = {
 
 
 @dataclass(frozen=True)
+class Collective:
+    """A kind of communication, and the attributes that it needs besides `group`."""
+
+    attributes: tuple[str, ...]
+    is_in_place: bool = False  # its result takes the place of its operand
+    is_even: bool = True  # its operand is as large on every rank
+
+
+COLLECTIVES: dict[str, Collective] = {
+    "all_reduce": Collective(("op",), is_in_place=True),
+    "broadcast": Collective(("root",), is_in_place=True),
+    "all_gather": Collective(("ranks",)),
+    "reduce_scatter": Collective(("op", "ranks")),
+    "all_to_all": Collective(("sends", "receives"), is_even=False),
+}
+REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
+
+
+@dataclass(frozen=True)
 class Operation:
     """How passes treat an operation.
 
@@ -121,6 +140,11 @@ OPERATIONS: dict[str, Operation] = {
     "size": Operation("host"),
     "call": Operation("host", recomputable=False),
     "store": Operation("host", recomputable=False),
+    "collective": Operation("host", recomputable=False),
+    "start": Operation("host", recomputable=False),
+    "wait": Operation("host", recomputable=False),
+    "bucket": Operation("host", recomputable=False),
+    "assume": Operation("host", recomputable=False),
     "fusion": Operation("host", recomputable=False),
     "empty": Operation("host", recomputable=False),
     "launch": Operation("host", recomputable=False),
@@ -132,6 +156,12 @@ MATRIX_PRODUCTS = frozenset(
 )
 CONVOLUTIONS = frozenset(["aten.convolution.default", "aten.convolution_backward.default"])
 SEED = "aten.randint.low"  # draws the seed of `melt.random`
+
+
+def may_communicate(target: str) -> bool:
+    """Whether a call might, unknown to us, run a collective or wait for one."""
+    local = ("aten.", "prims.", "remelt.", "builtins.", "math.", "operator.", "torch.")
+    return not target.startswith(local)
 
 
 def is_library(target: str) -> bool:

@@ -15,8 +15,8 @@ say what passes would otherwise have to ask torch:
     reveals                   a size of its results is known only once it has run
     effects, phase, recompute     as in `melt`
 
-An offset counts from the first element of the tensor that owns the memory. Registered operations
-such as `torch.aten.relu`, which torch-mlir's own importer prints, are read as well.
+An offset counts from the first element of the tensor that owns the memory. `torch_exported` reads
+the form that torch-mlir's own importer prints.
 """
 
 import itertools
@@ -36,6 +36,7 @@ from .sizes import Expr, Shape, Size
 
 CONSTANT = "remelt.constant"  # the tensor that the runtime knows by the name in its operand
 ALIAS = "remelt.alias"  # a result of the function that shares its operand's memory
+COLLECTIVE = "remelt.collective"  # with the attributes of `melt.collective`
 WRITE_BACK = "aten.copy_.default"
 _LITERAL = "remelt.literal"
 
@@ -156,6 +157,13 @@ def functions(module: ir.Operation) -> Iterator[ir.OpView]:
             yield function
 
 
+def calls_any(function: ir.OpView, prefixes: tuple[str, ...]) -> bool:
+    """Whether it has an operator whose name starts so. This is far quicker than reading it."""
+    ops = (view.operation for view in function.regions[0].blocks[0].operations)
+    names = (op.attributes["name"].value for op in ops if op.name == "torch.operator")
+    return any(name.startswith(prefixes) for name in names)
+
+
 _TENSOR_TYPE = re.compile(r"!torch\.v?tensor<\[([\d?,]*)\],([\w<>]+)>")
 _CONSTANTS = {bool: "bool", int: "int", float: "float", str: "str"}
 
@@ -224,7 +232,7 @@ def _check(op: Op) -> None:
         raise ValueError("'pure_type' must name an element type")
 
 
-class _Reader:
+class Reader:
     def __init__(self) -> None:
         self.values: dict[ir.Value, Any] = {}
         self.known: dict[tuple[ir.Type, str], Var | None] = {}
@@ -240,6 +248,9 @@ class _Reader:
             found.append(_fresh(self.known[key]))
             self.values[value] = found[-1]
         return found
+
+    def results(self, op: ir.Operation, layouts: Any) -> list[Var | None]:
+        return self.define(list(op.results), layouts)
 
     def data(self, attribute: ir.Attribute) -> Any:
         if attribute not in self.attributes:
@@ -270,7 +281,7 @@ class _Reader:
             if name.startswith("aten.") and name.count(".") == 1:
                 name += ".default"
             layouts = attrs.pop("layouts", ({},) * len(results))
-            found = Op(name, args, self.define(results, layouts), attrs, op.location)
+            found = Op(name, args, self.results(op, layouts), attrs, op.location)
             if attrs:
                 _check(found)
             return found
@@ -278,13 +289,16 @@ class _Reader:
 
 
 def read(function: ir.OpView) -> Function:
-    reader, loc = _Reader(), function.location
+    from .torch_exported import ExportedReader  # which extends this module
+
+    loc = function.location
     result = Function(function.attributes["sym_name"].value, loc=loc)
     try:
         if len(function.regions[0].blocks) != 1:
             raise ValueError("expected a function of one block")
         block = function.regions[0].blocks[0]
         result.attrs = serialize.melt_attributes(function.attributes)
+        reader = Reader() if "hints" in result.attrs else ExportedReader(block)  # ours has hints
         if "res_attrs" in function.attributes:
             found = enumerate(map(serialize.melt_attributes, function.attributes["res_attrs"]))
             result.result_attrs = {i: attrs for i, attrs in found if attrs}

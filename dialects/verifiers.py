@@ -1,10 +1,13 @@
 """What makes each `melt` operation valid. A check raises ValueError with the rest of a sentence."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from . import dtypes, sizes, table
 from .graph import Node, Tagged, Value, is_index
+
+MAX_COLLECTIVES = 1 << 20
 
 
 def _require(holds: object, message: str) -> None:
@@ -167,6 +170,66 @@ def _call(node: Node) -> None:
         _positions(node.attrs["results"], 2**31, "results")
 
 
+def _communication(node: Node) -> None:
+    attrs = node.attrs
+    _require(attrs["kind"] in table.COLLECTIVES, f"has no kind {attrs['kind']!r}")
+    for name in table.COLLECTIVES[attrs["kind"]].attributes:
+        _require(name in attrs, f"needs the attribute '{name}'")
+    _require(attrs.get("op", "sum") in table.REDUCE_OPS, f"cannot reduce by {attrs.get('op')!r}")
+    for name, least in (("ranks", 1), ("root", 0)):
+        number = attrs.get(name, least)
+        _require(type(number) is int and number >= least, f"needs '{name}' to be at least {least}")
+    for value in node.inputs:
+        _require(_is_row_major(value), "needs its tensors in row-major memory")
+
+
+def _is_row_major(value: Value) -> bool:
+    triples = zip(value.shape, value.strides, sizes.row_major(value.shape), strict=True)
+    return 0 in value.shape or all(size == 1 or a == b for size, a, b in triples)
+
+
+def _received(attrs: dict[str, Any], sent: Value, result: Value) -> None:
+    _same_dtype([sent, result])
+    _require(_is_row_major(result), "needs its tensors in row-major memory")
+    ranks = {attrs["kind"]: attrs.get("ranks")}
+    gap = sent.numel * ranks.get("all_gather", 1) - result.numel * ranks.get("reduce_scatter", 1)
+    is_right = gap == 0 or not isinstance(gap, int) or not table.COLLECTIVES[attrs["kind"]].is_even
+    _require(is_right, f"cannot make {result} of {sent} by {attrs['kind']!r}")
+
+
+def _collective(node: Node) -> None:
+    _communication(node)
+    _received(node.attrs, node.inputs[0], node.output)
+    _require(
+        0 <= node.attrs["number"] < MAX_COLLECTIVES, f"needs a 'number' below {MAX_COLLECTIVES}"
+    )
+    _positions(node.attrs["needs"], node.attrs["number"], "needs")
+
+
+def _start(node: Node) -> None:
+    _require(1 <= len(node.inputs) <= 2, "takes a tensor and at most one destination")
+    is_typed = all(x.is_tensor for x in node.inputs) and not node.output.is_tensor
+    _require(is_typed, "takes tensors and gives a token")
+    _communication(node)
+
+
+def _wait(node: Node) -> None:
+    _require(node.inputs and not node.inputs[0].is_tensor, "takes a token first")
+    _require(all(x.shape == node.output.shape for x in node.destinations), "changes its shape")
+
+
+def _bucket(node: Node) -> None:
+    offsets, whole = node.attrs["offsets"], node.output
+    pieces = node.inputs[: len(offsets)]
+    _require(len(node.inputs) - len(offsets) in (0, 1), "needs an offset for each piece")
+    _same_dtype([*node.inputs, whole])
+    _require(all(x.rank == 2 for x in (*pieces, whole)), "takes matrices")
+    ends = tuple(itertools.accumulate((x.shape[1] for x in pieces), initial=0))
+    is_tiled = (*offsets, whole.shape[1]) == ends and whole.strides == (ends[-1], 1)
+    is_alike = all((x.shape[0], x.strides) == (whole.shape[0], whole.strides) for x in pieces)
+    _require(is_tiled and is_alike, "needs pieces that fill its memory, side by side")
+
+
 def _fusion(node: Node) -> None:
     body = node.body
     assert body is not None
@@ -205,6 +268,10 @@ _CHECKS: dict[str, Callable[[Node], None]] = {
     "size": lambda node: _require(node.output.expr is not None, "needs a size in its type"),
     "call": _call,
     "store": _same_tensor,
+    "collective": _collective,
+    "start": _start,
+    "wait": _wait,
+    "bucket": _bucket,
     "fusion": _fusion,
     "empty": lambda node: _require(len(node.inputs) <= 1, "reuses at most one tensor"),
     "launch": lambda node: _require(len(node.inputs) >= len(node.outputs), "lacks destinations"),
@@ -222,7 +289,10 @@ def verify(node: Node) -> None:
     for name, choices in _CHOICES.items():
         is_valid = node.attrs.get(name, choices[0]) in choices
         _require(is_valid, f"needs '{name}' to be {' or '.join(map(repr, choices))}")
-    if node.op not in ("call", "size", "free"):
+    if node.op == "place" and "order" in node.attrs:
+        _positions(node.attrs["order"], node.output.rank, "order")
+        _require(len(node.attrs["order"]) == node.output.rank, "needs every axis in its 'order'")
+    if node.op not in ("call", "size", "free", "start", "wait"):
         _require(all(v.is_tensor for v in (*node.inputs, *node.outputs)), "works on tensors only")
     if node.role in ("compute", "root"):
         for value in (*node.inputs, *node.outputs):

@@ -1,9 +1,6 @@
 """Imports an FX graph into the `torch` dialect, with its writes and views still in it."""
 
-import functools
 import operator
-import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,11 +19,9 @@ from ..dialects.sizes import Shape, Size
 from ..dialects.target import Target
 from ..dialects.torch_graph import Function, Op, Var
 from ..transforms.torch_to_melt import views
-from . import schemas
+from . import schemas, sources
 from .symbols import Symbols, guard_storage_offsets
 
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _NAMED = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "memory_format"}
 _KINDS = {
     "bool": (bool, torch.SymBool),
@@ -85,14 +80,6 @@ def import_graph(
     return Imported(module, importer.constants, slots, importer.symbols.symints)
 
 
-@functools.lru_cache(maxsize=4096)
-def _source(trace: str) -> tuple[str, int] | None:
-    """The innermost frame outside torch itself, or else the innermost."""
-    frames = [(path, int(line)) for path, line in _FRAME.findall(trace)]
-    outside = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)]
-    return (outside or frames)[-1] if frames else None
-
-
 def _feeds_later_checkpoint(node: fx.Node) -> bool:
     """Such a value must be saved, or each region would recompute all those before it."""
     own = node.meta.get("ac_graph_id", 0)
@@ -105,7 +92,7 @@ def _is_item(node: fx.Node) -> bool:
 
 
 def _location(name: str, node: fx.Node) -> ir.Location:
-    source = _source(node.meta.get("stack_trace") or "")
+    source = sources.line_of(node)
     return ir.Location.name(name, ir.Location.file(*source, 0) if source else None)
 
 

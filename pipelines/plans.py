@@ -32,6 +32,12 @@ def plain(data: Any) -> Any:
     return str(data) if isinstance(data, Expr) else data
 
 
+def _with_tagged_sizes(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _with_tagged_sizes(item) for key, item in data.items()}
+    return [Tagged("size", str(size)) for size in data] if isinstance(data, tuple) else data
+
+
 def plan_of(graph: Graph, checks_arguments: bool) -> Data:
     return _Planner(graph).plan(checks_arguments)
 
@@ -78,6 +84,7 @@ class _Planner:
             "steps": self.steps,
             "outputs": outputs,
             "overwritten": overwritten,
+            "assumes": [str(n) for x in graph.nodes if x.op == "assume" for n in x.attrs["sizes"]],
         }
 
     def _outputs(self, returned: set[int]) -> list[int]:
@@ -129,10 +136,34 @@ class _Planner:
         step = {"op": "launch", "operands": [self.numbers[value] for value in node.inputs]}
         return {**plain(node.attrs), **step, "source": source_of(node.loc)}
 
+    def _bucket(self, node: Node) -> None:
+        self.rename(node.output, node.inputs[-1])
+
+    def _start(self, node: Node) -> Data:
+        attrs, kind = node.attrs, node.attrs["kind"]
+        self.overwritten[self.memory[self.numbers[node.inputs[-1]]]] = None
+        kwargs = {key: attrs[key] for key in ("group", *table.COLLECTIVES[kind].attributes)}
+        kwargs["direct"] = "direct" in attrs
+        return self._helper(kind, node.inputs, node.outputs, kwargs=kwargs)
+
+    def _wait(self, node: Node) -> Data:
+        self.rename(node.output, node.inputs[-1])
+        return self._helper("wait", node.inputs[:1], [])
+
+    def _assume(self, node: Node) -> Data:
+        return self._helper("assume", [], [], kwargs={"facts": node.attrs["sizes"]})
+
+    def _helper(self, name: str, inputs: list[Value], outputs: list[Value], **attrs: Any) -> Data:
+        """A call of a function in `runtime.collectives`."""
+        attrs = {key: _with_tagged_sizes(data) for key, data in attrs.items()}
+        args = tuple(Tagged("operand", i) for i in range(len(inputs)))
+        call = Node("call", inputs, [], {"target": f"remelt.{name}", "args": args, **attrs})
+        call.outputs = outputs
+        return self._call(call)
+
     def _call(self, node: Node) -> Data:
         attrs, writes = node.attrs, node.attrs.get("writes", ())
         is_library = table.is_library(attrs["target"])
-        out = attrs.get("kwargs", {}).get("out") if is_library else None
         return {
             "op": "call",
             "target": attrs["target"],
@@ -140,7 +171,7 @@ class _Planner:
             "args": plain(attrs["args"]),
             "kwargs": plain(attrs.get("kwargs", {})),
             "operands": [self.numbers[value] for value in node.inputs],
-            "outs": [self.define(x, out and node.inputs[out.value]) for x in node.outputs],
+            "outs": [self.define(x, *node.destinations) for x in node.outputs],
             "results": list(attrs.get("results", range(len(node.outputs) - len(writes)))),
             "writes": list(writes),
         } | ({"columns": attrs["columns"]} if "columns" in attrs else {})

@@ -1,5 +1,6 @@
 """The passes and pipelines that have names. A pass is imported when it is first asked for."""
 
+import copy
 import importlib
 from typing import TypeVar
 
@@ -7,12 +8,15 @@ from ..transforms.base import Pass
 
 PASSES: dict[str, str | type[Pass]] = {
     "functionalize": "transforms.functionalize:Functionalize",
+    "number-collectives": "transforms.collectives:NumberCollectives",
     "convert-torch-to-melt": "transforms.torch_to_melt:ConvertTorchToMelt",
     "simplify": "transforms.simplify:Simplify",
     "assign-layouts": "transforms.assign_layouts:AssignLayouts",
     "plan-reductions": "transforms.plan_reductions:PlanReductions",
     "partition": "transforms.partition:Partition",
+    "lower-collectives": "transforms.collectives:LowerCollectives",
     "fuse": "transforms.fusion:Fuse",
+    "overlap-collectives": "transforms.collectives:OverlapCollectives",
     "plan-memory": "transforms.plan_memory:PlanMemory",
     "lower-kernels": "transforms.lower_kernels:LowerKernels",
     "drop-host": "transforms.drop_host:DropHost",
@@ -33,6 +37,7 @@ GPU_LOWERING = (
 PIPELINES: dict[str, list[str]] = {
     "torch-to-melt": [
         "functionalize",
+        "number-collectives",
         "convert-torch-to-melt",
     ],
     "melt-optimize": [
@@ -40,7 +45,9 @@ PIPELINES: dict[str, list[str]] = {
         "assign-layouts",
         "plan-reductions",
         "partition",
+        "lower-collectives",
         "fuse",
+        "overlap-collectives",
         "plan-memory",
     ],
     "remelt-pipeline": [
@@ -52,6 +59,7 @@ PIPELINES: dict[str, list[str]] = {
     "kernels-to-nvvm": ["drop-host", GPU_LOWERING],
 }
 
+_SHIPPED = copy.deepcopy((PASSES, PIPELINES))
 _P = TypeVar("_P", bound=type[Pass])
 
 
@@ -60,6 +68,11 @@ def register(cls: _P) -> _P:
     if cls.name in PIPELINES or PASSES.setdefault(cls.name, cls) is not cls:
         raise ValueError(f"'{cls.name}' already names a pass or a pipeline")
     return cls
+
+
+def is_altered() -> bool:
+    """Whether a user has added a pass or changed a pipeline."""
+    return (PASSES, PIPELINES) != _SHIPPED
 
 
 def pass_class(name: str) -> type[Pass]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import attention
+from . import attention, collectives
 
 _SCALAR_FUNCTIONS: dict[str, tuple[Any, str]] = {
     "operator": (
@@ -110,6 +110,7 @@ def _on_host(number: float, dtype: torch.dtype) -> torch.Tensor:
 
 
 _HELPERS: dict[str, Callable[..., Any]] = {
+    **collectives.HELPERS,
     "remelt.copy": copy,
     "remelt.scalar": _scalar,
     "remelt.scaled_dot_product_attention.default": attention.forward,

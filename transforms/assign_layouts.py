@@ -46,6 +46,8 @@ class AssignLayouts(GraphPass):
                 argument, value = inputs
                 order = layout.order_of(graph, argument.strides, argument.shape)
                 strides = sizes.dense_strides(argument.shape, order)
+                if value.op == "scatter" and value.strides == argument.strides:
+                    strides = value.strides
                 return b.copy(node, [argument, b.place(value, strides, next(owners))])
             return None
 
@@ -149,6 +151,20 @@ def propagate(graph: Graph) -> None:
             x.strides = sizes.dense_strides(x.shape, _in_front(order, x.rank))
             guide = _Guide(x.strides, min(best.weight, graph.estimate(x.numel)))
             guides[x] = _held(graph, x) if node.role == "root" else guide
+    for store in (node for node in graph.nodes if node.op == "store"):
+        _keep_gaps(*store.inputs)
+
+
+def _keep_gaps(argument: Value, value: Value) -> None:
+    """Scatters into an argument take its strides, gaps and all, so that they can run in place."""
+    chain = []
+    while value.node and (
+        value.op == "scatter" or (value.op == "place" and value.strides == argument.strides)
+    ):
+        chain.append(value)
+        value = value.node.inputs[0]
+    for x in chain if value is argument else ():
+        x.strides = argument.strides
 
 
 def _in_front(order: Order, rank: int) -> Order:

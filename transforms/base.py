@@ -27,10 +27,14 @@ class Pass:
 class GraphPass(Pass):
     """A pass that replaces each `melt` function by what `transform` makes of it."""
 
+    only_with: ClassVar[str] = ""  # an operation without which it has nothing to do
+
     def transform(self, graph: Graph) -> Graph | Sequence[Graph]:
         raise NotImplementedError
 
     def run(self, module: ir.Operation) -> None:
         for function in serialize.functions(module):
+            if self.only_with and not serialize.holds(function, self.only_with):
+                continue
             result = self.transform(serialize.read(function))
             serialize.replace(function, *([result] if isinstance(result, Graph) else result))

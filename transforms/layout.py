@@ -136,9 +136,16 @@ def under_aliases(value: Value) -> Value:
     return value
 
 
+def starts_at_base(value: Value) -> bool:
+    while value.node and value.op == "alias" and value.node.attrs["offset"] == 0:
+        value = value.node.inputs[0]
+    return value.op != "alias"
+
+
 def iteration(graph: Graph, node: Node) -> tuple[Shape, Order]:
     """The elements that a node visits, and how it nests their axes."""
     if node.role == "root":
         shape = node.inputs[node.op == "scatter"].shape
         return shape, node.attrs.get("order", tuple(range(len(shape))))
-    return node.output.shape, order_of(graph, node.output.strides, node.output.shape)
+    order = node.attrs.get("order") or order_of(graph, node.output.strides, node.output.shape)
+    return node.output.shape, order

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from collections.abc import Sequence
 
 from ..dialects.graph import Graph, Node, Value
 from .layout import under_aliases
@@ -35,37 +36,50 @@ def read_before_overwriting(graph: Graph) -> None:
     stores = [node for node in graph.nodes if node.op == "store"]
     if not stores:
         return
-    position = {node: i for i, node in enumerate(graph.nodes)}
-    later: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
+    later = dependences(graph, [node for node in graph.nodes if node.has_effects])
     readers: dict[Value, list[Node]] = {}
-    hidden, effects = graph.size_sources(), [node for node in graph.nodes if node.has_effects]
+    waits = graph.waits()  # a collective reads its operand until its wait
     for node in graph.nodes:
-        for value in (*node.inputs, *hidden.get(node, ())):
-            if value.node:
-                later[value.node].append(node)
-            if node.op in ("fusion", "call"):
-                readers.setdefault(under_aliases(value), []).append(node)
-    for first, second in itertools.pairwise(effects):
-        later[first].append(second)
+        for value in node.inputs if node.op in ("fusion", "call", "start") else ():
+            readers.setdefault(under_aliases(value), []).append(waits.get(node, node))
     for store in stores:
         writer = under_aliases(store.inputs[1]).node
         others = [node for node in readers.get(store.inputs[0], ()) if node is not writer]
         if writer and others and not _reachable(writer, later).intersection(others):
             for reader in others:
                 later[reader].append(writer)
-    waiting = dict.fromkeys(graph.nodes, 0)
-    for nodes in later.values():
-        for node in nodes:
-            waiting[node] += 1
+    graph.nodes = sorted(sort(graph.nodes, later), key=lambda node: node.op == "store")
+
+
+def dependences(graph: Graph, *chains: Sequence[Node]) -> dict[Node, list[Node]]:
+    """For each node, those that must run after it: its readers, and the next in a chain."""
+    later: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
+    hidden = graph.size_sources()
+    for node in graph.nodes:
+        for value in (*node.inputs, *hidden.get(node, ())):
+            if value.node:
+                later[value.node].append(node)
+    for chain in chains:
+        for first, second in itertools.pairwise(chain):
+            later[first].append(second)
+    return later
+
+
+def sort(nodes: Sequence[Node], later: dict[Node, list[Node]]) -> list[Node]:
+    """An order that respects `later` and otherwise is the given one. A cycle is left out."""
+    position = {node: i for i, node in enumerate(nodes)}
+    waiting = dict.fromkeys(nodes, 0)
+    for node in itertools.chain.from_iterable(later.values()):
+        waiting[node] += 1
     ready = [position[node] for node, count in waiting.items() if not count]
     order = []
     while ready:
-        order.append(graph.nodes[heapq.heappop(ready)])
+        order.append(nodes[heapq.heappop(ready)])
         for node in later[order[-1]]:
             waiting[node] -= 1
             if not waiting[node]:
                 heapq.heappush(ready, position[node])
-    graph.nodes = sorted(order, key=lambda node: node.op == "store")
+    return order
 
 
 def _reachable(start: Node, later: dict[Node, list[Node]]) -> set[Node]:

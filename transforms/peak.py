@@ -61,7 +61,8 @@ class _Heap:
         for node in graph.nodes:
             for value in node.inputs if node.op == "free" else ():
                 self.release(value)
-            if destinations := _destinations(node):
+            is_view = node.op in ("alias", "empty")
+            if destinations := node.inputs if is_view else node.destinations:
                 for value, destination in zip(node.outputs, destinations, strict=True):
                     self.share(value, destination)
             elif node.op != "global":
@@ -71,13 +72,6 @@ class _Heap:
                     self.live += self.sizes[value]
             curve.append(self.live + _scratch(graph, node))
         return curve
-
-
-def _destinations(node: Node) -> list[Value]:
-    if node.op == "call":
-        is_given = table.is_library(node.attrs["target"]) and node.attrs["target"].endswith(".out")
-        return node.inputs[-1:] if is_given else []
-    return node.inputs[-len(node.outputs) :] if node.outputs else []
 
 
 def _scratch(graph: Graph, node: Node) -> int:

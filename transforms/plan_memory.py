@@ -1,8 +1,6 @@
 """The `plan-memory` pass."""
 
-from dataclasses import dataclass, field
-
-import numpy as np
+from dataclasses import dataclass
 
 from ..dialects import table
 from ..dialects.diagnostics import Diagnostic
@@ -11,7 +9,8 @@ from ..dialects.sizes import Size
 from ..dialects.target import Target
 from . import layout, ordering
 from .base import GraphPass
-from .layout import under_aliases
+from .layout import starts_at_base, under_aliases
+from .lives import Lives, held, tied_operands
 
 REUSE_BYTES = 1 << 16  # the allocator serves anything smaller from memory that is already warm
 OWN_BYTES = 1 << 22  # a product this large gets its memory from the runtime, in large pages
@@ -26,6 +25,7 @@ class PlanMemory(GraphPass):
     order of preference a result goes into the argument that it is stored
     to, over an operand that dies there, into a dead buffer of its size if holding that does not
     raise the peak, or into new memory. A `melt.store` that cannot be done in place becomes a copy.
+    The pieces of a bucket go straight into it, and a collective overwrites an operand that is dead.
 
         %y = "melt.fusion"(%x)
     becomes
@@ -51,45 +51,38 @@ class PlanMemory(GraphPass):
 
 
 def _is_planned(node: Node) -> bool:
-    has_destinations = node.body is not None and len(node.inputs) > len(node.body.inputs)
-    return has_destinations or node.op in ("launch", "free")
+    return node.op == "free" or (node.op != "call" and bool(node.destinations))
 
 
-def _starts_at_base(value: Value) -> bool:
-    while value.node and value.op == "alias" and value.node.attrs["offset"] == 0:
-        value = value.node.inputs[0]
-    return value.op != "alias"
-
-
-@dataclass
-class _Storage:
-    """The memory under a value and its aliases, and the steps between which it is needed."""
-
-    first: int
-    last: int
-    is_ours: bool  # nothing outside the program can see it, so it may be overwritten once dead
-    is_returned: bool = False
-
-
-@dataclass
 class _Planner:
-    graph: Graph
-    nodes: list[Node] = field(default_factory=list)
-    storages: dict[Value, _Storage] = field(default_factory=dict)
-    stores: dict[Value, Node] = field(default_factory=dict)  # by the base of the stored value
-    dead: dict[tuple[Size, str], list[Value]] = field(default_factory=dict)
-    taken: set[Value] = field(default_factory=set)
+    def __init__(self, graph: Graph) -> None:
+        lives = Lives(graph)
+        self.graph, self.storages, self.updates = graph, lives.storages, lives.updates
+        self.live, self.peak = lives.bytes, int(lives.bytes.max())
+        self.waits = graph.waits()
+        self.nodes: list[Node] = []
+        # The stores that are still to be done, by the base of their values.
+        self.stores = {under_aliases(n.inputs[1]): n for n in graph.nodes if n.op == "store"}
+        self.occupants: dict[Value, Value] = {}  # what each argument holds by now
+        self.dead: dict[tuple[Size, str], list[Value]] = {}
+        self.taken: set[Value] = set()
+        self.slots: dict[Value, tuple[Node, Size]] = {}  # a bucket, and where in it
+        self.buckets: dict[Node, Value] = {}  # their memory
 
     def run(self) -> None:
-        self._find_lives()
+        self._find_slots()
         for step, node in enumerate(self.graph.nodes):
-            operands = list(dict.fromkeys(map(under_aliases, node.inputs)))
+            operands = list(dict.fromkeys(map(under_aliases, held(node))))
             if node.op == "store":
                 if under_aliases(node.inputs[1]) in self.stores:
                     self._copy(node.inputs[1], node.inputs[0], node)
                 continue
             if node.op == "fusion":
                 self._plan_fusion(node, step)
+            elif node.op == "start":
+                self._plan_start(node, step)
+            elif node.op == "bucket":
+                self._plan_bucket(node, step)
             elif node.attrs.get("target") in table.MATRIX_PRODUCTS:
                 self._plan_product(node, step)
             self.nodes.append(node)
@@ -98,47 +91,64 @@ class _Planner:
                     self.dead.setdefault((value.span, value.dtype.name), []).append(value)
         self.graph.nodes = self.nodes
 
-    def _find_lives(self) -> None:
-        end = len(self.graph.nodes)
-        self.storages = {value: _Storage(0, -1, False) for value in self.graph.inputs}
+    def _find_slots(self) -> None:
+        """The pieces of buckets that can be computed in place: nothing else will need them."""
         for step, node in enumerate(self.graph.nodes):
-            is_opaque = node.op == "call" and not table.is_library(node.attrs["target"])
-            if node.op == "store":
-                self.stores[under_aliases(node.inputs[1])] = node
-            for value in node.inputs[node.op == "store" :] if node.op != "alias" else ():
-                storage = self.storages[under_aliases(value)]
-                storage.last = step
-                storage.is_ours &= not is_opaque  # it might keep the tensor, or return a view
-                if is_opaque and any(x.dtype.kind == "foreign" for x in (value, *node.outputs)):
-                    storage.last = end
-            for value in node.outputs if node.op != "alias" else ():
-                self.storages[value] = _Storage(step, step, not is_opaque and node.op != "global")
-        for value in map(under_aliases, self.graph.outputs):
-            self.storages[value].is_returned = True
-            if value.node:
-                self.storages[value].last = end
-        self.live = np.zeros(end + 1, np.int64)
-        for value, storage in self.storages.items():
-            if value.node:
-                self.live[storage.first : storage.last + 1] += self.graph.bytes(value)
-        self.peak = int(self.live.max())
+            for piece, offset in zip(node.inputs, node.attrs.get("offsets", ()), strict=False):
+                base = under_aliases(piece)
+                is_whole = starts_at_base(piece) and base.span == piece.span
+                if is_whole and self._dies(base, step) and _takes_any_memory(base):
+                    self.slots[base] = node, offset
+                    self.taken.add(base)
+
+    def _slot(self, value: Value, bucket: Node, offset: Size, step: int) -> Value:
+        if bucket not in self.buckets:
+            self.buckets[bucket] = self._allocate(bucket.output, step, bucket)
+        memory, attrs = self.buckets[bucket], {"offset": offset}
+        self.nodes.append(Node("alias", [memory], [value.like()], attrs, bucket.loc))
+        return self.nodes[-1].output
+
+    def _plan_bucket(self, node: Node, step: int) -> None:
+        for i, offset in enumerate(node.attrs["offsets"]):
+            piece = node.inputs[i]
+            if self.slots.pop(under_aliases(piece), None) != (node, offset):
+                node.inputs[i] = self._copy(piece, self._slot(piece, node, offset, step), node)
+        node.inputs.append(self.buckets[node])
+
+    def _plan_start(self, node: Node, step: int) -> None:
+        wait, (source,) = self.waits[node], node.inputs
+        result, base = wait.output, under_aliases(source)
+        is_in_place = table.COLLECTIVES[node.attrs["kind"]].is_in_place
+        is_whole = is_in_place and starts_at_base(source) and base.span == result.span
+        store = self._store_of(result)
+        argument = store and self._argument_for(result, store, step)
+        if store and argument and (argument is not base or is_whole):
+            self._occupy(store, result)
+            memory = self._as(result, argument, node)
+        elif is_whole and self._dies(base, step):
+            self.taken.add(base)
+            memory = self._as(result, source, node)
+        else:
+            memory = self._allocate(result, step, node)
+        if is_in_place and under_aliases(memory) is not base:
+            memory = self._copy(source, memory, node)
+        node.inputs = [memory] if is_in_place else [source, memory]
+        wait.inputs += node.inputs
 
     def _dies(self, value: Value, step: int) -> bool:
         storage = self.storages[value]
         return storage.is_ours and storage.last == step and value not in self.taken
 
     def _plan_fusion(self, node: Node, step: int) -> None:
-        assert node.body is not None
-        pairs = set(node.attrs.pop("overwrites", ()))
-        destinations = []
-        for position, (result, inner) in enumerate(
-            zip(node.outputs, node.body.outputs, strict=True)
-        ):
-            tied = None
-            if inner.node and inner.op == "scatter":
-                tied = node.body.inputs.index(inner.node.inputs[0])
-                pairs.add((position, tied))
-            argument = self._argument_for(result, step)
+        ties, destinations = tied_operands(node), []
+        pairs = {*node.attrs.pop("overwrites", ()), *ties.items()}
+        for position, result in enumerate(node.outputs):
+            if result in self.slots:
+                destinations.append(self._slot(result, *self.slots[result], step))
+                continue
+            tied = ties.get(position)
+            store = self._store_of(result)
+            argument = store and self._argument_for(result, store, step)
             sharing = {i for i in range(len(node.inputs)) if (position, i) in pairs}
             found = self._in_place(node, step, result, sharing, argument, tied is not None)
             if found is None and tied is not None:
@@ -155,21 +165,30 @@ class _Planner:
                 ]
                 if shared:
                     node.attrs["in_place"] = (*node.attrs.get("in_place", ()), position)
-                if under_aliases(found) is argument:
-                    del self.stores[result]
-                    self.storages[result].is_ours = False
+                if store and under_aliases(found) is argument:
+                    self._occupy(store, result)
             destinations.append(destination)
         node.inputs += destinations
 
-    def _argument_for(self, result: Value, step: int) -> Value | None:
-        """The argument that `result` is stored to, if nothing reads that after `step`."""
-        store = self.stores.get(result)
-        if store is None or self.storages[result].is_returned:
-            return None
+    def _store_of(self, result: Value) -> Node | None:
+        """The store of `result`, or of what a chain of scatters makes of it."""
+        while result not in self.stores and result in self.updates:
+            result = self.updates[result]
+        return self.stores.get(result)
+
+    def _argument_for(self, result: Value, store: Node, step: int) -> Value | None:
+        """What occupies the argument of `store`, if nothing reads that after `step`."""
         argument, value = store.inputs
-        is_alike = layout.Layout.of(argument).matches(value) and _starts_at_base(value)
-        is_free = argument.node is None and self.storages[argument].last <= step
-        return argument if is_alike and is_free and result.span == argument.span else None
+        occupant = self.occupants.get(argument, argument)
+        is_alike = layout.Layout.of(argument).matches(value) and starts_at_base(value)
+        is_free = argument.node is None and self.storages[occupant].last <= step
+        is_free &= not self.storages[result].is_returned
+        return occupant if is_alike and is_free and result.span == argument.span else None
+
+    def _occupy(self, store: Node, result: Value) -> None:
+        self.occupants[store.inputs[0]] = result
+        self.stores.pop(result, None)
+        self.storages[result].is_ours = False
 
     def _in_place(
         self,
@@ -182,7 +201,7 @@ class _Planner:
     ) -> Value | None:
         def is_safe(base: Value) -> bool:
             using = {i for i, x in enumerate(node.inputs) if under_aliases(x) is base}
-            is_aligned = all(_starts_at_base(node.inputs[i]) for i in using)
+            is_aligned = all(starts_at_base(node.inputs[i]) for i in using)
             return using <= sharing and is_aligned and bool(using or not is_tied)
 
         if argument and is_safe(argument):
@@ -194,15 +213,21 @@ class _Planner:
         return None
 
     def _plan_product(self, node: Node, step: int) -> None:
-        dead, is_wide = self._reuse(node.output, step), self._is_wide(node)
-        if dead or is_wide or self.graph.bytes(node.output) >= OWN_BYTES:
-            reused = [dead] if dead else []
-            self.nodes.append(Node("empty", reused, [node.output.like()], {}, node.loc))
-            node.attrs = node.attrs | ({"columns": BLOCK_COLUMNS} if is_wide else {})
-            kwargs = {**node.attrs.get("kwargs", {}), "out": Tagged("operand", len(node.inputs))}
-            target = node.attrs["target"].removesuffix("default") + "out"
-            node.attrs = node.attrs | {"target": target, "kwargs": kwargs}
-            node.inputs.append(self.nodes[-1].output)
+        is_wide = self._is_wide(node)
+        if node.output in self.slots:
+            memory = self._slot(node.output, *self.slots[node.output], step)
+        elif (dead := self._reuse(node.output, step)) or is_wide or self._is_large(node.output):
+            memory = self._empty(node.output, dead, node)
+        else:
+            return
+        kwargs = {**node.attrs.get("kwargs", {}), "out": Tagged("operand", len(node.inputs))}
+        target = node.attrs["target"].removesuffix("default") + "out"
+        node.attrs = node.attrs | {"target": target, "kwargs": kwargs}
+        node.attrs |= {"columns": BLOCK_COLUMNS} if is_wide else {}
+        node.inputs.append(memory)
+
+    def _is_large(self, value: Value) -> bool:
+        return self.graph.bytes(value) >= OWN_BYTES
 
     def _is_wide(self, node: Node) -> bool:
         """On AMD's processors MKL loses a third of its speed on a product with very long rows."""
@@ -225,7 +250,9 @@ class _Planner:
         return candidates.pop()
 
     def _allocate(self, result: Value, step: int, node: Node) -> Value:
-        dead = self._reuse(result, step)
+        return self._empty(result, self._reuse(result, step), node)
+
+    def _empty(self, result: Value, dead: Value | None, node: Node) -> Value:
         self.nodes.append(Node("empty", [dead] if dead else [], [result.like()], {}, node.loc))
         return self.nodes[-1].output
 
@@ -246,12 +273,20 @@ class _Planner:
         return outputs[0]
 
 
+def _takes_any_memory(value: Value) -> bool:
+    """Whether its producer can be given a destination, and is free to write any."""
+    node = value.node
+    if node and node.body:
+        return node.outputs.index(value) not in tied_operands(node)
+    return node is not None and node.attrs.get("target") in table.MATRIX_PRODUCTS
+
+
 def _insert_frees(graph: Graph) -> None:
     seen, nodes = set(graph.outputs), []
     for node in reversed(graph.nodes):
         last = [x for x in dict.fromkeys((*node.inputs, *node.outputs)) if x not in seen]
         seen.update(last)
-        if last := [x for x in last if x.is_tensor]:
+        if last := [x for x in last if x.is_tensor or x.op == "start"]:
             nodes.append(Node("free", last, [], {}, node.loc))
         nodes.append(node)
     graph.nodes = nodes[::-1]

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..dialects import dtypes
+from ..dialects import dtypes, sizes
 from ..dialects.builder import Builder, constant_of, rewrite
-from ..dialects.graph import Graph, Node, Tagged, Value
+from ..dialects.graph import Graph, Node, Tagged, Value, is_index
 from ..dialects.target import Target
 from .base import GraphPass
 
@@ -15,7 +15,7 @@ _REFOLD: dict[str, Callable[[Builder, Node, list[Value]], Value]] = {
     "pad": lambda b, node, x: b.pad(
         x[0], node.output.shape, node.attrs["map"], node.attrs["value"]
     ),
-    "concat": lambda b, node, x: b.concat(x, node.attrs["axis"]),
+    "concat": lambda b, node, x: _as_view(b, node, x) or b.concat(x, node.attrs["axis"]),
     "cast": lambda b, node, x: b.cast(x[0], node.output.dtype),
     "elementwise": lambda b, node, x: b.elementwise(node.attrs["fn"], *x),
 }
@@ -29,6 +29,7 @@ class Simplify(GraphPass):
 
         x + scatter_add(0, y)   ->  scatter_add(x, y)     a tied embedding's gradient
         addmm(bias, a, b)       ->  mm(a, b) + bias       if kernels are all that read it
+        cat(chunk(x, n, a), b)  ->  a view of x           as around an all_gather or reduce_scatter
     """
 
     name = "simplify"
@@ -54,6 +55,31 @@ class Simplify(GraphPass):
             return [_REFOLD[node.op](b, node, inputs)] if node.op in _REFOLD else None
 
         return rewrite(graph, rule)
+
+
+def _as_view(b: Builder, node: Node, parts: list[Value]) -> Value | None:
+    """Equal chunks of one tensor, joined along another axis, are a view with an axis more."""
+    views = [x.node for x in parts if x.node and x.op == "view"]
+    if len(views) < max(len(parts), 2) or len({(v.inputs[0], v.output.shape) for v in views}) > 1:
+        return None
+    (source,), shape, axis = views[0].inputs, parts[0].shape, node.attrs["axis"]
+    first, second = views[0].attrs["map"], views[1].attrs["map"]
+    steps = [late - early for early, late in zip(first, second, strict=True)]
+    is_even = all(
+        view.attrs["map"] == tuple(a + k * step for a, step in zip(first, steps, strict=True))
+        for k, view in enumerate(views)
+    )
+    is_forward = all(sizes.is_nonnegative(step) for step in steps)
+    is_whole = source.numel == node.output.numel and not any(map(is_index, sizes.symbols(*steps)))
+    if not (is_even and is_forward and is_whole):
+        return None
+    names = sizes.dims(len(shape) + 1)
+    moved = {f"d{a}": names[a + 1] for a in range(axis, len(shape))}
+    index = [
+        sizes.substitute(a, moved) + names[axis] * s for a, s in zip(first, steps, strict=True)
+    ]
+    stacked = b.view(source, (*shape[:axis], len(parts), *shape[axis:]), index)
+    return b.reshape(stacked, node.output.shape)
 
 
 def _accumulate(b: Builder, sparse: Value, dense: Value) -> Value | None:

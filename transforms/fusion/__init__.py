@@ -6,7 +6,7 @@ from typing import Any
 from ...dialects.graph import Graph, Node, Value
 from .. import layout
 from ..base import GraphPass
-from . import groups, packs, places, roots
+from . import groups, packs, places, roots, updates
 from .groups import Group
 
 
@@ -26,7 +26,7 @@ class Fuse(GraphPass):
     name = "fuse"
 
     def transform(self, graph: Graph) -> Graph:
-        graph = places.resolve(graph)
+        graph = updates.read_early(places.resolve(graph))
         found = groups.form_groups(graph)
         stored = groups.stored_values(graph, found)
         position = {node: i for i, node in enumerate(graph.nodes)}

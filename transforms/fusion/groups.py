@@ -38,6 +38,8 @@ class Group:
     cost: int = 0
     bits: int = 0  # one for each node
     ancestors: int = 0  # the bits of all that must run before it
+    epoch: int = -1  # the position of the last wait that it needs
+    is_sent: bool = False  # it computes the operand of a collective
     before: dict["Group", None] = field(default_factory=dict)
     after: dict["Group", None] = field(default_factory=dict)
     refusals: dict[str, None] = field(default_factory=dict)
@@ -58,17 +60,26 @@ def form_groups(graph: Graph) -> list[Group]:
     }
     group_of: dict[Node, Group] = {}
     readers: dict[Value, list[Node]] = {}
+    touching: dict[Value, list[Node]] = {}  # what has read each tensor's memory so far
     last_effect: list[Value | Node] = []
     revealed: list[Value] = []
+    sending = (node for node in graph.nodes if node.op in ("start", "bucket"))
+    sent = {layout.under_aliases(value).node for node in sending for value in node.inputs}
     for position, node in enumerate(graph.nodes):
         revealed += (value for value in hidden.get(node, ()) if value not in revealed)
         if node not in recipes and (node.role in ("view", "compute")):
             continue
-        group = Group([node], position, bits=1 << len(group_of))
+        group = Group([node], position, bits=1 << len(group_of), is_sent=node in sent)
+        group.epoch = position if node.op == "wait" else -1
         needs: list[Value | Node] = [*node.inputs]
         if node in recipes:
             _describe(graph, group, recipes[node], rank)
             needs = [*group.sources, *node.inputs[: node.op == "scatter"]]
+        read = [x for x in (group.sources if group.members else node.inputs) if node.op != "alias"]
+        if node.op == "scatter":  # it is to write over its base
+            needs += touching.pop(layout.under_aliases(node.inputs[0]), ())
+        for value in read:
+            touching.setdefault(layout.under_aliases(value), []).append(node)
         if node.has_effects:
             needs, last_effect = needs + last_effect, [node]
         for need in (*needs, *revealed):
@@ -98,6 +109,7 @@ def _describe(graph: Graph, group: Group, recipe: roots.Recipe, rank: dict[Value
 def _link(first: Group, second: Group) -> None:
     first.after[second] = second.before[first] = None
     second.ancestors |= first.ancestors | first.bits
+    second.epoch = max(second.epoch, first.epoch)
 
 
 def _grow(
@@ -133,6 +145,8 @@ def _joint_domain(graph: Graph, a: Group, b: Group) -> Domain:
     for first, second in ((a, b), (b, a)):
         if any(p is not first and p.ancestors & first.bits for p in second.before):
             raise Refusal("other work must run between them")
+        if first.is_sent and first.epoch < second.epoch:
+            raise Refusal("a collective could not start until another has ended")
     domain = a.domain.join(graph, b.domain)
     if a.cost + b.cost > MAX_COST or len({*a.sources, *b.sources}) > MAX_OPERANDS:
         raise Refusal("the kernel would be too large")
@@ -164,6 +178,7 @@ def _absorb(kept: Group, gone: Group, domain: Domain) -> None:
     kept.members += gone.members
     kept.domain, kept.cost = domain, kept.cost + gone.cost
     kept.position = max(kept.position, gone.position)
+    kept.is_sent |= gone.is_sent
     kept.refusals |= gone.refusals
     kept.bits |= gone.bits
     for earlier in gone.before:

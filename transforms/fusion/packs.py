@@ -31,6 +31,7 @@ def pack(graph: Graph, groups: list[Group], stored: set[Value]) -> list[list[Gro
         own = {*group.sources, *(v for node in group.nodes for v in node.outputs if v in stored)}
         is_light = group.domain and sum(map(graph.bytes, own - arguments)) <= LIGHT_BYTES
         is_full = len(waiting) == MAX_NESTS or len(operands | own) > MAX_OPERANDS
+        is_full |= any(other.epoch != group.epoch for other in waiting)  # none waits for longer
         # Nests run side by side, so one cannot write in place what another reads.
         if depends or (is_light and (is_full or own & operands & overwritten)):
             flush()

@@ -33,6 +33,8 @@ def resolve(graph: Graph, counterparts: dict[Value, Value] | None = None) -> Gra
         return place(b, x, x, None) if x.node and x.node.role == "view" else x
 
     def rule(b: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        if node.op == "place" and "order" in node.attrs:
+            return None
         if node.op == "place":
             return [place(b, inputs[0], node.output, node.attrs.get("owner"))]
         if node.op == "scatter":

@@ -148,4 +148,5 @@ def _is_worth_inlining(graph: Graph, node: Node, recipe: Recipe, readers: list[_
 def is_readable(graph: Graph, node: Node) -> bool:
     """Whether other roots of the same kernel can use a root's elements as they are computed."""
     is_piecewise = node.op in ("concat", "scatter", "pack_bits") or "partial" in node.attrs
-    return not is_piecewise and layout.is_dense(graph, node.output)
+    is_shuffled = node.op == "place" and "order" in node.attrs
+    return not is_piecewise and not is_shuffled and layout.is_dense(graph, node.output)

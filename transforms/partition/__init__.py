@@ -7,6 +7,7 @@ from ...dialects.diagnostics import Diagnostic
 from ...dialects.graph import Graph
 from .. import peak
 from ..base import GraphPass
+from ..collectives import LowerCollectives
 from ..fusion import Fuse
 from ..plan_memory import PlanMemory
 from . import halves, ladder
@@ -31,37 +32,40 @@ class Partition(GraphPass):
     on @forward counts the saved values, and `melt.reasons` says why each tensor is saved.
 
     `memory-budget` bounds the predicted peak of the step. It is a size such as 2GiB, or a
-    fraction: 0 for the least memory and 1 for the most speed.
+    fraction: 0 for the least memory and 1 for the most speed. If there are collectives, the
+    bound is left in `melt.peak_limit` for `overlap-collectives`.
     """
 
     name = "partition"
     memory_budget: str | None = None
+    bucket: bool = True  # as `lower-collectives` will, for the prediction
 
     def transform(self, graph: Graph) -> Graph | Sequence[Graph]:
         try:
             budget = None if self.memory_budget is None else Budget.parse(self.memory_budget)
             if "forward_outputs" in graph.attrs and "forward_inputs" in graph.attrs:
-                return _partition(graph, budget)
-            if budget and budget.bytes is not None:
-                budget.require(_peak_of([graph]))
+                functions, limit = self._halves(graph, budget)
+            else:
+                functions, limit = [graph], budget and budget.require(self._peak_of([graph]))
         except ValueError as error:
             raise Diagnostic(str(error), graph.loc) from error
-        return graph
+        if limit is not None and any(node.op == "collective" for node in graph.nodes):
+            functions[0].attrs |= {"peak_limit": limit}
+        return functions
 
+    def _halves(self, graph: Graph, budget: Budget | None) -> tuple[Sequence[Graph], int | None]:
+        prices = Prices(find_phases(graph))
+        problem = Problem(prices)
+        if budget is None:
+            return halves.split(prices, problem.best()), None
+        cut, limit = budget.choose(
+            problem.fastest,
+            lambda: ladder.build(problem, problem.best()),
+            lambda cut: self._peak_of(halves.split(prices, cut)),
+        )
+        return halves.split(prices, cut), limit
 
-def _partition(graph: Graph, budget: Budget | None) -> Sequence[Graph]:
-    prices = Prices(find_phases(graph))
-    problem = Problem(prices)
-    if budget is None:
-        return halves.split(prices, problem.best())
-    cut = budget.choose(
-        problem.fastest,
-        lambda: ladder.build(problem, problem.best()),
-        lambda cut: _peak_of(halves.split(prices, cut)),
-    )
-    return halves.split(prices, cut)
-
-
-def _peak_of(functions: Sequence[Graph]) -> int:
-    """Run the passes that follow, so that the prediction is of the very program that will run."""
-    return peak.of_step(*(PlanMemory().transform(Fuse().transform(f)) for f in functions))
+    def _peak_of(self, functions: Sequence[Graph]) -> int:
+        """Run the passes that follow, so that the prediction is of the very program."""
+        lowered = map(LowerCollectives(self.bucket).transform, functions)
+        return peak.of_step(*(PlanMemory().transform(Fuse().transform(f)) for f in lowered))

@@ -35,30 +35,32 @@ class Budget:
             f"memory budget {given!r} is neither a fraction from 0 to 1 nor a size such as '2GiB'"
         )
 
-    def require(self, least: int) -> None:
+    def require(self, least: int) -> int | None:
+        """The limit for a program that has no choice but to need `least` bytes, if any."""
         if self.bytes is not None and self.bytes < least:
             raise ValueError(
                 f"a memory budget of {spell(self.bytes)} cannot be met: "
                 f"the least that can is '{least}B' ({spell(least)})"
             )
+        return least if self.fraction < 1 else self.bytes
 
     def choose(
         self, fastest: _T, ladder: Callable[[], Sequence[_T]], peak: Callable[[_T], int]
-    ) -> _T:
-        """Bisect a `ladder` of ever slower candidates, whose peaks mostly fall.
+    ) -> tuple[_T, int | None]:
+        """A candidate and the limit. It bisects a `ladder` of ever slower ones with falling peaks.
 
         Two budgets visit the same candidates until one fits the higher budget alone. Taking the
         highest peak that fits, among those visited, therefore never gives the lower one more.
         """
         most = peak(fastest)
         if self.fraction == 1 if self.bytes is None else most <= self.bytes:
-            return fastest
+            return fastest, self.bytes
         rungs = ladder()
         least = min(peak(rungs[-1]), most)
         self.require(least)
-        limit = least + self.fraction * (most - least) if self.bytes is None else self.bytes
+        limit = least + int(self.fraction * (most - least)) if self.bytes is None else self.bytes
         if most <= limit:
-            return fastest
+            return fastest, limit
         best, low, high = (least, -(len(rungs) - 1)), -1, len(rungs) - 1
         while high - low > 1:
             middle = (low + high) // 2
@@ -66,4 +68,4 @@ class Budget:
                 best, high = max(best, (found, -middle)), middle
             else:
                 low = middle
-        return rungs[-best[1]]
+        return rungs[-best[1]], limit

@@ -82,7 +82,7 @@ class _Sketch:
         late = [node for node in graph.nodes if node in problem.late]
         self.steps = {node: step for step, node in enumerate((*early, *late))}
         self.turn, self.end = len(early), len(self.steps)
-        calls = [node for node in graph.nodes if node.op == "call"]
+        calls = [node for node in graph.nodes if node.op in ("call", "collective")]
         self.stored = prices.stored | {memory_of(x) for n in calls for x in (*n.inputs, *n.outputs)}
         self.stored.update(map(memory_of, graph.outputs))
         self.sizes = {x: graph.bytes(x) for node in graph.nodes for x in node.outputs}

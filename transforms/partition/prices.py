@@ -41,7 +41,7 @@ class Prices:
         self.called = {
             memory_of(value)
             for node in phases.wanted
-            if node.op == "call" and node not in phases.forward
+            if node.op in ("call", "collective") and node not in phases.forward
             for value in node.inputs
         }
 
@@ -64,6 +64,8 @@ class Prices:
 
     def obstacle(self, node: Node) -> str | None:
         """Why the backward cannot redo a forward operation and get the very same bits."""
+        if node.op == "collective":
+            return "only a checkpoint repeats a collective"
         if node.has_effects:
             return "its call draws random numbers or has effects"
         if node not in self.phases.forward or all(map(_is_free, node.outputs)):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from torch_mlir import ir
 
-from ...dialects import dtypes, serialize, sizes, table, torch_graph
+from ...dialects import dtypes, encoding, serialize, sizes, table, torch_graph
 from ...dialects.builder import Builder
 from ...dialects.diagnostics import Diagnostic
 from ...dialects.dtypes import DType
@@ -105,6 +105,8 @@ class _Converter:
         types = [var.to_value() for var in op.results if var]
         if op.name == torch_graph.CONSTANT:
             return self.b.add("global", [], types, key=str(op.args[0]))
+        if op.name == torch_graph.COLLECTIVE:
+            return self.collective(op)
         if "writes" in op.attrs:
             self.b.marks = {key: data for key, data in op.attrs.items() if key == "phase"}
             return self.b.add("store", [self.values[var] for var in op.args[:2]], [])
@@ -123,6 +125,14 @@ class _Converter:
             return [x.value if x is not None else None for x in self.expand(op)]
         except Decline:
             return self.view_in_memory(op) if "aliases" in op.attrs else self.call(op)
+
+    def collective(self, op: Op) -> list[Value]:
+        x, (result,) = self.values[op.args[0]], filter(None, op.results)
+        splits = {k: encoding.to_shape(op.attrs[k]) for k in ("sends", "receives") if k in op.attrs}
+        payload = self.b.place(x, sizes.row_major(x.shape))
+        return self.b.add(
+            "collective", [payload], [Value(result.shape, result.dtype)], **op.attrs | splits
+        )
 
     def alias(self, memory: Value, view: Var) -> Value:
         old, new, offset = memory.dtype, view.dtype, view.offset

@@ -1,0 +1,125 @@
+"""Starts collectives on the user's process groups. Each function returns something to wait for.
+
+Gloo gathers through a buffer of its own, and scatters a sum by reducing a copy of the whole. So
+where `direct` allows it, a small gloo group sends each peer just its share instead, from and into
+the tensors themselves. That takes about half the time.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+MAX_DIRECT_RANKS = 8  # beyond this, a ring's few connections are better than one for each pair
+_TAG = 0x52656D6C  # of our sends, which must match none of the user's
+_CPU = torch.device("cpu")
+
+_c10d: Any = getattr(torch._C, "_distributed_c10d", None)
+
+
+class Work(Protocol):
+    def wait(self) -> object: ...
+
+
+def all_reduce(x: Tensor, *, group: str, op: str, direct: bool) -> Any:
+    return _group(group).allreduce([x], _reducing(_c10d.AllreduceOptions(), op))
+
+
+def broadcast(x: Tensor, *, group: str, root: int, direct: bool) -> Any:
+    options = _c10d.BroadcastOptions()
+    options.rootRank = root
+    return _group(group).broadcast([x], options)
+
+
+def all_to_all(
+    x: Tensor, out: Tensor, *, group: str, sends: list[int], receives: list[int], direct: bool
+) -> Any:
+    return _group(group).alltoall_base(out, x, receives, sends)
+
+
+def all_gather(x: Tensor, out: Tensor, *, group: str, ranks: int, direct: bool) -> Any:
+    found = _group(group, ranks)
+    if not (direct and _is_direct(found, x)):
+        return found._allgather_base(out.view(-1), x.view(-1))
+    rows, rank = out.view(ranks, -1).unbind(), found.rank()
+    exchange = _Exchange(found, [(x, rows[peer], peer) for peer in _peers(found)])
+    rows[rank].copy_(x.view(-1))
+    return exchange
+
+
+def reduce_scatter(x: Tensor, out: Tensor, *, group: str, op: str, ranks: int, direct: bool) -> Any:
+    found = _group(group, ranks)
+    if not (direct and op == "sum" and x.is_floating_point() and _is_direct(found, x)):
+        options = _reducing(_c10d.ReduceScatterOptions(), op)
+        return found._reduce_scatter_base(out.view(-1), x.view(-1), options)
+    rows, total = x.view(ranks, -1).unbind(), out.view(-1)
+    parts = [total, *(torch.empty_like(total) for _ in range(ranks - 2))]
+    trades = [(rows[peer], part, peer) for peer, part in zip(_peers(found), parts, strict=True)]
+    return _Exchange(found, trades, total, [rows[found.rank()], *parts[1:]])
+
+
+def wait(work: Work | None) -> None:
+    if work is not None:
+        work.wait()
+
+
+def assume(*, facts: list[int]) -> None:
+    if min(facts) < 0:
+        raise RuntimeError(
+            "at these sizes other ranks may bucket their collectives differently: "
+            "compile for them, or with the option bucket_collectives=False"
+        )
+
+
+def _group(name: str, ranks: int | None = None) -> Any:
+    found = _c10d._resolve_process_group(name)
+    if ranks not in (None, found.size()):
+        raise RuntimeError(f"group {name!r} has {found.size()} ranks, but tracing saw {ranks}")
+    return found
+
+
+def _reducing(options: Any, op: str) -> Any:
+    options.reduceOp = _c10d.ReduceOp.RedOpType.__members__[op.upper()]
+    return options
+
+
+def _is_direct(group: Any, x: Tensor) -> bool:
+    if not (x.is_cpu and x.numel() and 1 < group.size() <= MAX_DIRECT_RANKS):
+        return False
+    return type(group._get_backend(_CPU)).__name__ == "ProcessGroupGloo"
+
+
+def _peers(group: Any) -> list[int]:
+    """Each rank begins with its right neighbour, so that no link is asked for by all at once."""
+    rank, size = group.rank(), group.size()
+    return [(rank + step) % size for step in range(1, size)]
+
+
+class _Exchange:
+    """Trades of (what to send, where to receive, peer). Then `terms` are added to `total`."""
+
+    def __init__(
+        self,
+        group: Any,
+        trades: Sequence[tuple[Tensor, Tensor, int]],
+        total: Tensor | None = None,
+        terms: Sequence[Tensor] = (),
+    ) -> None:
+        self.works = [group.recv([into], peer, _TAG) for _, into, peer in trades]
+        self.works += [group.send([sent], peer, _TAG) for sent, _, peer in trades]
+        self.total, self.terms = total, terms
+        # By themselves, sends would keep the timeout that the group was created with.
+        self.timeout = group._get_backend(_CPU).options._timeout
+
+    def wait(self) -> None:
+        for work in self.works:
+            work.wait(self.timeout)
+        for term in self.terms:
+            torch.add(self.total, term, out=self.total)  # type: ignore[arg-type]
+
+
+HELPERS: dict[str, Callable[..., Any]] = {
+    f"remelt.{function.__name__}": function
+    for function in (all_reduce, broadcast, all_to_all, all_gather, reduce_scatter, wait, assume)
+}

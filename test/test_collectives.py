@@ -1,0 +1,388 @@
+"""Collectives on real gloo groups, against eager. Each `on_...` function is the body of a rank."""
+
+import datetime
+import importlib
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+import torch.nn.functional as F
+from compiled import Compiled, agree, assert_close, check
+from ranks import Ranks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from remelt.frontend.backend import compile_dynamo_graph
+from remelt.frontend.options import Options
+from remelt.frontend.report import Report
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    pool = Ranks()
+    yield pool
+    pool.close()
+
+
+def local(*shape, grad=True):
+    generator = torch.Generator().manual_seed(hash((dist.get_rank(), shape)))
+    return torch.randn(shape, generator=generator).requires_grad_(grad)
+
+
+def wire(compiled):
+    return [(c.phase, c.kind, c.bucket) for c in compiled.report.collectives]
+
+
+def agreed(results):
+    assert all(result == results[0] for result in results)
+    return results[0]
+
+
+def on_every_kind(target):
+    world, rank, size = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
+    sends = [(rank + 2 * peer) % 3 for peer in range(size)]
+    receives = [(peer + 2 * rank) % 3 for peer in range(size)]
+
+    def fn(x, rows, flat):
+        x = funcol.all_reduce(x.sin(), "sum", world).tanh()
+        x = funcol.all_gather_single(x, 1, world).softmax(-1)
+        x = funcol.reduce_scatter_single(x.exp(), "sum", 1, world).cos()
+        x = funcol.reduce_scatter_single(funcol.all_gather_single(x, 0, world) * 3, "sum", 0, world)
+        traded = funcol.all_to_all_single(rows * 2, receives, sends, world)
+        passed = funcol.permute_tensor(flat, [(peer + 1) % size for peer in range(size)], world)
+        told = funcol.broadcast(x.detach() + rank, size - 1, world)
+        return x * 2, traded.sin(), passed.exp(), told + 1
+
+    return wire(check(fn, local(5, 7), local(sum(sends), 3), local(9), target=target))
+
+
+@pytest.mark.parametrize("size, target", [(1, "cpu"), (2, "emulate:sm_90"), (3, "cpu")])
+def test_every_kind_forward_and_backward(ranks, size, target):
+    sent = agreed(ranks.run(size, on_every_kind, target))
+    assert [phase for phase, _, _ in sent] == ["forward"] * 8 + ["backward"] * 7
+
+
+def on_every_reduction():
+    world = dist.group.WORLD
+
+    def fn(x, bits):
+        floats = ("sum", "avg", "product", "min", "max")
+        results = [funcol.all_reduce(x + 1, op, world) for op in floats]
+        results += [funcol.reduce_scatter_single(x.t(), op, 0, world) for op in floats]
+        results += [funcol.all_reduce(bits, op, world) for op in ("sum", "band", "bor", "bxor")]
+        results += [funcol.all_reduce(x.bfloat16(), "sum", world)]
+        results += [funcol.all_gather_single(x[0] > 0, 0, world)]
+        results += [
+            funcol.all_reduce(x.sum(), "sum", world),
+            funcol.all_reduce(x[:0], "sum", world),
+        ]
+        return [result * 2 for result in results]
+
+    check(fn, local(3, 4, grad=False), (local(6, grad=False) * 99).long())
+
+
+def test_every_reduction_and_type(ranks):
+    ranks.run(2, on_every_reduction)
+
+
+def on_buckets(target):
+    world, size = dist.group.WORLD, dist.get_world_size()
+
+    def fn(a, b, w):
+        reduced = funcol.all_reduce_coalesced([a * 2, b, w @ w.t(), a.sum(0)], "sum", world)
+        gathered = funcol.all_gather_single_coalesced([a.exp(), b, w], world)
+        tall = [x.repeat(size, 1).sin() for x in (a, w)]
+        scattered = funcol.reduce_scatter_single_coalesced(tall, "sum", [0, 0], world)
+        kept = b.tanh()  # it is sent, and also read afterwards
+        told = [funcol.broadcast(x.detach(), 1, world) for x in (kept, a)]
+        return [x.sin() for x in (*reduced, *gathered, *scattered, *told)], kept * told[0]
+
+    return wire(check(fn, local(5, 3), local(7), local(4, 6), target=target))
+
+
+@pytest.mark.parametrize("size, target", [(2, "emulate:sm_90"), (3, "cpu")])
+def test_small_collectives_of_one_sort_share_a_bucket(ranks, size, target):
+    assert sorted(agreed(ranks.run(size, on_buckets, target))) == [
+        ("backward", "all_gather", 2),
+        ("backward", "all_reduce", 4),
+        ("backward", "reduce_scatter", 3),
+        ("forward", "all_gather", 3),
+        ("forward", "all_reduce", 4),
+        ("forward", "broadcast", 2),
+        ("forward", "reduce_scatter", 2),
+    ]
+
+
+def on_writes():
+    def fn(x, y, out, z):
+        dist.all_reduce(x)
+        sent = funcol.all_gather_single(y, 0, dist.group.WORLD) + 1
+        y.mul_(2)  # which could be done while the gather is in flight, but for its reading y
+        dist.all_gather_into_tensor(out, x.sin())
+        dist.all_reduce(z[1], dist.ReduceOp.MAX)
+        return sent
+
+    shapes = (6,), (1 << 18,), (12,), (2, 5)
+    assert check(fn, *(local(*shape, grad=False) for shape in shapes)).graphs == 1
+
+
+def test_collectives_that_write_to_arguments(ranks):
+    ranks.run(2, on_writes)
+
+
+def on_uneven_shards():
+    """Rank 0 has no rows, so that all it computes from them folds; only rank 1 is dynamic."""
+    world, rank = dist.group.WORLD, dist.get_rank()
+
+    def fn(x, a, b):
+        mean = funcol.all_reduce(x.sum(0), "sum", world) / 9
+        spread = funcol.all_reduce((x - mean).square().sum(0), "sum", world)
+        unread = funcol.all_reduce(x.sum(), "max", world)
+        sums = [funcol.all_reduce(v * 2, "sum", world) + 1 for v in (a, b)]
+        return spread.sqrt(), sums, unread * 2 if rank else None
+
+    compiled, seen = Compiled(fn, dynamic=rank == 1), []
+    for width in (10, 11, 70_000):  # the last is too large for a bucket
+        x, a, b = (local(*shape, grad=False) for shape in ((4 * rank, 3), (width,), (20,)))
+        before = len(wire(compiled))
+        agree(compiled, fn, (x, a, b))
+        seen.append(sorted(wire(compiled)[before:]))
+    return seen
+
+
+def test_ranks_agree_whatever_their_local_sizes_and_guards(ranks):
+    empty, dynamic, static = ranks.run(3, on_uneven_shards)
+    assert empty == static and [[n for *_, n in sent] for sent in static] == [
+        [1, 1, 3],
+        [1, 1, 3],
+        [1, 1, 1, 2],
+    ]
+    assert dynamic == [static[0], [], static[2]]
+
+
+def on_one_rank_warm(folder):
+    os.environ["REMELT_CACHE_DIR"] = f"{folder}/{dist.get_rank()}"
+
+    def fn(*xs):
+        return [funcol.all_reduce(x.sin(), "sum", dist.group.WORLD).exp() for x in xs]
+
+    args = [local(n) for n in (3, 4, 5)]
+    for round_ in range(3):
+        if dist.get_rank() == 1:  # it compiles each time: with no cache, its own, and another
+            torch._dynamo.reset()
+            os.environ["REMELT_CACHE_DIR"] = f"{folder}/other{round_ // 2}"
+        agree(torch.compile(fn, backend="remelt"), fn, args)
+
+
+def test_one_rank_warm_and_one_cold(ranks, tmp_path):
+    ranks.run(2, on_one_rank_warm, tmp_path)
+
+
+def on_sizes_from_data():
+    world, rank = dist.group.WORLD, dist.get_rank()
+
+    def fn(x, counts):
+        theirs = funcol.all_to_all_single(counts, None, None, world)
+        tokens = funcol.all_to_all_single(x.sin(), theirs.tolist(), counts.tolist(), world)
+        return (tokens * 2).sum(0)
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        compiled = Compiled(fn)
+        for counts in ([1, 4], [5, 0]):
+            agree(compiled, fn, (local(5, 3), torch.tensor(counts).roll(rank)))
+    assert compiled.graphs == 1
+    return wire(compiled)
+
+
+def test_all_to_all_with_splits_from_data(ranks):
+    assert len(agreed(ranks.run(2, on_sizes_from_data))) == 3
+
+
+def layer(x, shard):
+    return (x @ funcol.all_gather_single(shard * 0.1, 0, dist.group.WORLD)).tanh()
+
+
+def on_recomputation():
+    def plain(x, *shards):
+        for shard in shards:
+            x = layer(x, shard)
+        return x
+
+    def checkpointed(x, *shards):
+        for shard in shards:
+            x = checkpoint(layer, x, shard, use_reentrant=False)
+        return x
+
+    args = local(8, 384), *(local(192, 384) * n for n in (1, 2, 3))
+    found = check(plain, *args, memory_budget=0), check(checkpointed, *args)
+    return [
+        (
+            [kind for phase, kind, _ in wire(c) if phase == "backward"],
+            sum(s.bytes for s in c.report.saved),
+        )
+        for c in found
+    ]
+
+
+def test_only_a_checkpoint_repeats_a_collective(ranks):
+    (plain, saved), (checkpointed, saved_by_checkpoint) = agreed(ranks.run(2, on_recomputation))
+    assert plain == ["reduce_scatter"] * 3 and saved >= 3 * 384 * 384 * 4
+    assert sorted(checkpointed) == ["all_gather"] * 3 + plain and saved_by_checkpoint < 384 * 384
+
+
+def on_overlap():
+    def fn(x, *shards):
+        for shard in shards:
+            x = layer(x, shard)
+        return x
+
+    args = [local(*shape, grad=False) for shape in [(8, 384)] + [(192, 384)] * 4]
+    off = check(fn, *args, overlap_collectives=False).report
+    on, tight = check(fn, *args).report, check(fn, *args, memory_budget=f"{off.peak * 2}B").report
+    assert off.peak <= tight.peak <= off.peak * 2 < on.peak, str(on)
+    return [sum(c.overlaps for c in report.collectives) for report in (off, tight, on)]
+
+
+def test_overlap_stays_within_the_budget(ranks):
+    off, tight, on = agreed(ranks.run(2, on_overlap))
+    assert 0 == off < tight < on
+
+
+def on_one_rank_eager():
+    def fn(a, b):
+        return [funcol.all_gather_single(x * 2, 0, dist.group.WORLD).sin() for x in (a, b)]
+
+    ours = Compiled(fn, bucket_collectives=False)
+    agree(fn if dist.get_rank() else ours, fn, (local(3), local(4)))
+    return len(wire(ours))
+
+
+def test_without_buckets_a_compiled_rank_can_talk_to_an_eager_one(ranks):
+    assert ranks.run(2, on_one_rank_eager) == [4, 0]
+
+
+def on_foreign_calls():
+    @torch.library.custom_op("test::summed", mutates_args=())
+    def summed(x: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(result := x.clone())
+        return result
+
+    summed.register_fake(torch.empty_like)
+
+    def fn(x):
+        first = funcol.all_reduce(x * 2, "sum", dist.group.WORLD)
+        middle = summed(x * 3)
+        return first + 1, middle, funcol.all_reduce(x * 4, "sum", dist.group.WORLD) + 1
+
+    return wire(check(fn, local(6, grad=False), fallbacks=["test.summed.default"]))
+
+
+def test_nothing_moves_across_a_custom_operator(ranks):
+    assert agreed(ranks.run(2, on_foreign_calls)) == [("forward", "all_reduce", 1)] * 2
+
+
+def train(run):
+    """Whether kernels ran for the model, and the kinds of collective that we lowered."""
+    report = Report()
+
+    def backend(gm, inputs):
+        return compile_dynamo_graph(gm, inputs, Options(), report)
+
+    example("tiny").compare(run, backend)
+    assert {kernel.phase for kernel in report.kernels} == {"forward", "backward"}
+    assert not report.fallbacks
+    return {collective.kind for collective in report.collectives}
+
+
+def example(name):
+    sys.path.append(str(Path(__file__).parents[1] / "examples" / "distributed"))
+    return importlib.import_module(name)
+
+
+def on_example(name):
+    return train(example(name).run)
+
+
+@pytest.mark.parametrize(
+    "name, kinds",
+    [
+        ("data_parallel", set()),
+        ("fully_sharded", set()),
+        ("sharded_by_hand", {"all_gather", "reduce_scatter"}),
+        ("tensor_parallel", {"all_gather", "reduce_scatter"}),
+    ],
+)
+def test_example_trains_to_eagers_losses(ranks, name, kinds):
+    assert agreed(ranks.run(2, on_example, name)) >= kinds
+
+
+class Wide(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(512, 512) for _ in range(3))
+
+    def forward(self, x):
+        for linear in self.layers:
+            x = x + F.gelu(linear(x))
+        return x
+
+
+def on_graphs_cut_by_ddp():
+    def gradients(compile_):
+        torch.manual_seed(0)
+        model = DistributedDataParallel(Wide(), bucket_cap_mb=1)
+        run = compile_(model)
+        for rows in (4, 4, 6):
+            run(local(rows, 512)).square().sum().backward()
+        return run, [p.grad for p in model.parameters()]
+
+    (compiled, got), (_, expected) = gradients(Compiled), gradients(lambda model: model)
+    for pair in zip(got, expected, strict=True):
+        assert_close(*pair)
+    assert compiled.report.kernels and not compiled.report.fallbacks, str(compiled.report)
+    return compiled.graphs
+
+
+def test_ddp_with_several_buckets(ranks):
+    assert agreed(ranks.run(2, on_graphs_cut_by_ddp)) > 2
+
+
+def on_a_mesh():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
+
+    def fn(x, up, down):
+        up, down = (funcol.all_gather_single(w, 0, mesh["data"]) for w in (up, down))
+        y = funcol.all_reduce(F.gelu(x @ up) @ down, "sum", mesh["model"])
+        return funcol.all_reduce(y.square().mean(), "sum", dist.group.WORLD) / 4
+
+    report = check(fn, local(5, 8), local(4, 6), local(3, 8)).report
+    assert len({collective.group for collective in report.collectives}) == 3
+
+
+def test_subgroups_of_a_two_by_two_mesh(ranks):
+    ranks.run(4, on_a_mesh)
+
+
+def on_a_death(how):
+    def gather(x):
+        return funcol.all_gather_single(x.sin(), 0, dist.group.WORLD) * 2
+
+    compiled = Compiled(gather)
+    compiled(local(4))
+    dist.barrier()
+    dist.group.WORLD.set_timeout(datetime.timedelta(seconds=2))
+    if dist.get_rank():
+        os.kill(os.getpid(), how)
+    with pytest.raises(RuntimeError, match=r"(?i)connection|timed out"):
+        compiled(local(4))
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_dead_rank_is_an_exception_for_the_others(ranks, how):
+    ranks.run(2, on_a_death, how, dying=[1])
