@@ -1,5 +1,6 @@
 """The backend that `torch.compile(..., backend="remelt")` finds. A warm start imports no MLIR."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,10 +8,10 @@ from torch import fx
 from torch.autograd import forward_ad
 
 from ..pipelines import progress
-from . import aot, overlaps
+from . import aot, cache, overlaps
 from .aot.traced import Traced
 from .options import Options
-from .report import Fallback, Report, announce, announce
+from .report import Fallback, Report, announce
 
 
 def backend(
@@ -22,20 +23,27 @@ def backend(
 ) -> Callable[..., Any]:
     if mode not in (None, "default"):
         raise ValueError(f"mode={mode!r} belongs to Inductor; Remelt takes only `options`")
-    return compile_dynamo_graph(gm, example_inputs, Options.parse(options), Report())
+    parsed, report, arguments = Options.parse(options), Report(), _arguments(gm, example_inputs)
+    compile_ = functools.partial(_compile, gm, arguments, parsed, report)
+    return _or_in_eager(cache.load_or_compile(gm, arguments, parsed, report, compile_), gm, report)
 
 
 def compile_dynamo_graph(
     gm: fx.GraphModule, example_inputs: Sequence[Any], options: Options, report: Report
 ) -> Callable[..., Any]:
     """Compile `gm` afresh, and add to `report` what became of it."""
-    _, function = _compile(gm, example_inputs, options, report)
+    _, function = _compile(gm, _arguments(gm, example_inputs), options, report)
     return _or_in_eager(function, gm, report)
 
 
+def _arguments(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> list[Any]:
+    return [*aot.held(gm).values(), *example_inputs]
+
+
 def _compile(
-    gm: fx.GraphModule, example_inputs: Sequence[Any], options: Options, report: Report
-) -> tuple[Traced | None, Callable[..., Any]]:
+    gm: fx.GraphModule, arguments: Sequence[Any], options: Options, report: Report
+) -> tuple[Traced | None, Callable[..., Any] | None]:
+    """Both are None if the graph must run in eager."""
     from . import graphs
     from .aot import tracing
 
@@ -51,16 +59,20 @@ def _compile(
 
     try:
         with progress.shown("tracing"), graphs.without_collection():
-            return tracing.trace(gm, example_inputs, compile_)
+            return tracing.trace(gm, arguments, compile_)
     except aot.Refused as refusal:
         _fall_back(str(refusal), report)
-        return None, gm.forward
+        return None, None
 
 
 def _or_in_eager(
-    function: Callable[..., Any], gm: fx.GraphModule, report: Report
+    function: Callable[..., Any] | None, gm: fx.GraphModule, report: Report
 ) -> Callable[..., Any]:
     """Run in eager the calls that differ in ways that Dynamo does not guard."""
+    if function is None:
+        return gm.forward
+    if held := aot.held(gm):
+        function = functools.partial(function, *held.values())
 
     def call(*arguments: Any) -> Any:
         if forward_ad._current_level >= 0:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 
 from ..runtime import checks
 from ..runtime.plan import Data, Function
@@ -50,25 +51,24 @@ def refuse_overlap(function: Function, plan: Data, later: Sequence[int]) -> Func
     return guarded
 
 
-def share_storage(arguments: Sequence[Any]) -> bool:
-    return bool(_sharing(arguments))
-
-
 def pin_sharing(function: Callable[..., Any], traced: Sequence[Any]) -> Callable[..., Any]:
-    """For a graph that reaches overlapping arguments through one base, at the traced offsets."""
-    expected = _sharing(traced)
+    """For a graph that reaches one argument through another, at the traced offsets."""
+    expected = sharing(traced)
 
     def guarded(*arguments: Any) -> Any:
-        if _sharing(arguments) != expected:
+        if sharing(arguments) != expected:
             raise Overlap
         return function(*arguments)
 
     return guarded
 
 
-def _sharing(arguments: Sequence[Any]) -> list[list[tuple[int, int]]]:
+def sharing(arguments: Sequence[Any]) -> list[list[tuple[int, int]]]:
+    """For each storage that several arguments have, their positions and offsets."""
     groups: dict[int, list[tuple[int, int]]] = {}
     for position, x in enumerate(arguments):
-        if type(x) in checks.PLAIN:
-            groups.setdefault(_storage(x), []).append((position, x.storage_offset()))
+        if type(x) in checks.PLAIN or type(x) is FakeTensor:
+            offset = x.storage_offset()
+            offset = offset.node.hint if isinstance(offset, torch.SymInt) else offset
+            groups.setdefault(_storage(x), []).append((position, offset))
     return [group for group in groups.values() if len(group) > 1]

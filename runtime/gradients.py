@@ -47,6 +47,14 @@ def refuse_second_derivative() -> None:
         )
 
 
+def explain_overwrite(error: RuntimeError) -> None:
+    if "modified by an inplace operation" in str(error):
+        error.add_note(
+            "Remelt may save an argument or a result of compiled code where eager saves another "
+            "tensor: write `x = x + y` for `x += y`, or clone it outside the compiled code"
+        )
+
+
 def unbatched(backward: Function, count: int) -> Function:
     """Under `is_grads_batched=True`, run once for each member of the last `count` arguments."""
     places = range(-count, 0)
@@ -113,7 +121,11 @@ def differentiable(
         @staticmethod
         def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
             refuse_second_derivative()
-            saved = ctx.saved_tensors  # raises if an earlier backward has freed them
+            try:
+                saved = ctx.saved_tensors
+            except RuntimeError as error:  # they have been freed or overwritten
+                explain_overwrite(error)
+                raise
             arguments = [*ctx.objects, *saved, *[gradients[i] for i in tangents]]
             del saved
             if not _keeps_graph():  # so that the backward frees memory as it goes

@@ -1,3 +1,5 @@
+import uuid
+
 import pytest
 import torch
 from compiled import TARGETS
@@ -5,10 +7,19 @@ from compiled import TARGETS
 from remelt.pipelines import compiler
 
 
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    """Not even a fixture of a wider scope touches the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("REMELT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
-def fresh_compiler(monkeypatch):
+def fresh_compiler(monkeypatch, tmp_path_factory):
     """Each test has its own seed and no cached graphs, and verifies the IR after every pass."""
     monkeypatch.setattr(compiler, "VERIFY", True)
+    monkeypatch.setenv("REMELT_CACHE_DIR", str(tmp_path_factory.getbasetemp() / uuid.uuid4().hex))
     for name in ("REMELT_TARGET", "REMELT_DUMP"):
         monkeypatch.delenv(name, raising=False)
     torch._dynamo.reset()

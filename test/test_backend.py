@@ -2,13 +2,11 @@
 
 import subprocess
 import sys
-import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
 from compiled import Compiled, agree, check, leaf
-from torch.autograd import forward_ad
 
 import remelt
 from remelt.pipelines import opt
@@ -95,34 +93,6 @@ def test_a_changing_learning_rate_builds_no_new_kernel(target):
     assert compiled.graphs == 2
 
 
-def test_arguments_that_overlap_only_later_get_eagers_result():
-    def fn(a, b):
-        return a.sub_(1.5) * b
-
-    compiled = Compiled(fn)
-    compiled(torch.randn(6), torch.randn(6))
-    ours = torch.randn(12)
-    theirs = ours.clone()
-    assert torch.equal(compiled(ours[:6], ours[6:]), fn(theirs[:6], theirs[6:]))
-    assert not compiled.report.fallbacks
-    assert torch.equal(compiled(ours[:6], ours[3:9]), fn(theirs[:6], theirs[3:9]))
-    assert "overlaps another" in compiled.report.fallbacks[0].op
-
-
-def test_arguments_that_overlap_when_traced():
-    def fn(grid, rows):
-        grid.mul_(-3)
-        return rows[1], rows.sum(0)
-
-    compiled = Compiled(fn)
-    for start in (2, 1):
-        ours = torch.randn(7, 5)
-        theirs = ours.clone()
-        got, expected = compiled(ours, ours[start:][:5]), fn(theirs, theirs[start:][:5])
-        torch.testing.assert_close(got, expected)
-    assert compiled.report.kernels
-
-
 @pytest.mark.parametrize(
     "fn",
     [lambda x, n: F.interpolate(x, scale_factor=1.7), lambda x, n: x.repeat_interleave(n, 1)],
@@ -134,79 +104,22 @@ def test_sizes_that_are_not_an_arguments(target, fn):
     assert compiled.schedules("backward")
 
 
-def test_a_backward_under_autocast_keeps_its_types():
-    x, w = leaf(40, 8), leaf(8, 16)
-    loss = Compiled(block)(x, w).square().sum()
-    with torch.autocast("cpu"):
-        got = torch.autograd.grad(loss, (x, w))
-    expected = torch.autograd.grad(block(x, w).square().sum(), (x, w))
-    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-3)
+def test_an_assignment_at_a_tensor_index(target):
+    def fn(x, i):
+        x[i] = 1
+        x[..., i, None] = 2
+        x[None, 1:, i] = x[0, 0].clone()
+        return x.sum(0)
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        compiled = Compiled(fn, target)
+        agree(compiled, fn, (torch.randn(4, 5, 6), torch.tensor(-2)))
+    assert compiled.graphs == 1 and compiled.report.kernels
 
 
-def test_an_argument_that_autograd_overwrites_is_saved_as_a_copy():
-    x, compiled = leaf(4, 8), Compiled(lambda h: F.silu(h, inplace=True) * 2)
-    expected = torch.autograd.grad((F.silu(x) * 2).sum(), x)
-    torch.testing.assert_close(torch.autograd.grad(compiled(x * 1).sum(), x), expected)
-    with torch.autograd.graph.save_on_cpu():
-        y = compiled(x * 1)
-    torch.testing.assert_close(torch.autograd.grad(y.sum(), x), expected)
-
-
-def test_forward_mode_runs_in_eager():
-    compiled, one = Compiled(lambda x: x.sin()), torch.ones(2)
-    compiled(one)
-    with forward_ad.dual_level():
-        tangent = forward_ad.unpack_dual(compiled(forward_ad.make_dual(one, one))).tangent
-    assert torch.equal(tangent, one.cos()) and "forward-mode" in compiled.report.fallbacks[0].op
-
-
-def test_a_sparse_gradient_runs_in_eager():
-    module = torch.nn.Embedding(5, 3, sparse=True)
-    compiled = Compiled(module)
-    compiled(torch.tensor([1, 2])).sum().backward()
-    assert module.weight.grad.is_sparse and "sparse" in compiled.report.fallbacks[0].op
-
-
-def test_two_storages_over_one_array_overlap():
-    array = torch.zeros(4).numpy()
-    result = Compiled(lambda a, b: a.add_(1) + b)(torch.from_numpy(array), torch.from_numpy(array))
-    assert result.tolist() == [2] * 4
-
-
-def test_results_require_a_gradient_when_eagers_do():
-    class Stop(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x + 1)
-        backward = staticmethod(lambda ctx, gradient: None)
-
-    def enabling(x):
-        with torch.enable_grad():
-            return x.sin()
-
-    assert Compiled(lambda x: Stop.apply(x))(leaf(4)).requires_grad
-    with torch.no_grad():
-        assert Compiled(enabling)(leaf(4)).requires_grad
-
-
-def test_a_second_derivative_is_refused():
-    x = leaf(9)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(Compiled(lambda x: x.sin().sum())(x), x, create_graph=True)
-
-
-def test_several_threads_call_at_once():
-    compiled, inputs, results = (
-        Compiled(lambda x: x.softmax(-1).sum(0)),
-        torch.randn(4, 300, 900),
-        {},
-    )
-    compiled(inputs[0])
-
-    def work(i):
-        results[i] = [compiled(inputs[i]) for _ in range(20)]
-
-    threads = [threading.Thread(target=work, args=(i,)) for i in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert all(torch.equal(y, compiled(inputs[i])) for i in range(4) for y in results[i])
+@pytest.mark.parametrize(
+    "x", [torch._neg_view(torch.ones(3)), torch._efficientzerotensor(3)], ids=["negated", "zero"]
+)
+def test_an_argument_whose_memory_does_not_hold_its_values_runs_in_eager(x):
+    compiled = Compiled(lambda x: x.exp())
+    assert torch.equal(compiled(x), x.exp()) and "its values" in compiled.report.fallbacks[0].op

@@ -8,13 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dynamo import compiled_autograd
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch._aot_autograd.schemas import OutputType
-from torch._guards import TracingContext
 
 from ...runtime import gradients
-from ...runtime.checks import PLAIN
 from ...runtime.plan import Data, Function
 from .wrapped import hide
 
@@ -48,16 +45,6 @@ class Direct:
             return results
 
         return call
-
-
-def are_plain(example_inputs: Sequence[Any]) -> bool:
-    """Whether they are real tensors and integers, and will be called in the ordinary way."""
-    return not (
-        TracingContext.get().fakify_first_call
-        or compiled_autograd.compiled_autograd_enabled
-        or torch._dynamo.config.compiled_autograd
-        or any(type(x) not in (*PLAIN, int, torch.SymInt) for x in example_inputs)
-    )
 
 
 def describe(

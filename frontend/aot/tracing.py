@@ -4,19 +4,32 @@ For training that graph is joint, and we partition it ourselves, in MLIR.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 from torch._functorch._aot_autograd import graph_compile
+from torch._guards import TracingContext
+from torch.utils import _pytree as pytree
 
 from ...runtime.plan import Function
 from .. import decompositions, overlaps
 from ..graphs import Result
-from . import Refused, direct, shells, unused, wrapped
+from . import (
+    ORDINARY,
+    Refused,
+    direct,
+    held,
+    is_under_compiled_autograd,
+    scalar_indices,
+    shells,
+    unused,
+    wrapped,
+)
 from .traced import Slots, Traced
 
 Compile = Callable[[fx.GraphModule, int | None], Result]
@@ -26,10 +39,39 @@ _UNTRACEABLE = ("internal overlap", "as_strided_scatter", "output has alias anno
 
 
 def trace(
-    gm: fx.GraphModule, example_inputs: Sequence[Any], compile_: Compile
+    gm: fx.GraphModule, arguments: Sequence[Any], compile_: Compile
 ) -> tuple[Traced, Callable[..., Any]]:
-    """Compile Dynamo's graph `gm`, by means of `compile_(graph, forward outputs or None)`."""
-    hooks = _Hooks(compile_)
+    """Compile Dynamo's graph `gm`, by means of `compile_(graph, forward outputs or None)`.
+
+    The `arguments`, like those of the function, begin with the tensors that `gm` holds.
+    """
+    tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+    if any(x.is_neg() or x.is_conj() or x._is_zerotensor() for x in tensors):
+        raise Refused("an argument's memory does not hold its values, as in a conjugated view")
+    hooks, is_shared = _Hooks(compile_), bool(overlaps.sharing(arguments))
+    with _settings(is_shared):
+        function, record = _run_aot_autograd(gm, arguments, hooks)
+    traced = hooks.traced
+    assert traced is not None
+    is_merged = len(traced.program.plans["forward"]["inputs"]) < len(arguments)
+    if is_merged or (is_shared and record.returns_views_of_inputs):
+        return traced, overlaps.pin_sharing(function, arguments)
+    if not record.is_plain or not all(type(x) in ORDINARY for x in arguments):
+        return traced, function
+    caller = direct.describe(record.analysis, traced.gradients, hooks.tensors, record.takes_none)
+    if not TracingContext.get().fakify_first_call:
+        traced.caller = caller or record.detached()
+        return traced, caller.function(hooks.forward, hooks.backward) if caller else function
+    # DDP has split a graph. It lays out the next piece by what this one gives for fake tensors,
+    # but on a warm start by what `gm` gives.
+    if _has_dynamos_layouts(gm, arguments, hooks.examples[len(traced.overwritten) :]):
+        traced.caller = caller or record.detached()
+    return traced, function
+
+
+def _run_aot_autograd(
+    gm: fx.GraphModule, arguments: Sequence[Any], hooks: "_Hooks"
+) -> tuple[Callable[..., Any], wrapped.Wrapped]:
     backend = aot_autograd(
         fw_compiler=lambda *_: hooks.forward,
         bw_compiler=lambda *_: hooks.backward,
@@ -39,31 +81,30 @@ def trace(
         disable_functionalization=True,
         keep_inference_input_mutations=True,
     )
+    skipped = len(held(gm))
+    scalar_indices.rewrite(gm)
     try:
         with (
-            _settings(overlaps.share_storage(example_inputs)),
             hooks.noting_inputs(),
             unused.gating(),
             wrapped.recording(lambda: bool(hooks.traced and hooks.traced.reach)) as records,
         ):
-            function = backend(gm, example_inputs)
+            function = backend(gm, arguments[skipped:])
     except RuntimeError as error:
         if not hooks.traced and any(complaint in str(error) for complaint in _UNTRACEABLE):
             raise Refused("AOTAutograd cannot analyse one of its writes or views") from error
         raise
-    traced, record = hooks.traced, records[-1]
-    assert traced is not None
-    if len(traced.program.plans["forward"]["inputs"]) < len(example_inputs):  # some became one
-        return traced, overlaps.pin_sharing(function, example_inputs)
-    if not record.is_plain or not direct.are_plain(example_inputs):
-        return traced, function
-    traced.caller = direct.describe(
-        record.analysis, traced.gradients, hooks.tensors, record.takes_none
-    )
-    if traced.caller is None:
-        traced.caller = record.detached()
-        return traced, function
-    return traced, traced.caller.function(hooks.forward, hooks.backward)
+    return (lambda *given: function(*given[skipped:])) if skipped else function, records[-1]
+
+
+def _has_dynamos_layouts(gm: fx.GraphModule, arguments: Sequence[Any], results: list[Any]) -> bool:
+    def layouts(values: Iterable[Any]) -> list[str]:
+        return [str(x.stride()) if isinstance(x, torch.Tensor) else "" for x in values]
+
+    inputs = gm.graph.find_nodes(op="placeholder")
+    outputs = pytree.tree_leaves(gm.graph.output_node().args)
+    ours = [*arguments[len(arguments) - len(inputs) :], *results[: len(outputs)]]
+    return layouts(ours) == layouts(node.meta.get("example_value") for node in inputs + outputs)
 
 
 class _Hooks:
@@ -77,6 +118,8 @@ class _Hooks:
         self.traced: Traced | None = None
         self.overwritten: Sequence[int] = ()
         self.require_gradients: Sequence[bool] = ()
+        self.examples: list[Any] = []  # of the graph's outputs
+        self.is_under_compiled_autograd = is_under_compiled_autograd()  # tracing turns it off
         self.tensors = 0  # how many are saved
 
     def noting_inputs(self) -> contextlib.AbstractContextManager[Any]:
@@ -93,10 +136,12 @@ class _Hooks:
 
     def inference(self, graph: fx.GraphModule, _: Any) -> Function:
         result = self.compile(graph, None)
-        self.finish(result, result.imported.slots)
+        self.finish(graph, result, result.imported.slots)
         return self.forward
 
     def partition(self, joint: fx.GraphModule, _: Any, *, num_fwd_outputs: int, **__: Any) -> Any:
+        if self.is_under_compiled_autograd:
+            raise Refused("compiled autograd cannot look into a backward that is compiled already")
         inputs = joint.graph.find_nodes(op="placeholder")
         for position in self.overwritten:
             inputs[position].meta["is_overwritten"] = True
@@ -106,6 +151,7 @@ class _Hooks:
         slots, primals = result.imported.slots, len(result.compiled.hosts["forward"].inputs)
         self.tensors = len(saved.tensors)
         self.finish(
+            joint,
             result,
             [*slots[:num_fwd_outputs], *saved.outputs],
             gradients=[None if i is None else i - saved.first for i in slots[num_fwd_outputs:]],
@@ -116,7 +162,9 @@ class _Hooks:
         )
         return shells.build(joint, inputs, num_fwd_outputs, saved, result)
 
-    def finish(self, result: Result, results: Slots, **joint: Any) -> None:
+    def finish(self, graph: fx.GraphModule, result: Result, results: Slots, **joint: Any) -> None:
+        outputs = pytree.tree_leaves(graph.graph.output_node().args)
+        self.examples = [x.meta.get("val") if isinstance(x, fx.Node) else x for x in outputs]
         shells.guard_sizes(result)
         program, constants = result.compiled.program, result.imported.constants
         self.traced = Traced(program, constants, result.device, results, **joint)

@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from torch._C._dynamo import eval_frame
 from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
-from torch._functorch._aot_autograd.schemas import PlainTensorMeta
+from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta
 
 from ...runtime import gradients
 from ...runtime.plan import Function
@@ -42,6 +42,12 @@ class Wrapped:
         described = [*self.analysis.subclass_inp_meta, *self.analysis.subclass_fw_graph_out_meta]
         described += self.analysis.subclass_tangent_meta
         return all(isinstance(meta, PlainTensorMeta) for meta in described)
+
+    @property
+    def returns_views_of_inputs(self) -> bool:
+        """The wrappers make those again from any input that had the same storage when traced."""
+        kinds = (OutputType.alias_of_input, OutputType.is_input)
+        return any(info.output_type in kinds for info in self.analysis.output_info)
 
     def detached(self) -> "Wrapped":
         """Without functions, graphs and fake tensors."""
@@ -104,7 +110,11 @@ def _our_autograd(takes_none: bool) -> contextlib.AbstractContextManager[Any]:
             @staticmethod
             def backward(ctx: Any, *tangents: Any) -> Any:
                 gradients.refuse_second_derivative()
-                return theirs.backward(ctx, *tangents)
+                try:
+                    return theirs.backward(ctx, *tangents)
+                except RuntimeError as error:
+                    gradients.explain_overwrite(error)
+                    raise
 
         hide(Remelt.backward)
         return Remelt

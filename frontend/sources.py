@@ -1,0 +1,23 @@
+"""Finds the user's line behind a node of a traced graph."""
+
+import functools
+import os
+import re
+
+import torch
+from torch import fx
+
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+
+
+def line_of(node: fx.Node) -> tuple[str, int] | None:
+    """The file and line of the innermost frame outside torch itself, or else of the innermost."""
+    return _line(node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(maxsize=4096)
+def _line(trace: str) -> tuple[str, int] | None:
+    frames = [(path, int(line)) for path, line in _FRAME.findall(trace)]
+    outside = [frame for frame in frames if not frame[0].startswith(TORCH_FOLDER)]
+    return (outside or frames)[-1] if frames else None
