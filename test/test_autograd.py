@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from compiled import Compiled, assert_close, leaf
+from compiled import Compiled, assert_close, check, leaf
 from torch.autograd import forward_ad
 
 
@@ -50,6 +50,10 @@ def test_a_result_goes_unused_beyond_a_graph_break(target):
     Compiled(fn, target)(x, v)[0].backward()
     assert_close(x.grad, -x.sin())
     assert v.grad is None
+
+
+def test_an_argument_gains_a_gradient_by_being_overwritten():
+    check(lambda a, b, c: (c.copy_(a * b) + 1, c[0]), leaf(3), leaf(3), torch.zeros(3))
 
 
 def test_a_function_is_given_zeros_for_its_own_unused_result():
@@ -100,7 +104,7 @@ def test_an_argument_that_autograd_overwrites_is_saved_as_a_copy():
 def test_overwriting_a_saved_argument_raises_and_says_why():
     hidden = leaf(400) * 1
     hidden += Compiled(lambda x: (x * 2).sin())(hidden)
-    with pytest.raises(RuntimeError, match="(?s)modified by an inplace.*Remelt may save"):
+    with pytest.raises(RuntimeError, match=r"(?s)modified by an inplace.*Remelt may save"):
         hidden.sum().backward()
 
 

@@ -85,7 +85,7 @@ def _run_aot_autograd(
     scalar_indices.rewrite(gm)
     try:
         with (
-            hooks.noting_inputs(),
+            hooks.noting_overwritten(),
             unused.gating(),
             wrapped.recording(lambda: bool(hooks.traced and hooks.traced.reach)) as records,
         ):
@@ -117,19 +117,17 @@ class _Hooks:
         self.compile = compile_
         self.traced: Traced | None = None
         self.overwritten: Sequence[int] = ()
-        self.require_gradients: Sequence[bool] = ()
         self.examples: list[Any] = []  # of the graph's outputs
         self.is_under_compiled_autograd = is_under_compiled_autograd()  # tracing turns it off
         self.tensors = 0  # how many are saved
 
-    def noting_inputs(self) -> contextlib.AbstractContextManager[Any]:
-        """Learn what the joint graph does not show, such as the writes that the wrappers make."""
+    def noting_overwritten(self) -> contextlib.AbstractContextManager[Any]:
+        """The joint graph does not show the writes that the wrappers make after the forward."""
         name = "compute_inner_mutated_inp_indices_from_subclass_meta"
         compute = getattr(graph_compile, name)
 
-        def note(analysis: Any, unwrapped: Any) -> Sequence[int]:
-            self.require_gradients = [info.requires_grad for info in unwrapped.input_info]
-            self.overwritten = compute(analysis, unwrapped)
+        def note(*analyses: Any) -> Sequence[int]:
+            self.overwritten = compute(*analyses)
             return self.overwritten
 
         return mock.patch.object(graph_compile, name, note)
@@ -145,7 +143,7 @@ class _Hooks:
         inputs = joint.graph.find_nodes(op="placeholder")
         for position in self.overwritten:
             inputs[position].meta["is_overwritten"] = True
-        reach = unused.lift_gates(joint, self.require_gradients)
+        reach = unused.lift_gates(joint, num_fwd_outputs)
         result = self.compile(joint, num_fwd_outputs)
         saved = shells.Saved.of(result, inputs)
         slots, primals = result.imported.slots, len(result.compiled.hosts["forward"].inputs)

@@ -19,7 +19,9 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._subclasses import FakeTensor
+from torch.autograd.graph import get_gradient_edge
 from torch.fx.experimental import proxy_tensor
+from torch.utils import _pytree as pytree
 
 from ...runtime import calls, expressions
 from ...runtime.plan import Data, Function
@@ -78,11 +80,16 @@ def gating() -> contextlib.AbstractContextManager[Any]:
     differentiate = torch.autograd.grad
 
     def grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if mode := proxy_tensor.get_proxy_mode():
-            graph, tangents = mode.tracer.graph, kwargs.get("grad_outputs")
-            if _are_the_tangents(tangents, graph) and all(type(x) is FakeTensor for x in inputs):
-                _place_gates(graph, outputs, inputs)
-        return differentiate(outputs, inputs, *args, **kwargs)
+        mode = proxy_tensor.get_proxy_mode()
+        if not mode or not _is_the_joint(mode.tracer, inputs, kwargs.get("grad_outputs")):
+            return differentiate(outputs, inputs, *args, **kwargs)
+        reach = _place_gates(mode.tracer.graph, outputs)
+        edges = list(map(get_gradient_edge, inputs))
+        gradients = differentiate(outputs, inputs, *args, **kwargs)
+        pairs = zip(edges, gradients, strict=True)
+        found = [reach[edge.node] for edge, gradient in pairs if gradient is not None]
+        _tangents(mode.tracer.graph)[0].meta["reach"] = found
+        return gradients
 
     return mock.patch.object(torch.autograd, "grad", grad)
 
@@ -91,21 +98,21 @@ def _tangents(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
 
 
-def _are_the_tangents(tensors: Any, graph: fx.Graph) -> bool:
-    """Rather than those of a `torch.autograd.grad` in the user's code, or tensor subclasses."""
-    mode: Any = proxy_tensor.get_proxy_mode()
-    if not isinstance(tensors, list) or any(type(x) is not FakeTensor for x in tensors):
+def _is_the_joint(tracer: Any, inputs: Any, tangents: Any) -> bool:
+    """Rather than a `torch.autograd.grad` in the user's code, or one of tensor subclasses."""
+    if not (isinstance(inputs, list) and isinstance(tangents, list) and tangents):
         return False
-    slots = (proxy_tensor.get_proxy_slot(x, mode.tracer, None) for x in tensors)
-    return bool(tensors) and [slot and slot.proxy.node for slot in slots] == _tangents(graph)
+    if any(type(x) is not FakeTensor for x in (*inputs, *tangents)):
+        return False
+    slots = (proxy_tensor.get_proxy_slot(x, tracer, None) for x in tangents)
+    return [slot and slot.proxy.node for slot in slots] == _tangents(tracer.graph)
 
 
-def _place_gates(
-    graph: fx.Graph, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
-) -> None:
-    reach: dict[Any, int] = defaultdict(int)  # by autograd's nodes
+def _place_gates(graph: fx.Graph, outputs: Sequence[torch.Tensor]) -> dict[Any, int]:
+    """Returns, for each of autograd's nodes, the results that lead to it."""
+    reach: dict[Any, int] = defaultdict(int)
     for position, output in enumerate(outputs):
-        pending = [torch.autograd.graph.get_gradient_edge(output).node]
+        pending = [get_gradient_edge(output).node]
         while pending:
             node = pending.pop()
             if node is not None and not reach[node] >> position:
@@ -127,12 +134,14 @@ def _place_gates(
         joins = [reach.get(successor, results) != results for successor, _ in node.next_functions]
         if any(joins):
             node.register_hook(functools.partial(hook, results, joins))
-    edges = map(torch.autograd.graph.get_gradient_edge, inputs)
-    _tangents(graph)[0].meta["reach"] = [reach.get(edge.node, 0) for edge in edges]
+    return reach
 
 
-def lift_gates(joint: fx.GraphModule, require_gradients: Sequence[bool]) -> Reach | None:
-    """Make the gates' flags the last arguments. None if the graph was not gated."""
+def lift_gates(joint: fx.GraphModule, count: int) -> Reach | None:
+    """Make the gates' flags the last arguments. The forward has `count` results.
+
+    None if the graph was not gated.
+    """
     graph, tangents = joint.graph, _tangents(joint.graph)
     if not tangents or "reach" not in tangents[0].meta:
         return None
@@ -147,5 +156,6 @@ def lift_gates(joint: fx.GraphModule, require_gradients: Sequence[bool]) -> Reac
         node.replace_all_uses_with(flags[gate])
         graph.erase_node(node)
     found = iter(tangents[0].meta["reach"])
-    gradients = [next(found) if is_required else 0 for is_required in require_gradients]
+    outputs = pytree.tree_leaves(graph.output_node().args)
+    gradients = [0 if gradient is None else next(found) for gradient in outputs[count:]]
     return Reach(gradients, list(flags), [node.meta["val"].device for node in tangents])
