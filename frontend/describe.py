@@ -26,8 +26,11 @@ from .report import (
     Saved,
 )
 
-# How the calls start that only work on numbers, on the host.
-_SCALARS = ("operator.", "math.", "builtins.", "torch.", "remelt.scalar", "aten._assert_scalar.")
+# How the calls start that are no fallback: work on numbers, drawing a seed, choosing a branch.
+_OURS = (
+    *("operator.", "math.", "builtins.", "torch.", "remelt.scalar", "aten._assert_scalar."),
+    *(table.SEED, table.COND),
+)
 
 
 def describe(compiled: Compiled) -> Report:
@@ -39,7 +42,7 @@ def describe(compiled: Compiled) -> Report:
                 report.kernels.append(_kernel(graph, node, host))
             elif table.is_library(target):
                 report._library[target.rpartition(".")[0]] += 1
-            elif node.op == "call" and target != table.SEED and not target.startswith(_SCALARS):
+            elif node.op == "call" and not target.startswith(_OURS):
                 report.fallbacks.append(Fallback(target, phase, source_of(node.loc)))
         kept = graph.outputs[len(graph.outputs) - graph.attrs.get("saved", 0) :]
         pairs = zip(kept, graph.attrs.get("reasons", ()), strict=False)
@@ -59,7 +62,7 @@ def details(compiled: Compiled, report: Report, device: torch.device) -> Details
         for node, held in zip(graph.nodes, curve[1:], strict=True):
             if node.op == "launch":
                 found[node] = _launch(graph, node, next(kernels), next(steps), found)
-            if label := _label(node):
+            if "branch" not in graph.attrs and (label := _label(node)):  # its caller counts it
                 memory.append(Moment(graph.name, label, source_of(node.loc), held))
     return Details(compiled.program, device, list(found.values()), memory, compiled.stages)
 
@@ -80,8 +83,10 @@ def _launch(
 
 def _label(node: Node) -> str:
     """The name of what it runs, if it runs anything."""
-    if node.op in ("start", "wait"):
-        return str(node.attrs.get("kind", "wait"))
+    if node.op == "wait" and (start := node.inputs[0].node):
+        return f"wait for {_label(start)}"
+    if node.op == "start":
+        return str(node.attrs["kind"])
     return str(node.attrs.get("kernel") or node.attrs.get("target", ""))
 
 

@@ -66,7 +66,7 @@ def compile_graph(
     if any(x.layout != torch.strided for x in _tensors(gm)):
         raise NotImplementedError("it has a sparse tensor")
     dump = options.new_dump_folder()
-    with melt.new_context(), without_collection(), progress.shown("importing"):
+    with melt.new_context(), without_collection(), progress.shown("compiling"):
         try:
             imported = importer.import_graph(gm, target, device, forward_outputs)
         except NotImplementedError:
@@ -107,7 +107,7 @@ def _settings(options: Options) -> list[Pass]:
 
 
 def _order_results(imported: importer.Imported, orders: Mapping[int, Sequence[int]]) -> None:
-    (function,) = imported.module.body.operations
+    *_, function = imported.module.body.operations
     marks = (
         serialize.prefixed({"stride_order": tuple(orders[i])} if i in orders else {})
         for i, slot in enumerate(imported.slots)

@@ -146,7 +146,14 @@ class Report:
             for s in self.saved
         )
         collectives = [
-            (c.phase, c.kind, spell(c.bytes), f"for {c.bucket}, over {c.overlaps} steps", c.source)
+            (
+                c.phase,
+                c.kind,
+                spell(c.bytes),
+                f"carries {c.bucket}",
+                f"overlaps {c.overlaps}",
+                c.source,
+            )
             for c in self.collectives
         ]
         return "\n".join(

@@ -49,9 +49,9 @@ def compile_module(
     fused = job.functions_after("torch-to-melt,melt-optimize")
     hosts = job.functions_after("lower-kernels")
     with job.guarded("writing the launch plan"):
-        # Dynamo guards the forward's arguments, but hooks may change what the backward is given.
+        # Dynamo guards only the forward's arguments. Hooks may change what the backward is given.
         data: dict[str, Data] = {
-            name: plans.plan_of(graph, name == "backward") for name, graph in hosts.items()
+            name: plans.plan_of(graph, name != "forward") for name, graph in hosts.items()
         }
     code = job.code() if any(launches(data)) else b""
     program = Program(target.attrs["target"], code, data)
@@ -105,7 +105,7 @@ class _Job:
         for step in pipeline_text.parse(pipeline):
             self.steps.append(self.settings.get(type(step), step))
             name = pipeline_text.name_of(step)
-            with self.guarded(name):
+            with self.guarded(f"running {name.partition('+')[0]}"):
                 manager.run(self.module, self.steps[-1:], verify=verify, timings=self.timings)
             self.record_module(name)
 

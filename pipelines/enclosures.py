@@ -8,7 +8,7 @@ approximated function widens them, by the error that it is allowed.
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -161,39 +161,46 @@ def _elementwise(name: str, *xs: Range) -> Range:
     function, dtype = reference.function(name), xs[-1].value.dtype
     if name in ("fmod", "remainder") and dtype.is_floating_point:
         function = functools.partial(_modulus, name)
-    wide = [x for x in xs if not x.is_point]
-    is_logic = dtype == torch.bool and name in ("and", "or", "xor", "not", "eq", "ne")
-    doubts = [x.is_anything for x in wide if name != "where" and not is_logic]
-    jumps = (xs[i] for i in _JUMPS_AT_ZERO.get(name, ()) if not xs[i].is_point)
-    doubts += [x.is_wide & (x.low <= 0) & (x.high >= 0) for x in jumps]
+    if dtype == torch.bool:  # whose corners are all that there is
+        return _hull(function, xs)
     if name in _APPROXIMATED:
         result = _approximated(name, xs)
-    elif name in _PIECEWISE_MONOTONE or is_logic:
+    elif name in _PIECEWISE_MONOTONE:
         result = _hull(function, xs)
     else:
         result = Range.point(function(*(x.value for x in xs)))
-    if name in ("eq", "ne") and wide and not is_logic:
-        a, b = xs
-        doubts += [(a.is_wide | b.is_wide) & (a.low <= b.high) & (b.low <= a.high)] * (a is not b)
-    elif name == "copysign":  # the sign of a NaN is not defined
-        doubts.append(xs[1].value.isnan())
-    elif name in ("minimum", "maximum") and dtype.is_floating_point:  # nor which zero wins
+    if name in ("minimum", "maximum") and dtype.is_floating_point:
         a, b = (x.value for x in xs)
-        if (is_tie := (a == b) & (a.signbit() != b.signbit())).any():
+        if (is_tie := (a == b) & (a.signbit() != b.signbit())).any():  # either zero may win
             result = result.widened(is_tie.double() * torch.finfo(dtype).tiny, dtype)
+    doubts = list(_undecided(name, xs))
+    return result.opened(_any(doubts)) if doubts or not result.is_point else result
+
+
+def _undecided(name: str, xs: Sequence[Range]) -> Iterator[Tensor]:
+    """Where the corners of the operands do not bound the result."""
+    wide = [x for x in xs if not x.is_point]
+    if name != "where":
+        yield from (x.is_anything for x in wide)
+    for x in (xs[i] for i in _JUMPS_AT_ZERO.get(name, ()) if not xs[i].is_point):
+        yield x.is_wide & (x.low <= 0) & (x.high >= 0)
+    if name in ("eq", "ne"):
+        a, b = xs
+        if wide and a is not b:
+            yield (a.is_wide | b.is_wide) & (a.low <= b.high) & (b.low <= a.high)
+    elif name == "copysign":  # the sign of a NaN is not defined
+        yield xs[1].value.isnan()
     elif name == "pow" and not xs[1].is_point:
-        doubts.append(xs[1].is_wide & (xs[0].low < 0))
-    elif name not in _PIECEWISE_MONOTONE and name not in ("sin", "cos") and not is_logic:
-        doubts += [x.is_wide for x in wide]
-    return result if result.is_point and not doubts else result.opened(_any(doubts))
+        yield xs[1].is_wide & (xs[0].low < 0)
+    elif name not in _PIECEWISE_MONOTONE and name not in ("sin", "cos"):
+        yield from (x.is_wide for x in wide)
 
 
 def _modulus(name: str, a: Tensor, b: Tensor) -> Tensor:
     """Torch's own gives NaN once the quotient overflows."""
     with np.errstate(all="ignore"):
-        return torch.as_tensor(getattr(np, name)(a.double().numpy(), b.double().numpy())).to(
-            a.dtype
-        )
+        result = getattr(np, name)(a.double().numpy(), b.double().numpy())
+    return torch.as_tensor(result).to(a.dtype)
 
 
 def _approximated(name: str, xs: Sequence[Range]) -> Range:

@@ -37,7 +37,7 @@ def _hashed(seed: int, stream: int, draw: int, position: Words) -> Words:
     x = (x ^ x >> 17 ^ first) * 0xED5AD4BB & _WORD
     x = (x ^ x >> 11 ^ second ^ high * 0x9E3779B1) * 0xAC4C1B51 & _WORD
     x = (x ^ x >> 15 ^ _splitmix(state + _GOLDEN)) * 0x31848BAB & _WORD
-    return x ^ x >> 14
+    return np.asarray(x ^ x >> 14)
 
 
 def _philox(seed: int, stream: int, draw: int, position: Words) -> Words:

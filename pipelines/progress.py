@@ -1,6 +1,7 @@
 """One line on a terminal that says what a long compile is doing. Elsewhere it is silent."""
 
 import contextlib
+import shutil
 import sys
 import threading
 from collections.abc import Iterator
@@ -43,8 +44,9 @@ def _ticking(stack: list[str]) -> Iterator[None]:
     is_done = threading.Event()
 
     def tick() -> None:
-        form = "remelt: compiling for {elapsed}, {desc}"
-        with tqdm(bar_format=form, delay=DELAY, leave=False, mininterval=0, miniters=0) as line:
+        columns, rows = shutil.get_terminal_size()  # tqdm hides on a terminal that states none
+        form = {"bar_format": "remelt: {desc} [{elapsed}]", "ncols": columns - 1, "nrows": rows}
+        with tqdm(**form, delay=DELAY, leave=False, mininterval=0, miniters=0) as line:
             while not is_done.wait(INTERVAL):
                 line.set_description_str("".join(stack[-1:]), refresh=False)
                 line.update(0)

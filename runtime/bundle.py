@@ -19,8 +19,7 @@ import safetensors.torch
 import torch
 
 from . import calls, files
-from .files import FilePath as FilePath
-from .files import destination as destination
+from .files import FilePath
 from .plan import Data
 
 FORMAT = 1

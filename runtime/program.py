@@ -16,7 +16,7 @@ class Program:
 
     target: str
     code: bytes
-    plans: dict[str, plan.Data]  # "forward", and "backward" if it is differentiable
+    plans: dict[str, plan.Data]  # "forward", "backward" if it is differentiable, and branches
 
     @property
     def kernel_names(self) -> list[str]:
@@ -35,7 +35,10 @@ class Program:
     ) -> dict[str, plan.Function]:
         """A function for each plan."""
         kernels = self.kernels(device)
-        return {name: plan.build(data, kernels, constants) for name, data in self.plans.items()}
+        functions: dict[str, plan.Function] = {}
+        for name, data in self.plans.items():
+            functions[name] = plan.build(data, kernels, constants, functions)
+        return functions
 
 
 def launches(data: Any) -> Iterator[plan.Data]:

@@ -123,7 +123,7 @@ def test_a_terminal_is_shown_the_pass_and_then_wiped(monkeypatch):
     monkeypatch.setattr(packs, "pack", lambda *args: terminal.has_shown.wait(60) and pack(*args))
     Compiled(torch.tanh)(torch.ones(9))
     *lines, wiped, rest = terminal.getvalue().split("\r")
-    assert any(line.startswith("remelt: compiling for 0") and "fuse" in line for line in lines)
+    assert any(line.startswith("remelt: running fuse [0") for line in lines)
     assert wiped.isspace() and not rest
 
 

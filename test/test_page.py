@@ -111,6 +111,16 @@ def test_the_users_text_stays_text(tmp_path, path):
     assert "</title><iframe>" in page.text[""]
 
 
+def test_both_branches_are_shown(path):
+    def fn(x):
+        return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.softmax(0), (x,))
+
+    report = remelt.explain(fn, torch.ones(64), options={"check": True})
+    assert [kernel.phase for kernel in report.kernels] == ["branch0", "branch1", "forward"]
+    assert not report.fallbacks and all(timing.measure(*report._details))
+    assert "x.softmax(0), (x,)) K1 K2 K3" in Page(report, path).text["source"]
+
+
 def test_collectives_are_listed(path):
     report = Report(collectives=[Collective("all_reduce", "<i>", "backward", 2048, 3, 5, "a.py:7")])
     assert "backward all_reduce <i> 2.0 KiB 3 5 a.py:7" in Page(report, path).text["collectives"]
