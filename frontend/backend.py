@@ -8,6 +8,7 @@ from torch import fx
 from torch.autograd import forward_ad
 
 from ..pipelines import progress
+from ..runtime import overwrites
 from . import aot, cache, overlaps
 from .aot.traced import Traced
 from .options import Options
@@ -25,7 +26,7 @@ def backend(
         raise ValueError(f"mode={mode!r} belongs to Inductor; Remelt takes only `options`")
     parsed, report, arguments = Options.parse(options), Report(), _arguments(gm, example_inputs)
     compile_ = functools.partial(_compile, gm, arguments, parsed, report)
-    return _or_in_eager(cache.load_or_compile(gm, arguments, parsed, report, compile_), gm, report)
+    return _guarded(cache.load_or_compile(gm, arguments, parsed, report, compile_), gm, report)
 
 
 def compile_dynamo_graph(
@@ -33,7 +34,7 @@ def compile_dynamo_graph(
 ) -> Callable[..., Any]:
     """Compile `gm` afresh, and add to `report` what became of it."""
     _, function = _compile(gm, _arguments(gm, example_inputs), options, report)
-    return _or_in_eager(function, gm, report)
+    return _guarded(function, gm, report)
 
 
 def _arguments(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> list[Any]:
@@ -65,10 +66,10 @@ def _compile(
         return None, None
 
 
-def _or_in_eager(
+def _guarded(
     function: Callable[..., Any] | None, gm: fx.GraphModule, report: Report
 ) -> Callable[..., Any]:
-    """Run in eager the calls that differ in ways that Dynamo does not guard."""
+    """Look after what Dynamo does not guard. Some calls must run in eager."""
     if function is None:
         return gm.forward
     if held := aot.held(gm):
@@ -79,6 +80,9 @@ def _or_in_eager(
             _fall_back("kernels have no forward-mode derivative", report)
         else:
             try:
+                if hooks := overwrites.active_hooks(False):
+                    with overwrites.with_versions(*hooks):
+                        return function(*arguments)
                 return function(*arguments)
             except overlaps.Overlap:
                 _fall_back("it overwrites an argument that overlaps another", report)

@@ -31,7 +31,7 @@ from .sources import TORCH_FOLDER
 
 _PACKAGE = __name__.partition(".")[0]
 _FOLDERS = ("dialects", "frontend", "pipelines", "runtime", "transforms")
-_DEPENDENCIES = ("torch-mlir", "llvmlite", "numpy", "sympy", "nvidia-nvvm")
+_DEPENDENCIES = ("remelt", "torch-mlir", "llvmlite", "numpy", "sympy", "nvidia-nvvm")
 _LITERALS = (
     *(type(None), type(...), bool, int, float, complex, str, bytes),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -120,7 +120,7 @@ def _settings() -> list[Any]:
         torch.utils.deterministic.fill_uninitialized_memory,  # type: ignore[attr-defined]
         torch.backends.mkldnn.enabled,
         torch.backends.cudnn.enabled,
-        torch.backends.opt_einsum.is_available() and torch.backends.opt_einsum.strategy,
+        *(torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy),
         *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()),
         *(cuda.cudnn_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
         torch._C._get_sdp_priority_order(),

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from . import calls
+from . import calls, overwrites
 from .plan import Data, Function
 
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -44,14 +44,6 @@ def refuse_second_derivative() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
             "code that Remelt compiled has no second derivative, as create_graph=True needs"
-        )
-
-
-def explain_overwrite(error: RuntimeError) -> None:
-    if "modified by an inplace operation" in str(error):
-        error.add_note(
-            "Remelt may save an argument or a result of compiled code where eager saves another "
-            "tensor: write `x = x + y` for `x += y`, or clone it outside the compiled code"
         )
 
 
@@ -124,7 +116,7 @@ def differentiable(
             try:
                 saved = ctx.saved_tensors
             except RuntimeError as error:  # they have been freed or overwritten
-                explain_overwrite(error)
+                overwrites.explain(error)
                 raise
             arguments = [*ctx.objects, *saved, *[gradients[i] for i in tangents]]
             del saved

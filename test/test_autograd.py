@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from compiled import Compiled, assert_close, check, leaf
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 
 @pytest.fixture(params=["direct", "wrapped"])
@@ -106,6 +107,31 @@ def test_overwriting_a_saved_argument_raises_and_says_why():
     hidden += Compiled(lambda x: (x * 2).sin())(hidden)
     with pytest.raises(RuntimeError, match=r"(?s)modified by an inplace.*Remelt may save"):
         hidden.sum().backward()
+
+
+@pytest.mark.parametrize("hooks", ["checkpoint", "keep", "copy"])
+def test_hooks_do_not_hide_that_a_saved_argument_was_overwritten(routed, hooks):
+    def run(inner):
+        def block(x):
+            hidden = x * 1
+            hidden += inner(hidden)
+            return hidden.cos().sum()
+
+        if hooks == "checkpoint":
+            return gradients(checkpoint(block, x, use_reentrant=False), x)
+        pack = torch.clone if hooks == "copy" else torch.detach
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+            return gradients(block(x), x)
+
+    def fn(x):
+        return (x * 2).sin()
+
+    x = leaf(400)
+    if hooks == "copy":
+        torch.testing.assert_close(run(routed(fn)), run(fn))
+    else:
+        with pytest.raises(RuntimeError, match="Remelt may save"):
+            run(routed(fn))
 
 
 @pytest.mark.parametrize(

@@ -190,6 +190,7 @@ def test_ten_thousand_steps_leak_nothing(returned):
     try:
         before = sys.getallocatedblocks()
         assert not any(reference() is not None for i in range(10_000) for reference in step(i))
-        assert sys.getallocatedblocks() - before < 1000
     finally:
         gc.enable()
+    gc.collect()  # which also empties Python's lists of free objects
+    assert sys.getallocatedblocks() - before < 1000

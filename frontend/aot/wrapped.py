@@ -16,7 +16,7 @@ from torch._C._dynamo import eval_frame
 from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta
 
-from ...runtime import gradients
+from ...runtime import gradients, overwrites
 from ...runtime.plan import Function
 
 _MAKERS = ("_aot_stage2c_make_inference_function", "_aot_stage2c_make_autograd_function")
@@ -113,7 +113,7 @@ def _our_autograd(takes_none: bool) -> contextlib.AbstractContextManager[Any]:
                 try:
                     return theirs.backward(ctx, *tangents)
                 except RuntimeError as error:
-                    gradients.explain_overwrite(error)
+                    overwrites.explain(error)
                     raise
 
         hide(Remelt.backward)
