@@ -306,6 +306,14 @@ def test_other_operators_that_read_what_they_write_are_refused(fn):
         run(fn, [numbers(8)])
 
 
+def test_out_of_an_operator_that_writes_more_than_it_returns():
+    def fn(x, mean, variance):
+        out = torch.empty_like(x), torch.empty_like(mean), torch.empty_like(mean)
+        return torch.native_batch_norm(x, None, None, mean, variance, True, 0.1, 1e-5, out=out)
+
+    check(fn, numbers(3, 2), numbers(2), numbers(2).abs(), calls=["aten.native_batch_norm.out"])
+
+
 def test_out_may_be_the_operand():
     check(lambda x: torch.cumsum(x, 0, out=x), numbers(8))
 

@@ -248,7 +248,7 @@ class _Rewriter:
         new = [_dense(t.var) if t.parent else replace(t.var) for t in targets]
         if op.name == WRITE_BACK:
             new = [self.copy(self.read(targets[0]), self.values(op.args[1]), new[0])]
-        elif "pure" in op.attrs:
+        elif "pure" in op.attrs and len(new) <= max(len(op.results), 1):  # or it hides some writes
             new = self.pure(op, new)
         else:
             kept = [var if i < 0 else None for var, i in zip(op.results, aliases, strict=True)]
