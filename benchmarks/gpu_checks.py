@@ -7,6 +7,8 @@ import threading
 from functools import partial
 
 import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
 from workloads import TINY, leaf
 
@@ -65,9 +67,27 @@ def dropout():
     return (lambda x: F.dropout(x, 0.25)), (leaf(301, 700),)
 
 
+def collectives():
+    """In a world of one rank, which is all that one card allows NCCL."""
+    if not dist.is_initialized():
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+    def fn(x, a, b):
+        world = dist.group.WORLD
+        scale, shift = (funcol.all_reduce(v * 2, "sum", world) for v in (a, b))
+        x = funcol.all_gather_tensor(x.sin(), 0, world) * scale + shift.sum()
+        x = funcol.all_to_all_single(x.softmax(1), [len(x)], [len(x)], world)
+        told = funcol.broadcast(a.detach() + 1, 0, world)
+        return funcol.reduce_scatter_tensor(x.exp(), "sum", 0, world) * told
+
+    return fn, (leaf(3000, 701), leaf(701), leaf(5))
+
+
 _HALVES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 PROGRAMS = {
     **{f.__name__: f for f in (dynamic_norm, integers, pooling, odd_pointwise, dropout)},
+    "collectives": collectives,
     "reduce_rows": partial(reductions, (190, 300), (1,)),
     "reduce_columns": partial(reductions, (7000, 36), (0,)),
     "reduce_both_ends": partial(reductions, (60, 10, 900), (0, 2)),

@@ -26,7 +26,9 @@ class ObjectType(Melt.Type, name="object"):
     expr: ir.StringAttr
 
 
-_TAGS = frozenset(["operand", "size", "dtype", "layout", "memory_format", "device", "complex"])
+_TAGS = frozenset(
+    ["operand", "size", "dtype", "layout", "memory_format", "device", "complex", "function"]
+)
 _FLOATS: dict[str, Callable[[], ir.Type]] = {
     "f16": ir.F16Type.get,
     "bf16": ir.BF16Type.get,

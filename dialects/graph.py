@@ -23,6 +23,7 @@ class Tagged(NamedTuple):
     operand: the position of an operand      size: the text of a size expression
     dtype, layout, memory_format: a name in `torch`      complex: (real, imaginary)
     device: a device's name, or "target" for the one that the graph runs on
+    function: the name of a function of the module that has `melt.branch`
     """
 
     tag: str
@@ -175,6 +176,7 @@ class Graph:
     forward_inputs        in a joint graph, how many arguments are not tangents
     forward_outputs       in a joint graph, how many results are not gradients
     forward_overwrites    the arguments that the caller overwrites between forward and backward
+    branch                it is one side of a `torch.cond`
     peak_limit            the most bytes that the step may need, if it has collectives and a budget
     """
 

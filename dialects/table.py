@@ -155,6 +155,7 @@ MATRIX_PRODUCTS = frozenset(
     f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm", "addbmm")
 )
 CONVOLUTIONS = frozenset(["aten.convolution.default", "aten.convolution_backward.default"])
+COND = "higher_order.cond"  # takes a predicate, two functions, and their arguments
 SEED = "aten.randint.low"  # draws the seed of `melt.random`
 
 

@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 from torch_mlir import ir
 
-from ..dialects import dtypes, sizes, torch_graph
+from ..dialects import dtypes, sizes, table, torch_graph
 from ..dialects.graph import Tagged
 from ..dialects.sizes import Shape, Size
 from ..dialects.target import Target
@@ -34,7 +34,7 @@ _RECOMPUTE = {"MUST_RECOMPUTE": "must", "PREFER_RECOMPUTE": "must", "MUST_SAVE":
 
 @dataclass(frozen=True)
 class Imported:
-    """A module of one function, and what cannot be written into it."""
+    """A module of one function, after its branches, and what cannot be written into it."""
 
     module: ir.Module
     constants: dict[str, torch.Tensor]  # by their keys in the IR
@@ -47,7 +47,7 @@ def import_graph(
 ) -> Imported:
     """Import into the current context. `forward_outputs` is None unless the graph is joint.
 
-    Raises NotImplementedError for what cannot even be called, such as a higher-order operator.
+    Raises NotImplementedError for what cannot even be called, such as a `while_loop`.
     """
     importer = _Importer(gm, device, is_joint=forward_outputs is not None)
     function = importer.function
@@ -69,14 +69,16 @@ def import_graph(
         data = importer.argument(output)
         slots.append(None if data is None else len(function.outputs))
         function.outputs += [] if data is None else [data]
-    function.attrs = target.attrs | {"hints": importer.symbols.hints}
+    for each in (*importer.branches, function):
+        each.attrs |= target.attrs | {"hints": importer.symbols.hints}
     if forward_outputs is not None:
         function.attrs["forward_inputs"] = len(primals)
         if later := tuple(i for i, node in enumerate(primals) if node.meta.get("is_overwritten")):
             function.attrs["forward_overwrites"] = later
         function.attrs["forward_outputs"] = sum(s is not None for s in slots[:forward_outputs])
     module = ir.Module.create()
-    torch_graph.write(function, ir.InsertionPoint(module.body), mutable=True)
+    for each in (*importer.branches, function):
+        torch_graph.write(each, ir.InsertionPoint(module.body), mutable=True)
     return Imported(module, importer.constants, slots, importer.symbols.symints)
 
 
@@ -142,6 +144,7 @@ class _Importer:
     def __init__(self, gm: fx.GraphModule, device: torch.device, is_joint: bool) -> None:
         self.gm, self.device, self.is_joint = gm, device, is_joint
         self.function = Function("joint" if is_joint else "forward")
+        self.branches: list[Function] = []
         self.symbols = Symbols()
         self.constants: dict[str, torch.Tensor] = {}
         self.values: dict[fx.Node, Any] = {}
@@ -218,6 +221,8 @@ class _Importer:
             self.values[node] = known
         elif isinstance(target, OpOverload):
             self.operator(node, target)
+        elif target is torch.ops.higher_order.cond:
+            self.cond(node)
         elif isinstance(target, torch._ops.HigherOrderOperator):
             raise NotImplementedError(f"cannot compile the higher-order operator '{target}'")
         else:
@@ -238,6 +243,9 @@ class _Importer:
 
     def constant(self, node: fx.Node) -> None:
         data = operator.attrgetter(str(node.target))(self.gm)
+        if isinstance(data, fx.GraphModule):
+            self.values[node] = data
+            return
         if not isinstance(data, torch.Tensor):
             user = next(iter(node.users), node).target
             raise NotImplementedError(f"cannot compile '{user}' of a {type(data).__name__}")
@@ -245,6 +253,38 @@ class _Importer:
         key = key or f"constant{len(self.constants)}"
         self.constants[key] = data
         self.emit(node, torch_graph.CONSTANT, (key,), data, {})
+
+    def cond(self, node: fx.Node) -> None:
+        """Each side becomes a function of the operands, and of the sizes that are known here."""
+        predicate, *sides, operands = self.argument(node.args)
+        known = self.symbols.in_scope
+        functions = [self.branch(side, known) for side in sides]
+        attrs = {}
+        if any("effects" in op.attrs for function in functions for op in function.ops):
+            attrs = {"effects": "ordered"} | ({"phase": self.phase} if self.is_joint else {})
+        names = (Tagged("function", function.name) for function in functions)
+        self.emit(node, table.COND, (predicate, *names, (*known, *operands)), _example(node), attrs)
+        op = self.function.ops[-1]
+        op.results = [var for var in op.results if var]  # as in its functions
+
+    def branch(self, gm: fx.GraphModule, known: list[Size]) -> Function:
+        inner = _Importer(gm, self.device, is_joint=False)
+        inner.symbols, inner.constants = self.symbols.nested(), self.constants
+        inner.branches, function = self.branches, inner.function
+        function.inputs = [Var(kind="int", expr=size) for size in known]
+        inner.arguments(gm.graph.find_nodes(op="placeholder"))
+        for node in gm.graph.nodes:
+            if node.op in ("get_attr", "call_function"):
+                inner.node(node)
+        results = _leaves(inner.argument(gm.graph.output_node().args[0]))
+        function.outputs = [data for data in results if data is not None]
+        written = (var for op in function.ops for var in op.operands_at("writes"))
+        returned = (x for x in function.outputs if isinstance(x, Var) and x.is_tensor)
+        if not inner.borrowed.isdisjoint((*written, *returned)):
+            raise NotImplementedError("a branch of 'cond' writes to an operand, or returns one")
+        function.name, function.attrs = f"branch{len(self.branches)}", {"branch": None}
+        self.branches.append(function)
+        return function
 
     def operator(self, node: fx.Node, op: OpOverload) -> None:
         formals = op._schema.arguments

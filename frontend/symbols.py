@@ -1,5 +1,6 @@
 """Turns torch's symbolic integers into size expressions."""
 
+import copy
 import functools
 import operator
 from collections.abc import Callable
@@ -46,6 +47,16 @@ class Symbols:
         self.symints: dict[str, torch.SymInt] = {}
         self.hints: dict[str, int] = {}
         self._known: dict[Any, Size] = {}
+
+    def nested(self) -> "Symbols":
+        """For a branch: what it learns stays its own, but its names are not used again."""
+        inner = copy.copy(self)
+        inner._known = dict(self._known)
+        return inner
+
+    @property
+    def in_scope(self) -> list[Size]:
+        return [size for size in dict.fromkeys(self._known.values()) if sizes.as_symbol(size)]
 
     def find(self, number: int | torch.SymInt) -> Size | None:
         """`number` in terms of the symbols so far, if it can be written so."""

@@ -109,7 +109,14 @@ def _on_host(number: float, dtype: torch.dtype) -> torch.Tensor:
     return torch.tensor(number, dtype=dtype, device="cpu")
 
 
+def _cond(
+    predicate: Any, then: Callable[..., Any], otherwise: Callable[..., Any], arguments: list[Any]
+) -> Any:
+    return (then if predicate else otherwise)(arguments)
+
+
 _HELPERS: dict[str, Callable[..., Any]] = {
+    "higher_order.cond": _cond,
     **collectives.HELPERS,
     "remelt.copy": copy,
     "remelt.scalar": _scalar,

@@ -20,6 +20,7 @@ No text of a plan reaches the source but checked size expressions.
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import torch
@@ -46,9 +47,17 @@ class Kernels(Protocol):
         """A function of that, each operand, and each size."""
 
 
-def build(plan: Data, kernels: Kernels, constants: Mapping[str, torch.Tensor]) -> Function:
-    """The function takes its arguments in a list and empties it, so that it can free them."""
-    writer = _Writer(kernels, constants)
+def build(
+    plan: Data,
+    kernels: Kernels,
+    constants: Mapping[str, torch.Tensor],
+    functions: Mapping[str, Function] = MappingProxyType({}),
+) -> Function:
+    """The function takes its arguments in a list and empties it, so that it can free them.
+
+    `functions` are the branches that it may call, which need not be there until it runs.
+    """
+    writer = _Writer(kernels, constants, functions)
     inputs = plan["inputs"]
     if any(step["op"] == "call" for step in plan["steps"]):  # its types are settled already
         writer.line(f"if {writer.known(torch._C._is_any_autocast_enabled)}():")
@@ -89,8 +98,13 @@ def _too_large(kernel: str) -> None:
 
 
 class _Writer:
-    def __init__(self, kernels: Kernels, constants: Mapping[str, torch.Tensor]) -> None:
-        self.kernels, self.constants = kernels, constants
+    def __init__(
+        self,
+        kernels: Kernels,
+        constants: Mapping[str, torch.Tensor],
+        functions: Mapping[str, Function],
+    ) -> None:
+        self.kernels, self.constants, self.functions = kernels, constants, functions
         self.lines: list[str] = []
         self.names: dict[str, Any] = {}
         self.bound: set[str] = set()
@@ -221,6 +235,8 @@ class _Writer:
             return operands[value]
         if tag == "size":
             return source(value)
+        if tag == "function":
+            return f"{self.known(self.functions)}[{self.known(value)}]"
         if tag == "device":
             return self.known(self.kernels.device if value == "target" else torch.device(value))
         if tag in ("float", "complex"):  # spelled as text, since JSON has no infinities

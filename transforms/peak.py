@@ -3,7 +3,7 @@
 from collections import Counter
 
 from ..dialects import table
-from ..dialects.graph import Graph, Node, Value
+from ..dialects.graph import Graph, Node, Tagged, Value
 
 
 def of_step(*functions: Graph) -> int:
@@ -13,11 +13,16 @@ def of_step(*functions: Graph) -> int:
 def timeline(*functions: Graph) -> list[list[int]]:
     """The bytes that are live on entry to each function, and at each of its nodes.
 
-    It takes a function whose memory is planned, or such a forward and its backward. The caller is
-    taken to hold the forward's results to the end, and to own the tangents.
+    It takes a function whose memory is planned, or such a forward and its backward, and the
+    branches that they call. The caller is taken to hold the forward's results to the end, and to
+    own the tangents.
     """
-    heap, curves, passed = _Heap(), [], list[Value]()
+    branches = {g.name: _Heap({}).run(g) for g in functions if "branch" in g.attrs}
+    heap, curves, passed = _Heap(branches), [], list[Value]()
     for graph in functions:
+        if graph.name in branches:
+            curves.append(branches[graph.name])
+            continue
         for value, same in zip((x for x in graph.inputs if x.is_tensor), passed, strict=False):
             heap.share(value, same)
         for value in passed:
@@ -40,7 +45,8 @@ def spell(count: int) -> str:
 class _Heap:
     """Counts references to each allocation, which goes by the value that made it."""
 
-    def __init__(self) -> None:
+    def __init__(self, branches: dict[str, list[int]]) -> None:
+        self.branches = branches  # their curves
         self.owners: dict[Value, Value] = {}
         self.sizes: dict[Value, int] = {}
         self.references = Counter[Value]()
@@ -59,6 +65,7 @@ class _Heap:
     def run(self, graph: Graph) -> list[int]:
         curve = [self.live]
         for node in graph.nodes:
+            before = self.live
             for value in node.inputs if node.op == "free" else ():
                 self.release(value)
             is_view = node.op in ("alias", "empty")
@@ -70,7 +77,10 @@ class _Heap:
                     self.owners[value], self.references[value] = value, 1
                     self.sizes[value] = graph.estimate(value.span) * value.dtype.bytes
                     self.live += self.sizes[value]
-            curve.append(self.live + _scratch(graph, node))
+            tags = (x for x in node.attrs.get("args", ()) if isinstance(x, Tagged))
+            called = (self.branches.get(x.value, []) for x in tags if x.tag == "function")
+            during = max((before + held for own in called for held in own), default=0)
+            curve.append(max(self.live + _scratch(graph, node), during))
         return curve
 
 

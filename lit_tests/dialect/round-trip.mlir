@@ -66,6 +66,21 @@ func.func @variadics_mix_types(%x: !row, %i: !indices) {
   return
 }
 
+// CHECK-LABEL: func.func @communication
+func.func @communication(%x: !row, %a: tensor<1x2xf32, {strides = [4, 1]}>) {
+  // CHECK: "melt.assume"() {sizes = ["s0 - 1"]}
+  "melt.assume"() {sizes = ["s0 - 1"]} : () -> ()
+  // CHECK: "melt.collective"({{.*}}) {group = "0", kind = "all_reduce", needs = [0], number = 2 : i64, op = "max"}
+  %y = "melt.collective"(%x) {kind = "all_reduce", op = "max", group = "0", number = 2, needs = [0]} : (!row) -> !row
+  // CHECK: "melt.bucket"({{.*}}) {offsets = [0, 2]}
+  %bucket = "melt.bucket"(%a, %a) {offsets = [0, 2]} : (tensor<1x2xf32, {strides = [4, 1]}>, tensor<1x2xf32, {strides = [4, 1]}>) -> tensor<1x4xf32>
+  // CHECK: %[[TOKEN:.*]] = "melt.start"({{.*}}) {group = "0", kind = "broadcast", root = 1 : i64}
+  %token = "melt.start"(%y) {kind = "broadcast", root = 1, group = "0"} : (!row) -> !melt.object<"">
+  // CHECK: "melt.wait"(%[[TOKEN]])
+  %z = "melt.wait"(%token) : (!melt.object<"">) -> !row
+  return
+}
+
 // CHECK-LABEL: func.func @host
 func.func @host(%x: !row, %rows: !rows) {
   // CHECK: "melt.place"({{.*}}) {owner = 0 : i64} {{.*}} strides = [1, "s0"]}>

@@ -89,9 +89,8 @@ def _split(op: Op) -> Iterator[Op]:
     attrs: dict[str, Any] = dict(zip(names.split(), op.args[1:], strict=False))
     tensors = list(vars_in(op.args[:1]))
     is_plain = not list(vars_in(op.args[1:])) and isinstance(attrs.get("group"), str)
+    is_plain &= attrs.get("op", "sum") in table.REDUCE_OPS and Expr not in map(type, attrs.values())
     if is_plain and len(tensors) == len(op.results) and all(x.is_generated for x in tensors):
-        if isinstance(attrs.get("ranks"), Expr) or isinstance(attrs.get("root"), Expr):
-            return
         attrs |= {key: data for key, data in op.attrs.items() if key in ("phase", "recompute")}
         for x, result in zip(tensors, op.results, strict=True):
             yield Op(COLLECTIVE, (x,), [result], {"kind": kind, **attrs}, op.loc)
