@@ -116,6 +116,7 @@ def main():
     results = {}
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        os.environ["REMELT_CACHE_DIR"] = f"{cache}/remelt"
         for backend in ("inductor", "remelt"):  # imports count against no workload
             warm_up = torch.compile(lambda x: x.sin().sum(), backend=backend)
             warm_up(torch.ones(64, requires_grad=True)).backward()

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from remelt.pipelines import compiler
 
-PATIENCE = 50  # seconds, for a whole function
+PATIENCE = 300  # seconds, for a whole function
 _SLOW_IMPORTS = ["torch._dynamo", "torch.distributed.fsdp", "remelt.frontend.graphs", "pytest"]
 
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import random_collectives
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
@@ -285,6 +286,11 @@ def on_foreign_calls():
 
 def test_nothing_moves_across_a_custom_operator(ranks):
     assert agreed(ranks.run(2, on_foreign_calls)) == [("forward", "all_reduce", 1)] * 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_programs(ranks, seed):
+    random_collectives.check(ranks, 2, seed)
 
 
 def train(run):

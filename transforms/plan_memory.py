@@ -121,7 +121,7 @@ class _Planner:
         is_in_place = table.COLLECTIVES[node.attrs["kind"]].is_in_place
         is_whole = is_in_place and starts_at_base(source) and base.span == result.span
         store = self._store_of(result)
-        argument = store and self._argument_for(result, store, step)
+        argument = self._argument_for(result, store, step) if store else None
         if store and argument and (argument is not base or is_whole):
             self._occupy(store, result)
             memory = self._as(result, argument, node)
@@ -148,7 +148,7 @@ class _Planner:
                 continue
             tied = ties.get(position)
             store = self._store_of(result)
-            argument = store and self._argument_for(result, store, step)
+            argument = self._argument_for(result, store, step) if store else None
             sharing = {i for i in range(len(node.inputs)) if (position, i) in pairs}
             found = self._in_place(node, step, result, sharing, argument, tied is not None)
             if found is None and tied is not None:

@@ -126,7 +126,7 @@ def _repeat_checkpointed(graph: Function, backward: set[Op]) -> None:
 
     for op in graph.ops:
         if op in backward:
-            missing, pending = set(), [op]
+            missing, pending = set[Op](), [op]
             while pending:
                 operands = (x for x in vars_in(pending.pop().args) if x not in again)
                 fresh = {makers[x] for x in operands if x in makers} - missing

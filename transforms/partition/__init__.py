@@ -46,7 +46,8 @@ class Partition(GraphPass):
             if "forward_outputs" in graph.attrs and "forward_inputs" in graph.attrs:
                 functions, limit = self._halves(graph, budget)
             else:
-                functions, limit = [graph], budget and budget.require(self._peak_of([graph]))
+                functions = [graph]
+                limit = budget.require(self._peak_of(functions)) if budget else None
         except ValueError as error:
             raise Diagnostic(str(error), graph.loc) from error
         if limit is not None and any(node.op == "collective" for node in graph.nodes):
