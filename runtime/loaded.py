@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 import torch
 from torch import nn
 
-from . import bundle, driver, gradients, signature
+from . import bundle, driver, gradients, overwrites, signature
 from .bundle import BundleError
 from .files import FilePath
 from .plan import Data, Function
@@ -40,7 +40,8 @@ def load(path: FilePath, *, emulate: bool = False) -> nn.Module:
         if backward:
             if interface["backward"]["results"] > len(plans["forward"]["outputs"]):
                 raise ValueError("its signature has more results than its plan")
-            run = gradients.differentiable(run, backward, interface["backward"])
+            backward = gradients.unbatched(backward, len(interface["backward"]["tangents"]))
+            run = _versioned(gradients.differentiable(run, backward, interface["backward"]))
         forward = signature.build(interface, run, set(plans["forward"]["overwritten"]), device)
         module: _Loaded = type("Bundle", (_Loaded,), {"forward": forward})()
         module._adopt(interface["inputs"], weights)
@@ -79,6 +80,16 @@ class _Loaded(nn.Module):
 def _shielded(function: Function, plan: Data) -> Function:
     has_calls = any(step["op"] in ("call", "view") for step in plan["steps"])
     return gradients.untracked(function) if has_calls else function
+
+
+def _versioned(function: Function) -> Function:
+    def run(arguments: list[Any]) -> list[Any]:
+        if hooks := overwrites.active_hooks(False):
+            with overwrites.with_versions(*hooks):
+                return function(arguments)
+        return function(arguments)
+
+    return run
 
 
 def _place(contents: bundle.Bundle, emulate: bool, path: FilePath) -> tuple[torch.device, bytes]:

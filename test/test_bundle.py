@@ -16,6 +16,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import remelt
 from remelt.frontend import cli, demo
@@ -245,6 +246,28 @@ def test_arguments_are_counted_and_named(made):
 def test_strides_that_do_not_matter_may_differ(made):
     row = torch.randn(4, 1).t()
     assert_close(load(made)(row), Model()(row))
+
+
+def test_gradients_may_be_batched(made):
+    x, upstream = torch.randn(3, 4, requires_grad=True), torch.randn(5, 3, 3)
+    found = [
+        torch.autograd.grad(module(x)["y"], x, upstream, is_grads_batched=True)
+        for module in (load(made), Model())
+    ]
+    assert_close(*found)
+
+
+def test_a_saved_argument_that_is_overwritten_in_a_checkpoint_is_noticed(path):
+    x = torch.randn(8, requires_grad=True)
+    remelt.export(lambda x: (x + 1).sin(), (x,), path, training=True)
+    module = load(path)
+
+    def region(x):
+        hidden = x * 2
+        return module(hidden) + hidden.add_(1).cos()
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        checkpoint(region, x, use_reentrant=False).sum().backward()
 
 
 def test_threads_share_a_bundle(made):
