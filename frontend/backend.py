@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from ..pipelines import progress
 from ..runtime import overwrites
-from . import aot, cache, overlaps
+from . import aot, cache, dynamo, overlaps
 from .aot.traced import Traced
 from .options import Options
 from .report import Fallback, Report, announce
@@ -38,7 +38,7 @@ def compile_dynamo_graph(
 
 
 def _arguments(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> list[Any]:
-    return [*aot.held(gm).values(), *example_inputs]
+    return [*dynamo.held(gm).values(), *example_inputs]
 
 
 def _compile(
@@ -72,7 +72,7 @@ def _guarded(
     """Look after what Dynamo does not guard. Some calls must run in eager."""
     if function is None:
         return gm.forward
-    if held := aot.held(gm):
+    if held := dynamo.held(gm):
         function = functools.partial(function, *held.values())
 
     def call(*arguments: Any) -> Any:

@@ -16,7 +16,7 @@ from torch._guards import TracingContext
 
 from ..pipelines import cache as disk
 from ..runtime.program import launches
-from . import cache_key, sources
+from . import cache_key, dynamo, sources
 from .aot.traced import Traced
 from .cache_key import Unkeyable
 from .options import Options
@@ -56,11 +56,11 @@ def load_or_compile(
     log.info("miss: %s", key)
 
     guards = TracingContext.get().guards_context
-    others, known = len(guards.aotautograd_guards), set(cache_key.conditions())
-    symbols = set(cache_key.shape_env().backed_var_to_val)
+    others, known = len(guards.aotautograd_guards), set(dynamo.conditions())
+    symbols = set(dynamo.shape_env().backed_var_to_val)
     with mock.patch.object(guards.dynamo_guards, "add", wraps=guards.dynamo_guards.add) as add:
         traced, function = compile_()
-    conditions = [each for each in cache_key.conditions() if each not in known]
+    conditions = [each for each in dynamo.conditions() if each not in known]
     if traced is None or traced.caller is None:
         log.info("not kept: it runs in eager, or on merged arguments or tensor subclasses")
     elif add.called or len(guards.aotautograd_guards) > others:
@@ -84,7 +84,7 @@ def _keep(key: str, entry: _Entry) -> None:
 
 def _revive(entry: _Entry, gm: fx.GraphModule) -> Callable[..., Any]:
     for condition in entry.conditions:
-        cache_key.shape_env().evaluate_expr(condition)  # which adds the guard
+        dynamo.shape_env().evaluate_expr(condition)  # which adds the guard
     moved = dict(zip(entry.lines, _lines(gm), strict=True))
     for step in launches(entry.traced.program.plans):
         step["source"] = moved.get(step["source"], step["source"])

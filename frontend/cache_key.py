@@ -21,21 +21,21 @@ import llvmlite.binding as llvm
 import torch
 from torch import fx
 from torch._functorch import config as aot_config
-from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.fx.experimental import _config as shape_config
 
-from . import aot, overlaps
+from . import dynamo, overlaps
 from .options import Options
 from .sources import TORCH_FOLDER
 
 _PACKAGE = __name__.partition(".")[0]
 _FOLDERS = ("dialects", "frontend", "pipelines", "runtime", "transforms")
 _DEPENDENCIES = ("remelt", "torch-mlir", "llvmlite", "numpy", "sympy", "nvidia-nvvm")
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LITERALS = (
     *(type(None), type(...), bool, int, float, complex, str, bytes),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
-    *(torch.SymInt, torch.SymFloat, torch.SymBool),
+    *_SYMBOLIC,
 )
 # What these trace to follows from their arguments, the settings and the version of torch.
 _MODULES = {
@@ -61,7 +61,7 @@ def key(gm: fx.GraphModule, arguments: Sequence[Any], options: Options) -> str:
         _spell(_settings()),
         *map(_argument, arguments),
         repr(overlaps.sharing(arguments)),
-        *_graph(gm, list(aot.held(gm))),
+        *_graph(gm, list(dynamo.held(gm))),
     ]
     return hashlib.sha256("\n".join(parts).encode(errors="backslashreplace")).hexdigest()
 
@@ -109,13 +109,13 @@ def _settings() -> list[Any]:
     """Those that tracing reads. No kernel depends on the number of threads."""
     if torch._C._len_torch_dispatch_stack() or torch._C._functorch.peek_interpreter_stack():
         raise Unkeyable("a dispatch mode or a torch.func transform is active")
-    if aot.is_under_compiled_autograd():
+    if dynamo.is_under_compiled_autograd():
         raise Unkeyable("compiled autograd is on")
-    state = json.loads(torch._C._dynamo.guards.GlobalStateGuard().__getstate__())
-    cuda = torch.backends.cuda
+    guard: Any = torch._C._dynamo.guards.GlobalStateGuard()
+    cuda: Any = torch.backends.cuda
     return [
-        state | {"num_threads": None},
-        TracingContext.get().fakify_first_call,
+        json.loads(guard.__getstate__()) | {"num_threads": None},
+        dynamo.is_split_by_ddp(),
         torch.get_default_device(),
         torch.utils.deterministic.fill_uninitialized_memory,  # type: ignore[attr-defined]
         torch.backends.mkldnn.enabled,
@@ -124,50 +124,36 @@ def _settings() -> list[Any]:
         *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()),
         *(cuda.cudnn_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
         torch._C._get_sdp_priority_order(),
-        torch.cuda.is_initialized() and _gpus(),
+        _gpus(),
         torch.compiler.config.cache_key_tag,
         aot_config.get_config_copy(),
-        shape_config.get_config_copy(),
+        shape_config.get_config_copy(),  # type: ignore[attr-defined]
     ]
 
 
 def _gpus() -> list[Any]:
+    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return []
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     described = [(card.name, card.major, card.minor) for card in cards]
-    return [described, torch.cuda.current_device(), torch.backends.cudnn.version()]
-
-
-def shape_env() -> Any:
-    context = TracingContext.try_get()
-    if not (context and context.fake_mode and context.fake_mode.shape_env):
-        raise Unkeyable("the graph does not come from Dynamo")
-    return context.fake_mode.shape_env
-
-
-def conditions() -> list[Any]:
-    """What Dynamo will check of the symbols before each call."""
-    env = shape_env()
-    return [each.expr for each in (*env.guards, *env.deferred_runtime_asserts.get(None, ()))]
+    return [described, torch.cuda.current_device(), torch.backends.cudnn.version()]  # type: ignore[no-untyped-call]
 
 
 def _symbols() -> Iterator[str]:
     """Tracing may rely on what is known of a symbol, and schedules go by its first value."""
-    env = shape_env()
+    if (env := dynamo.shape_env()) is None:
+        raise Unkeyable("the graph does not come from Dynamo")
     yield repr(env.settings)
-    for facts in (
-        env.backed_var_to_val,
-        env.var_to_range,
-        env.replacements,
-        env.var_to_hint_override,
-    ):
+    exact = {symbol: (n, float(n)) for symbol, n in env.backed_var_to_val.items()}
+    for facts in (exact, env.var_to_range, env.replacements, env.var_to_hint_override):
         yield repr(sorted(map(repr, facts.items())))
-    yield repr(sorted(map(str, conditions())))
+    yield repr(sorted(map(str, dynamo.conditions())))
 
 
 def _argument(x: Any) -> str:
     if not isinstance(x, torch.Tensor):
         return _spell(x)
-    if type(x) not in aot.ORDINARY or x.layout != torch.strided or x.is_nested or x.is_quantized:
+    if type(x) not in dynamo.TENSORS or x.layout != torch.strided or x.is_nested or x.is_quantized:
         raise Unkeyable(f"an argument is a {type(x).__name__} that is not a plain tensor")
     flags = (x.requires_grad, x.is_leaf, x._is_view(), x.is_inference())
     lazy = (x.is_conj(), x.is_neg(), x._is_zerotensor())
@@ -185,30 +171,34 @@ def _graph(gm: Any, held: Sequence[str]) -> Iterator[str]:
     places = {name: position for position, name in enumerate(held)}
     for node in numbers:
         yield f"{node.op} {_spell([node.args, node.kwargs, node.meta.get('custom')], numbers)}"
-        if node.op == "placeholder" or (node.op == "get_attr" and node.target in places):
-            yield str(places.get(node.target) if node.op == "get_attr" else None)
-            x = node.meta.get("example_value")
-            yield repr((x.shape, x.stride(), _offset(x)) if isinstance(x, torch.Tensor) else x)
+        yield _symbols_of(dynamo.example(node))
+        if node.op == "get_attr" and node.target in places:
+            yield str(places[node.target])
         elif node.op == "call_function":
             yield _function(node.target)
         elif node.op == "call_method":
             yield f"{node.target} {_function(getattr(torch.Tensor, node.target, None))}"
         elif node.op == "get_attr":
             yield from _graph(getattr(gm, node.target, None), ())
-        elif node.op != "output":
+        elif node.op == "call_module":
             raise Unkeyable(f"the graph calls the module '{node.target}'")
 
 
-def _offset(x: torch.Tensor) -> Any:
-    """A graph serves any offset, unless its trace adds a guard."""
-    return x.storage_offset() if isinstance(x.storage_offset(), torch.SymInt) else None
+def _symbols_of(x: Any) -> str:
+    """Which symbol stands for what. A graph serves any plain offset, unless tracing guards it."""
+    if not isinstance(x, torch.Tensor):
+        return repr(x) if isinstance(x, _SYMBOLIC) else ""
+    if x.layout != torch.strided or x.is_nested:
+        raise Unkeyable("the graph has a sparse or a nested tensor")
+    offset = x.storage_offset()
+    return repr((x.shape, x.stride(), isinstance(offset, _SYMBOLIC) and offset))
 
 
 def _function(function: Any) -> str:
     if isinstance(function, OpOverload | OpOverloadPacket):
         name, is_known = repr(function), str(function).partition(".")[0] in _NAMESPACES
     elif isinstance(function, HigherOrderOperator):
-        name, is_known = function.name(), function.name() in _HIGHER_ORDER
+        name, is_known = function.__name__, function.__name__ in _HIGHER_ORDER
     else:
         module = str(getattr(getattr(function, "__objclass__", function), "__module__", None))
         name = f"{module}.{getattr(function, '__name__', type(function).__name__)}"

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
 
 from ..runtime import checks
 from ..runtime.plan import Data, Function
+from . import dynamo
 
 _storage = torch._C._storage_address  # type: ignore[attr-defined]
 
@@ -67,7 +67,7 @@ def sharing(arguments: Sequence[Any]) -> list[list[tuple[int, int]]]:
     """For each storage that several arguments have, their positions and offsets."""
     groups: dict[int, list[tuple[int, int]]] = {}
     for position, x in enumerate(arguments):
-        if type(x) in checks.PLAIN or type(x) is FakeTensor:
+        if type(x) in dynamo.TENSORS:
             offset = x.storage_offset()
             offset = offset.node.hint if isinstance(offset, torch.SymInt) else offset
             groups.setdefault(_storage(x), []).append((position, offset))

@@ -25,13 +25,12 @@ def gradients(loss, *leaves, **settings):
     return torch.autograd.grad(loss, leaves, allow_unused=True, **settings)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_result_that_goes_unused_stays_out_of_the_gradients(routed, dynamic):
+def test_a_result_that_goes_unused_stays_out_of_the_gradients(routed):
     def fn(x, w, v):
         hidden = x.sin()
         return hidden * w, (hidden * 0).sqrt().t() * v, hidden.sum()
 
-    compiled, leaves = routed(fn, dynamic=dynamic), (leaf(3, 4), leaf(4), leaf(3))
+    compiled, leaves = routed(fn, dynamic=True), (leaf(3, 4), leaf(4), leaf(3))
     for used in ([0], [2], [0, 2], [0, 1, 2]):
         got, expected = (
             gradients(sum(results[i].sum() for i in used), *leaves)

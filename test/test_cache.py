@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import logging
+import math
 import os
 import re
 import stat
@@ -134,6 +135,17 @@ def test_a_float_that_tracing_fixes_stays_guarded(restarts):
         for slope in (0.25, 0.5):
             agree(compiled, fn, (leaf(9), slope))
     assert restarts.traces == 0
+
+
+def test_floats_that_trade_places_or_differ_in_the_last_digit_have_their_own_entries(restarts):
+    def first(x, a, b):
+        return F.leaky_relu(x, a) * b
+
+    def second(x, a, b):
+        return F.leaky_relu(x, b) * a
+
+    runs = [(first, 0.25), (second, 0.25), (first, math.nextafter(0.25, 1))]
+    assert [restarts.run(fn, torch.randn(9), a, 0.5, dynamic=True) for fn, a in runs] == [1] * 3
 
 
 def test_a_graph_that_reads_at_a_storage_offset_is_not_kept(restarts):

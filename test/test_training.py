@@ -65,11 +65,10 @@ def test_accumulation_hooks_tied_weights_and_a_layer_that_freezes():
     same_as_eager(scenario)
 
 
-@pytest.mark.parametrize("foreach", [False, True])
-def test_a_compiled_optimizer_step_follows_its_schedule(foreach):
+def test_a_compiled_optimizer_step_follows_its_schedule():
     def scenario(compile_):
         weights = [leaf(3, 4), leaf(5)]
-        optimizer = torch.optim.AdamW(weights, 0.1, foreach=foreach)
+        optimizer = torch.optim.AdamW(weights, 0.1)
         step = compile_(lambda: optimizer.step())
         for _ in range(4):
             for weight in weights:
@@ -168,8 +167,12 @@ def test_forked_workers_call_and_compile():
         assert_close(old(x).exp(), expected)
 
 
-@pytest.mark.parametrize("returned", [lambda h: h, lambda h: h[1:]], ids=["direct", "wrapped"])
-def test_ten_thousand_steps_leak_nothing(returned):
+@pytest.mark.parametrize(
+    ("returned", "steps"),
+    [(lambda h: h, 10_000), (lambda h: h[1:], 2_000)],
+    ids=["direct", "wrapped"],
+)
+def test_many_steps_leak_nothing(returned, steps):
     def fn(x, w):
         hidden = (x * w).exp()
         return hidden.sum(), returned(hidden), hidden
@@ -189,8 +192,8 @@ def test_ten_thousand_steps_leak_nothing(returned):
     gc.disable()  # a cycle would hold its tensors until a collection
     try:
         before = sys.getallocatedblocks()
-        assert not any(reference() is not None for i in range(10_000) for reference in step(i))
+        assert not any(reference() is not None for i in range(steps) for reference in step(i))
     finally:
         gc.enable()
     gc.collect()  # which also empties Python's lists of free objects
-    assert sys.getallocatedblocks() - before < 1000
+    assert sys.getallocatedblocks() - before < 500

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import TracingContext
+
+from .. import dynamo
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def rewrite(gm: fx.GraphModule) -> None:
-    mode = TracingContext.get().fake_mode
-    if not (mode and mode.shape_env and mode.shape_env.allow_scalar_outputs):
+    if not ((env := dynamo.shape_env()) and env.allow_scalar_outputs):
         return  # then Dynamo breaks the graph
     for node in gm.graph.find_nodes(op="call_function", target=operator.setitem):
         x, index, value = node.args
@@ -34,18 +34,14 @@ def rewrite(gm: fx.GraphModule) -> None:
             gm.recompile()
 
 
-def _example(part: Any) -> Any:
-    return part.meta.get("example_value") if isinstance(part, fx.Node) else part
-
-
 def _is_scalar(part: Any) -> bool:
-    x = _example(part)
+    x = dynamo.example(part)
     return isinstance(x, torch.Tensor) and x.dim() == 0 and x.dtype in _INTEGERS
 
 
 def _axes(part: Any) -> int:
     """How many axes it indexes."""
-    x = _example(part)
+    x = dynamo.example(part)
     if isinstance(x, torch.Tensor) and x.dtype not in _INTEGERS:  # a mask
         return x.dim()
     return 0 if x is None or isinstance(x, bool) else 1

@@ -4,7 +4,7 @@ For training that graph is joint, and we partition it ourselves, in MLIR.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -13,26 +13,17 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 from torch._functorch._aot_autograd import graph_compile
-from torch._guards import TracingContext
 from torch.utils import _pytree as pytree
 
 from ...runtime.plan import Function
-from .. import decompositions, overlaps
+from .. import decompositions, dynamo, overlaps
 from ..graphs import Result
-from . import (
-    ORDINARY,
-    Refused,
-    direct,
-    held,
-    is_under_compiled_autograd,
-    scalar_indices,
-    shells,
-    unused,
-    wrapped,
-)
+from . import Refused, direct, scalar_indices, shells, unused, wrapped
 from .traced import Slots, Traced
 
 Compile = Callable[[fx.GraphModule, int | None], Result]
+
+_ORDINARY = (*dynamo.TENSORS, int, torch.SymInt)
 
 # AOTAutograd's analysis runs torch's functionalization, which rejects some valid programs.
 _UNTRACEABLE = ("internal overlap", "as_strided_scatter", "output has alias annotations")
@@ -48,23 +39,22 @@ def trace(
     tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
     if any(x.is_neg() or x.is_conj() or x._is_zerotensor() for x in tensors):
         raise Refused("an argument's memory does not hold its values, as in a conjugated view")
-    hooks, is_shared = _Hooks(compile_), bool(overlaps.sharing(arguments))
-    with _settings(is_shared):
+    hooks = _Hooks(compile_)
+    shared = {position for group in overlaps.sharing(arguments) for position, _ in group}
+    with _settings(bool(shared)):
         function, record = _run_aot_autograd(gm, arguments, hooks)
     traced = hooks.traced
     assert traced is not None
-    is_merged = len(traced.program.plans["forward"]["inputs"]) < len(arguments)
-    if is_merged or (is_shared and record.returns_views_of_inputs):
+    if record.merges_inputs or shared & record.viewed_inputs:
         return traced, overlaps.pin_sharing(function, arguments)
-    if not record.is_plain or not all(type(x) in ORDINARY for x in arguments):
+    if not record.is_plain or not all(type(x) in _ORDINARY for x in arguments):
         return traced, function
     caller = direct.describe(record.analysis, traced.gradients, hooks.tensors, record.takes_none)
-    if not TracingContext.get().fakify_first_call:
+    if not dynamo.is_split_by_ddp():
         traced.caller = caller or record.detached()
         return traced, caller.function(hooks.forward, hooks.backward) if caller else function
-    # DDP has split a graph. It lays out the next piece by what this one gives for fake tensors,
-    # but on a warm start by what `gm` gives.
-    if _has_dynamos_layouts(gm, arguments, hooks.examples[len(traced.overwritten) :]):
+    # DDP lays out its next piece by what `function` gives, but on a warm start by what `gm` does.
+    if dynamo.has_layouts(gm, arguments, hooks.examples[len(traced.overwritten) :]):
         traced.caller = caller or record.detached()
     return traced, function
 
@@ -81,7 +71,7 @@ def _run_aot_autograd(
         disable_functionalization=True,
         keep_inference_input_mutations=True,
     )
-    skipped = len(held(gm))
+    skipped = len(dynamo.held(gm))
     scalar_indices.rewrite(gm)
     try:
         with (
@@ -97,16 +87,6 @@ def _run_aot_autograd(
     return (lambda *given: function(*given[skipped:])) if skipped else function, records[-1]
 
 
-def _has_dynamos_layouts(gm: fx.GraphModule, arguments: Sequence[Any], results: list[Any]) -> bool:
-    def layouts(values: Iterable[Any]) -> list[str]:
-        return [str(x.stride()) if isinstance(x, torch.Tensor) else "" for x in values]
-
-    inputs = gm.graph.find_nodes(op="placeholder")
-    outputs = pytree.tree_leaves(gm.graph.output_node().args)
-    ours = [*arguments[len(arguments) - len(inputs) :], *results[: len(outputs)]]
-    return layouts(ours) == layouts(node.meta.get("example_value") for node in inputs + outputs)
-
-
 class _Hooks:
     """What AOTAutograd calls while it traces one graph, and what has come of that."""
 
@@ -118,7 +98,7 @@ class _Hooks:
         self.traced: Traced | None = None
         self.overwritten: Sequence[int] = ()
         self.examples: list[Any] = []  # of the graph's outputs
-        self.is_under_compiled_autograd = is_under_compiled_autograd()  # tracing turns it off
+        self.is_under_compiled_autograd = dynamo.is_under_compiled_autograd()  # until tracing
         self.tensors = 0  # how many are saved
 
     def noting_overwritten(self) -> contextlib.AbstractContextManager[Any]:
@@ -127,7 +107,7 @@ class _Hooks:
         compute = getattr(graph_compile, name)
 
         def note(*analyses: Any) -> Sequence[int]:
-            self.overwritten = compute(*analyses)
+            self.overwritten = list(compute(*analyses))
             return self.overwritten
 
         return mock.patch.object(graph_compile, name, note)

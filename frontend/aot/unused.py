@@ -112,7 +112,7 @@ def _place_gates(graph: fx.Graph, outputs: Sequence[torch.Tensor]) -> dict[Any, 
     """Returns, for each of autograd's nodes, the results that lead to it."""
     reach: dict[Any, int] = defaultdict(int)
     for position, output in enumerate(outputs):
-        pending = [get_gradient_edge(output).node]
+        pending: list[Any] = [get_gradient_edge(output).node]
         while pending:
             node = pending.pop()
             if node is not None and not reach[node] >> position:

@@ -44,22 +44,28 @@ class Wrapped:
         return all(isinstance(meta, PlainTensorMeta) for meta in described)
 
     @property
-    def returns_views_of_inputs(self) -> bool:
-        """The wrappers make those again from any input that had the same storage when traced."""
+    def merges_inputs(self) -> bool:
+        """Whether inputs that overlap have become one."""
+        return any(wrapper.needs_post_compile for wrapper in self.arguments["wrappers"])
+
+    @property
+    def viewed_inputs(self) -> set[int]:
+        """A result that views an input is made from any that had the same storage when traced."""
         kinds = (OutputType.alias_of_input, OutputType.is_input)
-        return any(info.output_type in kinds for info in self.analysis.output_info)
+        return {info.base_idx for info in self.analysis.output_info if info.output_type in kinds}
 
     def detached(self) -> "Wrapped":
         """Without functions, graphs and fake tensors."""
         given = self.arguments
-        changes = dict.fromkeys(_OF_THE_TRACE) | {
+        changes: dict[str, Any] = dict.fromkeys(_OF_THE_TRACE) | {
             "flat_args": [],
             "aot_config": given["aot_config"].to_cacheable(),
         }
         return replace(self, arguments={key: changes.get(key, given[key]) for key in given})
 
     def function(self, forward: Function, backward: Function | None) -> Callable[..., Any]:
-        forward, backward = boxed(forward, backward and torch.compiler.disable(backward))
+        disable: Any = torch.compiler.disable
+        forward, backward = boxed(forward, backward and disable(backward))
         changes = dict.fromkeys(_FORWARDS, forward) | {"compiled_bw_func": backward}
         arguments = {key: changes.get(key, data) for key, data in self.arguments.items()}
         with _our_autograd(self.takes_none):
@@ -89,7 +95,8 @@ def recording(takes_none: Callable[[], bool]) -> Iterator[list[Wrapped]]:
 
         return maker
 
-    with mock.patch.multiple(graph_compile, **{name: recorded(name) for name in _MAKERS}):
+    makers: dict[str, Any] = {name: recorded(name) for name in _MAKERS}
+    with mock.patch.multiple(graph_compile, **makers):
         yield records
 
 
