@@ -52,7 +52,7 @@ def refuse_overlap(function: Function, plan: Data, later: Sequence[int]) -> Func
 
 
 def pin_sharing(function: Callable[..., Any], traced: Sequence[Any]) -> Callable[..., Any]:
-    """For a graph that reaches one argument through another, at the traced offsets."""
+    """For a graph that reaches overlapping arguments through one base, at the traced offsets."""
     expected = sharing(traced)
 
     def guarded(*arguments: Any) -> Any:

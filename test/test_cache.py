@@ -127,22 +127,22 @@ def test_a_hit_takes_the_tensors_that_the_new_graph_holds(restarts):
 
 
 def test_a_float_that_tracing_fixes_stays_guarded(restarts):
-    def fn(x, slope):
-        return F.leaky_relu(x, slope) * slope
+    def fn(x, weight):
+        return x.lerp(x * 3, weight) * weight
 
     for _ in range(2):
         compiled = restarts.compile(fn, dynamic=True)
-        for slope in (0.25, 0.5):
-            agree(compiled, fn, (leaf(9), slope))
+        for weight in (0.25, 0.5):
+            agree(compiled, fn, (leaf(9), weight))
     assert restarts.traces == 0
 
 
 def test_floats_that_trade_places_or_differ_in_the_last_digit_have_their_own_entries(restarts):
     def first(x, a, b):
-        return F.leaky_relu(x, a) * b
+        return x.lerp(x * 3, a) * b
 
     def second(x, a, b):
-        return F.leaky_relu(x, b) * a
+        return x.lerp(x * 3, b) * a
 
     runs = [(first, 0.25), (second, 0.25), (first, math.nextafter(0.25, 1))]
     assert [restarts.run(fn, torch.randn(9), a, 0.5, dynamic=True) for fn, a in runs] == [1] * 3

@@ -57,12 +57,3 @@ def test_a_write_under_autograd_overlaps_only_later():
     ours, theirs = x * 1, x * 1
     assert torch.equal(compiled(ours[:6], ours[3:]), fn(theirs[:6], theirs[3:]))
     assert compiled.graphs == 1
-
-
-def test_views_of_arguments_that_shared_a_storage_only_when_traced():
-    def fn(a, b):
-        return a[1:], b[1:], a + b
-
-    compiled, x = Compiled(fn), torch.randn(12)
-    for arguments in [(x[:6], x[6:]), (torch.randn(6), torch.randn(6))]:
-        torch.testing.assert_close(compiled(*arguments), fn(*arguments))

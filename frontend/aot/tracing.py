@@ -40,12 +40,11 @@ def trace(
     if any(x.is_neg() or x.is_conj() or x._is_zerotensor() for x in tensors):
         raise Refused("an argument's memory does not hold its values, as in a conjugated view")
     hooks = _Hooks(compile_)
-    shared = {position for group in overlaps.sharing(arguments) for position, _ in group}
-    with _settings(bool(shared)):
+    with _settings(bool(overlaps.sharing(arguments))):
         function, record = _run_aot_autograd(gm, arguments, hooks)
     traced = hooks.traced
     assert traced is not None
-    if record.merges_inputs or shared & record.viewed_inputs:
+    if record.merges_inputs:
         return traced, overlaps.pin_sharing(function, arguments)
     if not record.is_plain or not all(type(x) in _ORDINARY for x in arguments):
         return traced, function

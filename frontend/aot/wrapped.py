@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from torch._C._dynamo import eval_frame
 from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
-from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta
+from torch._functorch._aot_autograd.schemas import PlainTensorMeta
 
 from ...runtime import gradients, overwrites
 from ...runtime.plan import Function
@@ -47,12 +47,6 @@ class Wrapped:
     def merges_inputs(self) -> bool:
         """Whether inputs that overlap have become one."""
         return any(wrapper.needs_post_compile for wrapper in self.arguments["wrappers"])
-
-    @property
-    def viewed_inputs(self) -> set[int]:
-        """A result that views an input is made from any that had the same storage when traced."""
-        kinds = (OutputType.alias_of_input, OutputType.is_input)
-        return {info.base_idx for info in self.analysis.output_info if info.output_type in kinds}
 
     def detached(self) -> "Wrapped":
         """Without functions, graphs and fake tensors."""
