@@ -18,9 +18,9 @@ def first_call(layers):
     """Seconds in each pass, in all of ours together, and in the whole call."""
     times, compile_module = {}, compiler.compile_module
 
-    def timed(*args):
+    def timed(*args, **kwargs):
         start = time.perf_counter()
-        compiled = compile_module(*args)
+        compiled = compile_module(*args, **kwargs)
         for name, seconds in compiled.timings.items():
             name = "upstream passes" if "convert-scf" in name or name == "cse" else name
             times[name] = times.get(name, 0) + seconds
@@ -40,6 +40,7 @@ def first_call(layers):
 
 
 if __name__ == "__main__":
+    torch.compiler.config.force_disable_caches = True
     first_call(1)  # imports
     shallow, deep = first_call(4), first_call(40)
     print("| seconds | 4 layers | 40 layers | ratio |\n|---|---|---|---|")

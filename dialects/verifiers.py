@@ -191,7 +191,7 @@ def _is_row_major(value: Value) -> bool:
 def _received(attrs: dict[str, Any], sent: Value, result: Value) -> None:
     _same_dtype([sent, result])
     _require(_is_row_major(result), "needs its tensors in row-major memory")
-    ranks = {attrs["kind"]: attrs.get("ranks")}
+    ranks = {attrs["kind"]: attrs.get("ranks", 1)}
     gap = sent.numel * ranks.get("all_gather", 1) - result.numel * ranks.get("reduce_scatter", 1)
     is_right = gap == 0 or not isinstance(gap, int) or not table.COLLECTIVES[attrs["kind"]].is_even
     _require(is_right, f"cannot make {result} of {sent} by {attrs['kind']!r}")
