@@ -44,7 +44,8 @@ _MODULES = {
     *("torch.autograd.grad_mode", "torch._functorch.predispatch"),
 }
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, type)
-_NAMESPACES = ("aten", "prims")
+_COLLECTIVES = ("_c10d_functional.", "_c10d_functional_autograd.")
+_NAMESPACES = ("aten.", "prims.", *_COLLECTIVES)
 _HIGHER_ORDER = ("autograd_function_apply", "cond", "tag_activation_checkpoint")
 
 
@@ -176,6 +177,8 @@ def _graph(gm: Any, held: Sequence[str]) -> Iterator[str]:
             yield str(places[node.target])
         elif node.op == "call_function":
             yield _function(node.target)
+            if str(node.target).startswith(_COLLECTIVES):
+                yield _group(node)
         elif node.op == "call_method":
             yield f"{node.target} {_function(getattr(torch.Tensor, node.target, None))}"
         elif node.op == "get_attr":
@@ -194,9 +197,21 @@ def _symbols_of(x: Any) -> str:
     return repr((x.shape, x.stride(), isinstance(offset, _SYMBOLIC) and offset))
 
 
+def _group(collective: fx.Node) -> str:
+    """A derivative may ask the group, which the last text names, for its size or for our rank."""
+    texts = [x for x in (*collective.args, *collective.kwargs.values()) if isinstance(x, str)]
+    if not texts:
+        return ""
+    try:
+        group = torch._C._distributed_c10d._resolve_process_group(texts[-1])
+    except RuntimeError as error:
+        raise Unkeyable(f"there is no process group '{texts[-1]}'") from error
+    return f"rank {group.rank()} of {group.size()}"
+
+
 def _function(function: Any) -> str:
     if isinstance(function, OpOverload | OpOverloadPacket):
-        name, is_known = repr(function), str(function).partition(".")[0] in _NAMESPACES
+        name, is_known = repr(function), str(function).startswith(_NAMESPACES)
     elif isinstance(function, HigherOrderOperator):
         name, is_known = function.__name__, function.__name__ in _HIGHER_ORDER
     else:

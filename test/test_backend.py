@@ -123,3 +123,12 @@ def test_an_assignment_at_a_tensor_index(target):
 def test_an_argument_whose_memory_does_not_hold_its_values_runs_in_eager(x):
     compiled = Compiled(lambda x: x.exp())
     assert torch.equal(compiled(x), x.exp()) and "its values" in compiled.report.fallbacks[0].op
+
+
+def test_a_write_that_aot_autograd_cannot_analyse_runs_in_eager():
+    def fn(x):
+        return x[0].as_strided((2,), (1,)).zero_() + x.sum()
+
+    compiled = Compiled(fn)
+    agree(compiled, fn, (torch.randn(3, 4),))
+    assert "cannot analyse" in compiled.report.fallbacks[0].op

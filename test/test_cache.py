@@ -14,9 +14,12 @@ from functools import wraps
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
 from compiled import agree, leaf
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
 from remelt.frontend import cache_key, report
@@ -208,6 +211,21 @@ def test_graphs_and_arguments_that_differ_a_little_have_their_own_entries(restar
     assert [restarts.run(fn, x) for fn in programs] == [1] * 3
     others = [x.t(), x.double(), x[:2], leaf(3, 3), x[0].expand(3, 3)]
     assert [restarts.run(programs[0], other) for other in others] == [1] * 5
+
+
+def test_a_collective_is_keyed_by_its_group(restarts):
+    def fn(x):
+        return funcol.all_reduce(x.sin(), "avg", dist.group.WORLD) * 2
+
+    traces = []
+    for rank, size in [(0, 2), (0, 4), (1, 2), (0, 2)]:
+        dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+        try:
+            restarts.compile(fn)(torch.ones(4))
+        finally:
+            dist.destroy_process_group()
+        traces.append(restarts.traces)
+    assert traces == [1, 1, 1, 0]
 
 
 def test_a_changed_backward_of_a_function_is_noticed(restarts, monkeypatch):

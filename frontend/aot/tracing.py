@@ -26,7 +26,12 @@ Compile = Callable[[fx.GraphModule, int | None], Result]
 _ORDINARY = (*dynamo.TENSORS, int, torch.SymInt)
 
 # AOTAutograd's analysis runs torch's functionalization, which rejects some valid programs.
-_UNTRACEABLE = ("internal overlap", "as_strided_scatter", "output has alias annotations")
+_UNTRACEABLE = (
+    "internal overlap",
+    "as_strided_scatter",
+    "output has alias annotations",
+    "mutation on a view chain",
+)
 
 
 def trace(
