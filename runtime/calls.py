@@ -91,7 +91,8 @@ def conform(
         )
     pairs = zip(shape, strides, tensor.stride(), strict=True)
     is_alike = 0 in shape or all(size == 1 or a == b for size, a, b in pairs)
-    is_lazy = tensor.is_neg() or tensor._is_zerotensor()
+    # A tensor of zeros has no memory, nor has a wrapper such as a collective's pending result.
+    is_lazy = tensor.is_neg() or (0 not in shape and not tensor.data_ptr())
     return tensor if is_alike and not is_lazy else copy(tensor, strides)
 
 

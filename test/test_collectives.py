@@ -137,6 +137,28 @@ def test_collectives_that_write_to_arguments(ranks):
     ranks.run(2, on_writes)
 
 
+def on_pending_tensors():
+    def pending(x):
+        result = funcol.all_reduce(x, "sum", dist.group.WORLD)
+        assert isinstance(result, funcol.AsyncCollectiveTensor)
+        return result
+
+    def step(fn):
+        x = local(300, 200)
+        y = fn(pending(x))
+        z = fn(x)
+        return y + 0, *torch.autograd.grad([y, z], x, [pending(y.detach()), pending(z.detach())])
+
+    compiled = Compiled(lambda x: x.sin() * x)
+    for pair in zip(step(compiled), step(lambda x: x.sin() * x), strict=True):
+        assert_close(*pair)
+    assert compiled.schedules("backward")
+
+
+def test_arguments_and_gradients_that_are_still_in_flight(ranks):
+    ranks.run(2, on_pending_tensors)
+
+
 def on_uneven_shards():
     """Rank 0 has no rows, so that all it computes from them folds; only rank 1 is dynamic."""
     world, rank = dist.group.WORLD, dist.get_rank()
