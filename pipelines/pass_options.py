@@ -77,7 +77,10 @@ def split(text: str) -> Settings:
         if name in settings:
             raise ValueError(f"option '{name}' is given twice")
         if value and value[0] in "\"'":
-            value = json.loads(value, strict=False) if value[0] == '"' else value[1:-1]
+            try:
+                value = json.loads(value, strict=False) if value[0] == '"' else value[1:-1]
+            except json.JSONDecodeError:
+                raise ValueError(f"option '{name}' has an invalid escape in {value[:40]}") from None
         settings[name], position = value, match.end()
     return settings
 

@@ -88,8 +88,12 @@ class _Parser:
 def parse(text: str) -> list[Step]:
     """The steps that `text` names. The `builtin.module(...)` around them is optional."""
     elements = _Parser(text).elements()
-    if len(elements) == 1 and elements[0].name == "builtin.module":
-        elements = elements[0].nested or ()
+    if (
+        len(elements) == 1
+        and elements[0].name == "builtin.module"
+        and elements[0].nested is not None
+    ):
+        elements = elements[0].nested
     return [step for element in elements for step in _resolve(element)]
 
 

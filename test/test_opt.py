@@ -131,6 +131,8 @@ def test_options_round_trip_through_text(text, count, share, loud):
         ("--rename=count", "option 'count' needs a value"),
         ("--rename=mode=x", "must be one of plain, refuse, crash"),
         ("--rename=loud loud", "option 'loud' is given twice"),
+        ('--rename=new-fn="a\\q"', "option 'new-fn' has an invalid escape"),
+        ("--pass-pipeline=builtin.module{cse}", "'builtin.module' is not a pass"),
         ("--cse=a=1", "no such option a"),
         (
             "--pass-pipeline=builtin.module(renam)",
