@@ -65,7 +65,9 @@ def load_or_compile(
         log.info("not kept: it runs in eager, or on merged arguments or tensor subclasses")
     elif add.called or len(guards.aotautograd_guards) > others:
         log.info("not kept: it depends on where its arguments lie in their storages")
-    elif all(each.free_symbols <= symbols for each in conditions):
+    elif not all(each.free_symbols <= symbols for each in conditions):
+        log.info("not kept: a guard has a symbol that only tracing makes")
+    else:
         _keep(key, _Entry(traced, conditions, report.fallbacks, list(_lines(gm))))
     return function
 

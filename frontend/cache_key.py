@@ -199,7 +199,9 @@ def _symbols_of(x: Any) -> str:
 
 def _group(collective: fx.Node) -> str:
     """A derivative may ask the group, which the last text names, for its size or for our rank."""
-    texts = [x for x in (*collective.args, *collective.kwargs.values()) if isinstance(x, str)]
+    texts: list[Any] = [
+        x for x in (*collective.args, *collective.kwargs.values()) if isinstance(x, str)
+    ]
     if not texts:
         return ""
     try:

@@ -31,20 +31,20 @@ def refuse_overlap(function: Function, plan: Data, later: Sequence[int]) -> Func
         return function
     sizes = (n for value in inputs.values() for n in (*value["shape"], *value["strides"]))
     is_static = all(type(n) is int for n in sizes)
-    spans: list[int] = []
+    known: list[int] = []  # the spans, if they never change
     passed: Any = None  # the last arguments that were found to be apart
 
     def guarded(arguments: list[Any]) -> list[Any]:
-        nonlocal spans, passed
+        nonlocal known, passed
         tensors = [arguments[i] for i in inputs]
         places: list[Any] = list(map(torch.Tensor.data_ptr, tensors))
         if not is_static:
             places += [(x.shape, x.stride()) for x in tensors]
         if places != passed:
-            spans = own = spans if is_static and spans else list(map(checks.span, tensors))
-            if checks.clash(tensors, own, written):
+            spans = known or list(map(checks.span, tensors))
+            if checks.clash(tensors, spans, written):
                 raise Overlap
-            passed = places
+            known, passed = spans if is_static else [], places
         del tensors
         return function(arguments)
 
