@@ -10,11 +10,11 @@ from torch._decomp import get_decompositions
 from torch._ops import OpOverload
 
 _NAMES = """
-    addr aminmax binary_cross_entropy binary_cross_entropy_backward
+    addr binary_cross_entropy binary_cross_entropy_backward
     binary_cross_entropy_with_logits block_diag channel_shuffle count_nonzero cudnn_batch_norm
     cudnn_batch_norm_backward _batch_norm_no_update batch_norm_backward
     diag_embed dist eye glu glu_backward isin linalg_cross linspace logspace
-    log_sigmoid_forward log_sigmoid_backward multi_margin_loss nansum
+    log_sigmoid_forward log_sigmoid_backward multi_margin_loss
     native_channel_shuffle pixel_shuffle pixel_unshuffle _prelu_kernel _prelu_kernel_backward
     rot90 soft_margin_loss soft_margin_loss_backward trace _unsafe_masked_index
     _unsafe_masked_index_put_accumulate upsample_bilinear2d upsample_linear1d upsample_trilinear3d

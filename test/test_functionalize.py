@@ -314,6 +314,14 @@ def test_out_of_an_operator_that_writes_more_than_it_returns():
     check(fn, numbers(3, 2), numbers(2), numbers(2).abs(), calls=["aten.native_batch_norm.out"])
 
 
+def test_out_forms_of_reductions_are_generated():
+    def fn(x, low, high, total):
+        return torch.aminmax(x, dim=1, out=(low, high)), torch.nansum(x, 1, out=total)
+
+    x = numbers(3, 5).index_put_((torch.tensor(1), torch.tensor(2)), torch.tensor(torch.nan))
+    check(fn, x, numbers(3), numbers(3), numbers(3))
+
+
 def test_out_may_be_the_operand():
     check(lambda x: torch.cumsum(x, 0, out=x), numbers(8))
 

@@ -31,6 +31,17 @@ _register_fold("max.default", "amax", "max")
 _register_fold("min.default", "amin", "min")
 
 
+@rule("nansum")
+def _nansum(c: Context, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
+    x = x.widen()
+    return where(x.ne(x), 0, x).to(c.dtype).widen().sum(x.axes(axes))
+
+
+@rule("aminmax")
+def _aminmax(c: Context, x: Tensor, axis: int | None = None, keepdim: bool = False) -> Results:
+    return [x.widen().reduce(kind, x.axes(axis)) for kind in ("min", "max")]
+
+
 @rule("any all")
 def _truth(c: Context, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
     kind = "max" if c.op.base_name == "any" else "min"
