@@ -1,5 +1,6 @@
 """What Dynamo knows of the graph that it is having compiled."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.utils import _pytree as pytree
 from ..runtime.checks import PLAIN
 
 TENSORS = (*PLAIN, FakeTensor)  # the types that are no subclass of the user's
+_functions: Any = torch._C._functions
 
 
 def held(gm: fx.GraphModule) -> dict[str, torch.Tensor]:
@@ -41,6 +43,29 @@ def is_split_by_ddp() -> bool:
     """Then a function that AOTAutograd has made is first called on fake tensors."""
     context = TracingContext.try_get()
     return bool(context and context.fakify_first_call)
+
+
+def stand_in(x: Any) -> Any:
+    """What to trace for the argument `x`, which is itself unless it is a pending collective's.
+
+    AOTAutograd traces that as the tensor inside it, which may not require the gradient that `x`
+    does, and to which it would give symbols that no guard can name.
+    """
+    collectives = sys.modules.get("torch.distributed._functional_collectives")
+    if not collectives or type(x) is not collectives.AsyncCollectiveTensor:
+        return x
+    context: Any = TracingContext.get()
+    fake = x
+    if x in context.tensor_to_context:
+        known = context.tensor_to_context[x]
+        fake = context.fake_mode.from_tensor(x, symbolic_context=known, source=known.tensor_source)
+    with context.fake_mode, torch.enable_grad():
+        inner = fake.elem.detach().requires_grad_(x.requires_grad)
+        if not x.is_leaf:
+            inner = _functions.DelayedError("a stand-in has no backward", 1)(inner)
+    pending = collectives.AsyncCollectiveTensor(inner)
+    pending.completed = True
+    return pending
 
 
 def has_layouts(gm: fx.GraphModule, arguments: Sequence[Any], results: Sequence[Any]) -> bool:

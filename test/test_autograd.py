@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
 from compiled import Compiled, assert_close, check, leaf
 from torch.autograd import forward_ad
@@ -64,6 +66,17 @@ def test_a_function_is_given_zeros_for_its_own_unused_result():
     x, v = leaf(2), leaf(2)
     Compiled(lambda x, v: Pair.apply(x * 2, v * 3))(x, v)[0].sum().backward()
     assert (x.grad.tolist(), v.grad.tolist()) == ([2, 2], [3, 3])
+
+
+def test_a_view_of_a_pending_collective_passes_its_gradient_on():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        x, w = leaf(3, 4), leaf(4)
+        pending = funcol.all_reduce(x, "sum", dist.group.WORLD)[1:]
+        got = gradients(Compiled(lambda x, w: (x * w).sin().sum(), dynamic=None)(pending, w), x, w)
+    finally:
+        dist.destroy_process_group()
+    torch.testing.assert_close(got, gradients((x[1:] * w).sin().sum(), x, w))
 
 
 def test_batched_gradients(routed):

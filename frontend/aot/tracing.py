@@ -83,7 +83,7 @@ def _run_aot_autograd(
             unused.gating(),
             wrapped.recording(lambda: bool(hooks.traced and hooks.traced.reach)) as records,
         ):
-            function = backend(gm, arguments[skipped:])
+            function = backend(gm, list(map(dynamo.stand_in, arguments[skipped:])))
     except RuntimeError as error:
         if not hooks.traced and any(complaint in str(error) for complaint in _UNTRACEABLE):
             raise Refused("AOTAutograd cannot analyse one of its writes or views") from error
