@@ -198,7 +198,8 @@ class _Rewriter:
         if aliases == {0}:
             self.view(op)
         elif op.name == _COPY and (var := op.results[0]):
-            self.tensors[var] = _Tensor(var, self.copy(*self.values(op.args[:2]), var))
+            destination, source = self.values(op.args[:2])
+            self.tensors[var] = _Tensor(var, self.copy(destination, source, var))
         elif aliases <= {-1}:
             attrs = {key: data for key, data in op.attrs.items() if key != "writes"}
             self.ops.append(Op(op.name, self.values(op.args), op.results, attrs, op.loc))
