@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import random_collectives
@@ -19,6 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from remelt.frontend import graphs
 from remelt.frontend.backend import compile_dynamo_graph
 from remelt.frontend.options import Options
 from remelt.frontend.report import Report
@@ -190,21 +192,21 @@ def test_ranks_agree_whatever_their_local_sizes_and_guards(ranks):
 
 
 def on_one_rank_warm(folder):
-    os.environ["REMELT_CACHE_DIR"] = f"{folder}/{dist.get_rank()}"
-
     def fn(*xs):
         return [funcol.all_reduce(x.sin(), "sum", dist.group.WORLD).exp() for x in xs]
 
-    args = [local(n) for n in (3, 4, 5)]
-    for round_ in range(3):
-        if dist.get_rank() == 1:  # it compiles each time: with no cache, its own, and another
-            torch._dynamo.reset()
-            os.environ["REMELT_CACHE_DIR"] = f"{folder}/other{round_ // 2}"
-        agree(torch.compile(fn, backend="remelt"), fn, args)
+    args, compiles = [local(n) for n in (3, 4, 5)], []
+    for round_ in range(2):
+        torch._dynamo.reset()
+        os.environ["REMELT_CACHE_DIR"] = f"{folder}/{round_ * dist.get_rank()}"
+        with mock.patch.object(graphs, "compile_graph", wraps=graphs.compile_graph) as spy:
+            agree(torch.compile(fn, backend="remelt"), fn, args)
+        compiles.append(spy.call_count)
+    return compiles
 
 
 def test_one_rank_warm_and_one_cold(ranks, tmp_path):
-    ranks.run(2, on_one_rank_warm, tmp_path)
+    assert ranks.run(2, on_one_rank_warm, tmp_path) == [[1, 0], [1, 1]]
 
 
 def on_sizes_from_data():
