@@ -6,7 +6,7 @@ BIN := $(abspath $(VENV))/bin
 READY := $(if $(filter $(OWN_VENV),$(VENV)),$(OWN_VENV)/.installed)
 EXAMPLES ?= custom_pass.py finetune.py 'finetune.py --trainer' generate.py export_embedder.py
 
-.PHONY: test demo lint docs examples op-db random large fuzz
+.PHONY: test demo lint docs examples op-db random random-collectives large fuzz
 
 # Each worker keeps two threads, so that kernels still run in parallel. An idle one must sleep:
 # by default it spins, on a core that another worker needs.
@@ -33,6 +33,9 @@ op-db: $(READY)
 random: $(READY)
 	"$(BIN)/python" test/random_programs.py 0 1000 cpu
 	"$(BIN)/python" test/random_programs.py 0 1000 emulate:sm_90
+
+random-collectives: $(READY)
+	"$(BIN)/python" test/random_collectives.py 0 200
 
 large: $(READY)
 	"$(BIN)/python" test/large_tensors.py
