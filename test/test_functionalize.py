@@ -186,6 +186,10 @@ def test_program(fn, dynamic, remove_views):
     check(fn, numbers(4, 6), dynamic=dynamic, remove_views=remove_views, reparse=True)
 
 
+def test_as_strided_of_a_clone_addresses_the_clone():
+    check(lambda x: x.contiguous().as_strided((3,), (1,), 9) + 1, numbers(4, 6).t(), dynamic=True)
+
+
 def test_resize():
     check(shrunk_and_grown, numbers(4, 6))
 

@@ -95,7 +95,9 @@ def _relative(c: Context, offset: Size | None) -> Size:
 def _as_strided(c: Context, x: Tensor, shape: Shape, strides: Shape, offset: Any = None) -> Tensor:
     if 0 in shape:
         return c.full(0)
-    is_argument, offset = x.value.node is None, _relative(c, offset)
+    # A clone of an argument is that argument's value too, but may lie otherwise in memory.
+    is_argument = x.value.node is None and x.value.strides == c.op.args[0].strides
+    offset = _relative(c, offset)
     if window := _locate(c, shape, strides, offset, sure=is_argument):
         return x.permute(window.order).reshape(window.shape).view(shape, window.index)
     if not is_argument:
