@@ -53,7 +53,7 @@ def unbatched(backward: Function, count: int) -> Function:
 
     def run(arguments: list[Any]) -> list[Any]:
         for i in places:
-            if arguments[i] is not None and not _has_storage(arguments[i]):
+            if isinstance(arguments[i], torch.Tensor) and not _has_storage(arguments[i]):
                 return _one_by_one(backward, arguments)
         return backward(arguments)
 

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from compiled import Compiled, agree, assert_close, check
 from ranks import Ranks
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -189,6 +190,38 @@ def test_ranks_agree_whatever_their_local_sizes_and_guards(ranks):
         [1, 1, 1, 2],
     ]
     assert dynamic == [static[0], [], static[2]]
+
+
+def on_empty_gradients():
+    def fn(x, w):
+        scale = funcol.all_reduce(w * 2, "sum", dist.group.WORLD)
+        joined = torch.cat([x * scale, (x * scale).repeat(2)])
+        return funcol.all_reduce(joined.sin().sum(), "sum", dist.group.WORLD) * 2
+
+    return wire(check(fn, local(3 * dist.get_rank()), local(1)))
+
+
+def test_an_empty_shard_keeps_the_dependences_of_its_backward(ranks):
+    assert [n for *_, n in agreed(ranks.run(2, on_empty_gradients))] == [1] * 4
+
+
+def on_a_dtensor_result():
+    mesh = init_device_mesh("cpu", (2,))
+
+    def fn(x):
+        return DTensor.from_local(x.sin(), mesh, [Shard(1)]).softmax(1)
+
+    def gradient(run):
+        x = local(4, 6)
+        return torch.autograd.grad(run(x).to_local().square().sum(), x)[0]
+
+    compiled = Compiled(fn)
+    assert_close(gradient(compiled), gradient(fn))
+    assert compiled.schedules("backward") and wire(compiled)
+
+
+def test_a_result_that_is_a_dtensor(ranks):
+    ranks.run(2, on_a_dtensor_result)
 
 
 def on_one_rank_warm(folder):

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from ...runtime.plan import Function
 from .. import decompositions, dynamo, overlaps
 from ..graphs import Result
-from . import Refused, direct, scalar_indices, shells, unused, wrapped
+from . import Refused, direct, empties, scalar_indices, shells, unused, wrapped
 from .traced import Slots, Traced
 
 Compile = Callable[[fx.GraphModule, int | None], Result]
@@ -80,6 +80,7 @@ def _run_aot_autograd(
     try:
         with (
             hooks.noting_overwritten(),
+            empties.tying(),
             unused.gating(),
             wrapped.recording(lambda: bool(hooks.traced and hooks.traced.reach)) as records,
         ):
