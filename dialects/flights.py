@@ -32,7 +32,8 @@ def verify(graph: Graph) -> None:
         if node.op == "start":
             flying[node.output] = node
         is_view = node.op in ("alias", "empty")
-        for value, holder in zip(node.outputs, node.inputs if is_view else node.destinations):  # noqa: B905
+        holders = node.inputs if is_view else node.destinations
+        for value, holder in zip(node.outputs, holders, strict=False):
             memory[value] = memory.get(holder, holder)
     for start in flying.values():
         raise Diagnostic("'melt.start' has no wait", start.loc)

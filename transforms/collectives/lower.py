@@ -15,6 +15,8 @@ from .. import assign_layouts, layout, ordering
 from ..base import GraphPass
 from . import buckets
 
+_DROPPED = ("number", "needs", "phase", "recompute")  # attributes that a start does not keep
+
 
 @dataclass(frozen=True)
 class LowerCollectives(GraphPass):
@@ -67,9 +69,6 @@ class LowerCollectives(GraphPass):
             return [results[node]] if node.op == "collective" else None
 
         return rewrite(graph, rule, new)
-
-
-_DROPPED = ("number", "needs", "phase", "recompute")
 
 
 def _ordered(graph: Graph, messages: list[list[Node]]) -> list[Node]:
