@@ -57,3 +57,11 @@ def test_a_write_under_autograd_overlaps_only_later():
     ours, theirs = x * 1, x * 1
     assert torch.equal(compiled(ours[:6], ours[3:]), fn(theirs[:6], theirs[3:]))
     assert compiled.graphs == 1
+
+
+def test_a_copy_of_an_overwritten_argument_with_gaps_stays_a_copy():
+    compiled, x = Compiled(lambda x: x.mul_(2).t().contiguous()), torch.ones(8)[::2]
+    y = compiled(x)
+    x.zero_()
+    assert y.eq(2).all()
+    assert "takes a copy" in compiled.report.fallbacks[0].op

@@ -49,6 +49,8 @@ def trace(
         function, record = _run_aot_autograd(gm, arguments, hooks)
     traced = hooks.traced
     assert traced is not None
+    if record.is_plain and record.invents_aliases(hooks.inputs, hooks.examples):
+        raise Refused("AOTAutograd takes a copy of an overwritten tensor for a view of it")
     if record.merges_inputs:
         return traced, overlaps.pin_sharing(function, arguments)
     if not record.is_plain or not all(type(x) in _ORDINARY for x in arguments):
@@ -102,6 +104,7 @@ class _Hooks:
         self.compile = compile_
         self.traced: Traced | None = None
         self.overwritten: Sequence[int] = ()
+        self.inputs: list[Any] = []  # examples of the graph's inputs
         self.examples: list[Any] = []  # of the graph's outputs
         self.is_under_compiled_autograd = dynamo.is_under_compiled_autograd()  # until tracing
         self.tensors = 0  # how many are saved
@@ -148,6 +151,7 @@ class _Hooks:
     def finish(self, graph: fx.GraphModule, result: Result, results: Slots, **joint: Any) -> None:
         outputs = pytree.tree_leaves(graph.graph.output_node().args)
         self.examples = [x.meta.get("val") if isinstance(x, fx.Node) else x for x in outputs]
+        self.inputs = [x.meta.get("val") for x in graph.graph.find_nodes(op="placeholder")]
         shells.guard_sizes(result)
         program, constants = result.compiled.program, result.imported.constants
         self.traced = Traced(program, constants, result.device, results, **joint)

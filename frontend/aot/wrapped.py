@@ -6,7 +6,7 @@ see. We record how AOTAutograd makes them, so that a warm start can do the same.
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from torch._C._dynamo import eval_frame
 from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
-from torch._functorch._aot_autograd.schemas import PlainTensorMeta
+from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta
 
 from ...runtime import gradients, overwrites
 from ...runtime.plan import Function
@@ -47,6 +47,26 @@ class Wrapped:
     def merges_inputs(self) -> bool:
         """Whether inputs that overlap have become one."""
         return any(wrapper.needs_post_compile for wrapper in self.arguments["wrappers"])
+
+    def invents_aliases(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
+        """Whether the wrappers would rebuild as a view a result that the graph does not give so.
+
+        The analysis runs on functionalized tensors, which lose their gaps when they are
+        overwritten. A later `contiguous()` of a view then seems to need no copy.
+        """
+        count = len(self.analysis.mutated_inp_runtime_indices)  # their new values come first
+        results = outputs[count:]
+        for info, result in zip(self.analysis.output_info, results, strict=False):
+            if info.output_type in (OutputType.alias_of_input, OutputType.is_input):
+                bases = [*inputs, *outputs[:count]]
+            elif info.output_type is OutputType.alias_of_intermediate_base_is_user_output:
+                bases = [results[info.base_idx]]
+            else:
+                continue
+            storages = (x.untyped_storage() for x in bases if isinstance(x, torch.Tensor))
+            if not any(storage is result.untyped_storage() for storage in storages):
+                return True
+        return False
 
     def detached(self) -> "Wrapped":
         """Without functions, graphs and fake tensors."""
