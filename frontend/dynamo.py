@@ -35,6 +35,15 @@ def conditions() -> list[Any]:
     return [each.expr for each in (*env.guards, *env.deferred_runtime_asserts.get(None, ()))]
 
 
+def can_guard(size: int | torch.SymInt) -> bool:
+    """Dynamo does not look at the base of a view, whose sizes AOTAutograd may yet bring in."""
+    if not isinstance(size, torch.SymInt):
+        return True
+    sources = size.node.shape_env.var_to_sources
+    each = (sources.get(symbol, ()) for symbol in size.node.expr.free_symbols)
+    return all(any("._base." not in source.name for source in found) for found in each)
+
+
 def is_under_compiled_autograd() -> bool:
     return compiled_autograd.compiled_autograd_enabled or torch._dynamo.config.compiled_autograd
 

@@ -20,6 +20,10 @@ def test_random_programs(target, first):
     assert sum(len(report.kernels) for report in reports) >= 8
 
 
+def test_no_guard_is_put_on_the_size_of_a_base_that_dynamo_cannot_name():
+    assert check_seed(603, "emulate:sm_90").kernels
+
+
 def test_a_wrong_rule_is_found(monkeypatch):
     monkeypatch.setitem(rules.RULES, "mul", rules.RULES["add"])
     with pytest.raises(AssertionError, match="Tensor-likes are not"):

@@ -18,6 +18,7 @@ from ...dialects import sizes
 from ...dialects.graph import Value
 from ...dialects.sizes import Size
 from ...runtime.program import launches
+from .. import dynamo
 from ..graphs import Result
 
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -47,7 +48,9 @@ def guard_sizes(result: Result) -> None:
     margins = [n for n in margins if all(name.startswith("s") for name in sizes.symbols(n))]
     margins += (sizes.parse(str(n)) for plan in plans.values() for n in plan.get("assumes", ()))
     for margin in margins:
-        torch._check(_symbolic(margin, result.imported.symints) >= 0)  # type: ignore[no-untyped-call]
+        size = _symbolic(margin, result.imported.symints)
+        if dynamo.can_guard(size):  # or else the plan's own check is to raise
+            torch._check(size >= 0)  # type: ignore[no-untyped-call]
 
 
 @dataclass(frozen=True)
