@@ -22,8 +22,7 @@ def verify(graph: Graph) -> None:
                 raise Diagnostic("'melt.wait' must hold the operands of its start", node.loc)
         elif node.op != "alias":
             for start in flying.values():
-                is_planned = start in waits and len(waits[start].inputs) > 1
-                if is_planned and under(start.inputs[-1:]) & under(node.inputs):
+                if under(_written(start, waits)) & under(node.inputs):
                     message = "uses the result of a collective before its wait"
                     raise Diagnostic(f"'melt.{node.op}' {message}", node.loc)
                 if under(start.inputs) & under(_written(node, waits)):
@@ -31,9 +30,7 @@ def verify(graph: Graph) -> None:
                     raise Diagnostic(f"'melt.{node.op}' {message}", node.loc)
         if node.op == "start":
             flying[node.output] = node
-        is_view = node.op in ("alias", "empty")
-        holders = node.inputs if is_view else node.destinations
-        for value, holder in zip(node.outputs, holders, strict=False):
+        for value, holder in zip(node.outputs, node.holders, strict=False):
             memory[value] = memory.get(holder, holder)
     for start in flying.values():
         raise Diagnostic("'melt.start' has no wait", start.loc)

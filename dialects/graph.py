@@ -141,6 +141,11 @@ class Node:
         return self.inputs[len(self.inputs) - len(self.outputs) :] if is_planned else []
 
     @property
+    def holders(self) -> list[Value]:
+        """The operands in whose memory its results lie, if they have none of their own."""
+        return self.inputs if self.op in ("alias", "empty") else self.destinations
+
+    @property
     def symbols(self) -> frozenset[str]:
         """The size symbols in its types and attributes."""
         found = [size for value in self.outputs for size in value.type_sizes]

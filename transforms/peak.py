@@ -68,10 +68,9 @@ class _Heap:
             before = self.live
             for value in node.inputs if node.op == "free" else ():
                 self.release(value)
-            is_view = node.op in ("alias", "empty")
-            if destinations := node.inputs if is_view else node.destinations:
-                for value, destination in zip(node.outputs, destinations, strict=True):
-                    self.share(value, destination)
+            if holders := node.holders:
+                for value, holder in zip(node.outputs, holders, strict=True):
+                    self.share(value, holder)
             elif node.op != "global":
                 for value in node.outputs:
                     self.owners[value], self.references[value] = value, 1
