@@ -129,8 +129,7 @@ class Builder:
 
     def reshape(self, x: Value, shape: Shape) -> Value:
         shape = tuple(shape)
-        if x.node and x.op == "reshape":
-            x = x.node.inputs[0]
+        x = x.under("reshape")
         if x.shape == shape:
             return x
         if ((known := constant_of(x)) is not None or 0 in shape) and x.dtype.is_generated:

@@ -73,6 +73,10 @@ class Value:
     def type_sizes(self) -> Shape:
         return (*self.shape, *self.strides) if self.expr is None else (self.expr,)
 
+    def under(self, op: str) -> "Value":
+        """The first operand of the `op` that gives it, or else itself."""
+        return self.node.inputs[0] if self.node and self.node.op == op else self
+
     def like(self, strides: Shape | None = None) -> "Value":
         """A new value of the same type, or of that type with other strides."""
         strides = self.strides if strides is None else strides
@@ -159,15 +163,21 @@ def is_index(name: str) -> bool:
     return name[0] in "di" and name[1:].isdigit()
 
 
-def _sizes_in(items: Iterable[Any]) -> Iterator[Size]:
+def leaves(items: Iterable[Any]) -> Iterator[Any]:
+    """What attributes hold, through their lists and dictionaries. A `Tagged` is a leaf."""
     for item in items:
+        if isinstance(item, tuple | dict) and not isinstance(item, Tagged):
+            yield from leaves(item.values() if isinstance(item, dict) else item)
+        else:
+            yield item
+
+
+def _sizes_in(items: Iterable[Any]) -> Iterator[Size]:
+    for item in leaves(items):
         if isinstance(item, Expr):
             yield item
-        elif isinstance(item, Tagged):
-            if item.tag == "size":
-                yield sizes.parse(item.value)
-        elif isinstance(item, tuple | dict):
-            yield from _sizes_in(item.values() if isinstance(item, dict) else item)
+        elif isinstance(item, Tagged) and item.tag == "size":
+            yield sizes.parse(item.value)
 
 
 @dataclass
@@ -198,6 +208,11 @@ class Graph:
 
     def bytes(self, value: Value) -> int:
         return self.estimate(value.numel) * value.dtype.bytes
+
+    @property
+    def saved(self) -> list[Value]:
+        """The last results of a forward, which are for its backward."""
+        return self.outputs[len(self.outputs) - self.attrs.get("saved", 0) :]
 
     def users(self) -> dict[Value, list[Node]]:
         """The distinct nodes that use each value, in order."""

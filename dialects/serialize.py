@@ -1,6 +1,6 @@
 """Reads a function into a `Graph`, and writes one back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch_mlir import ir
@@ -46,6 +46,22 @@ def melt_attributes(attributes: Any) -> dict[str, Any]:
 
 def prefixed(attrs: dict[str, Any]) -> dict[str, ir.Attribute]:
     return {f"melt.{key}": encoding.to_attribute(data) for key, data in attrs.items()}
+
+
+def read_marks(function: ir.OpView, side: str) -> dict[int, dict[str, Any]]:
+    """The `melt.*` entries in `arg_attrs` or `res_attrs`, by position."""
+    if side not in function.attributes:
+        return {}
+    found = enumerate(map(melt_attributes, function.attributes[side]))
+    return {position: attrs for position, attrs in found if attrs}
+
+
+def write_marks(
+    function: ir.OpView, side: str, marks: Mapping[int, dict[str, Any]], count: int
+) -> None:
+    if marks:
+        each = (prefixed(marks.get(position, {})) for position in range(count))
+        function.attributes[side] = ir.ArrayAttr.get([ir.DictAttr.get(attrs) for attrs in each])
 
 
 class Reader:
@@ -110,9 +126,7 @@ def read(function: ir.OpView) -> Graph:
         graph = Reader().block(function.regions[0].blocks[0])
         graph.attrs = melt_attributes(function.attributes)
         _check_attributes(graph)
-        if "res_attrs" in function.attributes:
-            found = enumerate(map(melt_attributes, function.attributes["res_attrs"]))
-            graph.result_attrs = {i: attrs for i, attrs in found if attrs}
+        graph.result_attrs = read_marks(function, "res_attrs")
     except ValueError as error:
         raise Diagnostic(str(error), function.location) from None
     if any(node.op in ("start", "wait") for node in graph.nodes):
@@ -180,16 +194,13 @@ def write(graph: Graph, ip: ir.InsertionPoint) -> ir.OpView:
         function = func.FuncOp(graph.name, tuple(signature), ip=ip)
         for name, attribute in prefixed(graph.attrs).items():
             function.attributes[name] = attribute
-        if graph.result_attrs:
-            each = (graph.result_attrs.get(i, {}) for i in range(len(graph.outputs)))
-            dictionaries = [ir.DictAttr.get(prefixed(attrs)) for attrs in each]
-            function.attributes["res_attrs"] = ir.ArrayAttr.get(dictionaries)
+        write_marks(function, "res_attrs", graph.result_attrs, len(graph.outputs))
         writer.block(graph, function.regions[0], "func.return")
     return function
 
 
 def replace(function: ir.OpView, *graphs: Graph) -> None:
-    """Put `graphs` in the place of `function`. Nothing else in Remelt erases `melt` IR."""
+    """Put `graphs` in the place of `function`. Nothing else in Remelt erases IR."""
     for graph in graphs:
         write(graph, ir.InsertionPoint(function))
     function.erase()

@@ -14,6 +14,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 MAX_TEXT = 20_000  # characters in one expression
 MAX_TERMS = 2_000  # terms in one product, once multiplied out
@@ -388,6 +389,20 @@ def substitute(size: Size, values: Mapping[str, Size], ranges: Ranges = _NO_RANG
                 term *= values[atom] if atom in values else symbol(str(atom))
         result += term
     return result
+
+
+def evaluate(
+    size: Size, values: Mapping[str, Any], functions: Mapping[str, Callable[[Any, Any], Any]]
+) -> Any:
+    """`size` in other arithmetic, such as that of tensors. `functions` are its `min` and `max`."""
+    operators = {"//": operator.floordiv, "%": operator.mod, **functions}
+
+    def factor(atom: Atom) -> Any:
+        if not atom.fn:
+            return values[atom]
+        return operators[atom.fn](*(evaluate(side, values, functions) for side in atom.args))
+
+    return sum(math.prod(map(factor, monomial), start=n) for monomial, n in terms(size).items())
 
 
 def estimate(size: Size, hints: Mapping[str, int], unknown: int = 64) -> int:

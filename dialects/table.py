@@ -90,13 +90,14 @@ class Collective:
     attributes: tuple[str, ...]
     is_in_place: bool = False  # its result takes the place of its operand
     is_even: bool = True  # its operand is as large on every rank
+    may_be_direct: bool = False  # the runtime can send each peer just its share
 
 
 COLLECTIVES: dict[str, Collective] = {
     "all_reduce": Collective(("op",), is_in_place=True),
     "broadcast": Collective(("root",), is_in_place=True),
-    "all_gather": Collective(("ranks",)),
-    "reduce_scatter": Collective(("op", "ranks")),
+    "all_gather": Collective(("ranks",), may_be_direct=True),
+    "reduce_scatter": Collective(("op", "ranks"), may_be_direct=True),
     "all_to_all": Collective(("sends", "receives"), is_even=False),
 }
 REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")

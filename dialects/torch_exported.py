@@ -16,7 +16,8 @@ from torch_mlir import ir
 
 from . import sizes
 from .sizes import Expr
-from .torch_graph import WRITE_BACK, Op, Reader, Var
+from .torch_graph import WRITE_BACK, Op, Var
+from .torch_reader import Reader
 
 # Operations that become no `Op`, and the value of each one's result.
 _FOLDS: dict[str, Callable[..., Any]] = {

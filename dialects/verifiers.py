@@ -1,11 +1,11 @@
 """What makes each `melt` operation valid. A check raises ValueError with the rest of a sentence."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import dtypes, sizes, table
-from .graph import Node, Tagged, Value, is_index
+from .graph import Node, Tagged, Value, is_index, leaves
 
 MAX_COLLECTIVES = 1 << 20
 
@@ -147,17 +147,10 @@ def _same_tensor(node: Node) -> None:
     _same_dtype([*node.inputs, *node.outputs])
 
 
-def _tags(data: Any) -> Iterator[Tagged]:
-    if isinstance(data, Tagged):
-        yield data
-    elif isinstance(data, tuple | dict):
-        for item in data.values() if isinstance(data, dict) else data:
-            yield from _tags(item)
-
-
 def _call(node: Node) -> None:
     _require(isinstance(node.attrs.get("kwargs", {}), dict), "needs 'kwargs' to be a dictionary")
-    for tag, value in _tags((node.attrs["args"], node.attrs.get("kwargs"))):
+    arguments = leaves([node.attrs["args"], node.attrs.get("kwargs")])
+    for tag, value in (item for item in arguments if isinstance(item, Tagged)):
         is_operand = type(value) is int and 0 <= value < len(node.inputs)
         _require(tag != "operand" or is_operand, f"has no operand {value}")
         if tag == "size":

@@ -44,8 +44,7 @@ def describe(compiled: Compiled) -> Report:
                 report._library[target.rpartition(".")[0]] += 1
             elif node.op == "call" and not target.startswith(_OURS):
                 report.fallbacks.append(Fallback(target, phase, source_of(node.loc)))
-        kept = graph.outputs[len(graph.outputs) - graph.attrs.get("saved", 0) :]
-        pairs = zip(kept, graph.attrs.get("reasons", ()), strict=False)
+        pairs = zip(graph.saved, graph.attrs.get("reasons", ()), strict=False)
         report.saved += (_saved(graph, value, reason) for value, reason in pairs if value.node)
         report.collectives += _collectives(graph)
     if "backward" in compiled.fused:

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo import compiled_autograd
-from torch._guards import TracingContext
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySource
+from torch._guards import ChainedSource, TracingContext
 from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 
@@ -41,7 +43,27 @@ def can_guard(size: int | torch.SymInt) -> bool:
         return True
     sources = size.node.shape_env.var_to_sources
     each = (sources.get(symbol, ()) for symbol in size.node.expr.free_symbols)
-    return all(any("._base." not in source.name for source in found) for found in each)
+    return not any(all(map(_is_of_a_base, found)) for found in each)
+
+
+def guard_storage_offsets() -> None:
+    """Have Dynamo compile again if an argument starts elsewhere in its storage than it does now.
+
+    It does not by itself, though an offset given to `as_strided` counts from the storage's start.
+    """
+    env = shape_env()
+    for tracked in (env and env.tracked_fakes) or ():
+        if type(tracked.fake) is FakeTensor:
+            source = TensorPropertySource(tracked.source, TensorProperty.STORAGE_OFFSET)
+            install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def _is_of_a_base(source: Any) -> bool:
+    while isinstance(source, ChainedSource):
+        if isinstance(source, AttrSource) and source.member == "_base":
+            return True
+        source = source.base
+    return False
 
 
 def is_under_compiled_autograd() -> bool:

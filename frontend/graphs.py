@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
-from torch_mlir import ir
 
 from ..dialects import melt, serialize
 from ..dialects.diagnostics import Diagnostic
@@ -108,9 +107,6 @@ def _settings(options: Options) -> list[Pass]:
 
 def _order_results(imported: importer.Imported, orders: Mapping[int, Sequence[int]]) -> None:
     *_, function = imported.module.body.operations
-    marks = (
-        serialize.prefixed({"stride_order": tuple(orders[i])} if i in orders else {})
-        for i, slot in enumerate(imported.slots)
-        if slot is not None
-    )
-    function.attributes["res_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(mark) for mark in marks])
+    slots = ((i, slot) for i, slot in enumerate(imported.slots) if slot is not None)
+    marks = {slot: {"stride_order": tuple(orders[i])} for i, slot in slots if i in orders}
+    serialize.write_marks(function, "res_attrs", marks, len(function.type.results))

@@ -8,21 +8,21 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 from torch_mlir import ir
 
-from ..dialects import dtypes, sizes, table, torch_graph
+from ..dialects import sizes, table, torch_graph, torch_serialize
 from ..dialects.graph import Tagged
 from ..dialects.sizes import Shape, Size
 from ..dialects.target import Target
 from ..dialects.torch_graph import Function, Op, Var
+from ..runtime import calls
 from ..transforms.torch_to_melt import views
-from . import schemas, sources
-from .symbols import Symbols, guard_storage_offsets
+from . import dynamo, schemas, sources
+from .pure_forms import PureForms, outgrow
+from .symbols import Symbols
 
-_NAMED = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "memory_format"}
 _KINDS = {
     "bool": (bool, torch.SymBool),
     "int": (int, torch.SymInt),
@@ -78,7 +78,7 @@ def import_graph(
         function.attrs["forward_outputs"] = sum(s is not None for s in slots[:forward_outputs])
     module = ir.Module.create()
     for each in (*importer.branches, function):
-        torch_graph.write(each, ir.InsertionPoint(module.body), mutable=True)
+        torch_serialize.write(each, ir.InsertionPoint(module.body), mutable=True)
     return Imported(module, importer.constants, slots, importer.symbols.symints)
 
 
@@ -98,13 +98,6 @@ def _location(name: str, node: fx.Node) -> ir.Location:
     return ir.Location.name(name, ir.Location.file(*source, 0) if source else None)
 
 
-def _dtype(dtype: torch.dtype) -> dtypes.DType:
-    name = str(dtype).removeprefix("torch.")
-    if name not in dtypes.BY_TORCH_NAME:
-        raise NotImplementedError(f"cannot compile tensors of type {dtype}")
-    return dtypes.BY_TORCH_NAME[name]
-
-
 def _example(node: fx.Node) -> Any:
     return node.meta.get("val")
 
@@ -119,18 +112,6 @@ def _unless_empty(stride: Size, shape: Shape) -> Size:
         if 1 in atom.args and rest and sizes.exact_div(sizes.product(shape), size):
             stride = rest * size
     return stride
-
-
-def _outgrow(destination: Var, operands: tuple[Any, ...]) -> bool:
-    """Whether they would broadcast the destination, which tracing does not always reject."""
-    return any(
-        len(var.shape) > len(destination.shape)
-        or any(
-            a == 1 != b and type(b) is int
-            for a, b in zip(destination.shape[::-1], var.shape[::-1], strict=False)
-        )
-        for var in torch_graph.vars_in(operands)
-    )
 
 
 def _is_wrapped_float(node: Any) -> bool:
@@ -150,7 +131,7 @@ class _Importer:
         self.values: dict[fx.Node, Any] = {}
         self.origins: dict[Var, Any] = {}  # the storage offset of the tensor that owns its memory
         self.borrowed: set[Var] = set()  # arguments and their views
-        self.pure_types: dict[str, list[torch.dtype] | None] = {}
+        self.pure_forms = PureForms()
         self.phase = "forward"
 
     def is_target(self, device: torch.device) -> bool:
@@ -176,7 +157,7 @@ class _Importer:
         if not isinstance(example, torch.Tensor):
             kind = next((k for k, types in _KINDS.items() if isinstance(example, types)), "any")
             return Var(kind=kind, expr=self.symbols.bind(example) if kind == "int" else None)
-        shape, dtype = tuple(map(self.symbols.bind, example.shape)), _dtype(example.dtype)
+        shape, dtype = tuple(map(self.symbols.bind, example.shape)), schemas.dtype(example.dtype)
         if example.layout != torch.strided:
             return Var(shape, dtype, sizes.row_major(shape), device=str(example.layout))
         strides = (_unless_empty(self.symbols.bind(n), shape) for n in example.stride())
@@ -205,8 +186,8 @@ class _Importer:
             return Tagged("complex", (data.real, data.imag))
         if isinstance(data, torch.device):
             return Tagged("device", "target" if self.is_target(data) else str(data))
-        if type(data) in _NAMED:
-            return Tagged(_NAMED[type(data)], str(data).removeprefix("torch."))
+        if type(data) in calls.NAMED:
+            return Tagged(calls.NAMED[type(data)], str(data).removeprefix("torch."))
         raise NotImplementedError(f"cannot compile an argument of type {type(data).__name__}")
 
     def node(self, node: fx.Node) -> None:
@@ -276,7 +257,7 @@ class _Importer:
         for node in gm.graph.nodes:
             if node.op in ("get_attr", "call_function"):
                 inner.node(node)
-        results = _leaves(inner.argument(gm.graph.output_node().args[0]))
+        results = calls.leaves(inner.argument(gm.graph.output_node().args[0]))
         function.outputs = [data for data in results if data is not None]
         written = (var for op in function.ops for var in op.operands_at("writes"))
         returned = (x for x in function.outputs if isinstance(x, Var) and x.is_tensor)
@@ -304,16 +285,16 @@ class _Importer:
         }
         if not op._schema.returns:
             example = ()
-        aliases = schemas.aliases(op, len(_leaves(example)))
+        aliases = schemas.aliases(op, len(calls.leaves(example)))
         attrs["aliases"] = aliases if any(i >= 0 for i in aliases) else None
         if attrs["writes"]:
             attrs["pointwise"] = schemas.rejects_overlap(op)
             is_in_place = attrs["pointwise"] and attrs["writes"] == (0,)
-            if not (is_in_place and _outgrow(args[0], args[1:])):  # or else ATen is to raise
-                attrs |= self.pure_form(op, given, example)
+            if not (is_in_place and outgrow(args[0], args[1:])):  # or else ATen is to raise
+                attrs |= self.pure_forms.attributes(op, given, example)
         self.locate(op, args, example)
         if "as_strided" in op.__name__ and given[-1] is not None and args[0] in self.borrowed:
-            guard_storage_offsets()
+            dynamo.guard_storage_offsets()
             self.origins[args[0]] = int(self.origins[args[0]])
         if self.is_joint and (attrs["writes"] or attrs["effects"]):
             attrs["phase"] = self.phase
@@ -336,30 +317,10 @@ class _Importer:
                 example.shape[axis], sizes.maximum(sizes.ceildiv(last - first, step), 0)
             )
 
-    def pure_form(self, op: OpOverload, given: Sequence[Any], example: Any) -> dict[str, Any]:
-        pure = schemas.pure_form(op)
-        if pure is None:
-            return {}
-        formals = op._schema.arguments
-        taken = {f.name: a for f, a in zip(formals, given, strict=True) if not f.is_out}
-        values: Any = fx.node.map_arg(tuple(taken.values()), _example)
-        leaves = pytree.tree_leaves(values)
-        types = [(x.dtype, x.dim() > 0) if isinstance(x, torch.Tensor) else type(x) for x in leaves]
-        key = repr((op, types, [x for x in leaves if isinstance(x, torch.dtype | str)]))
-        if key not in self.pure_types:
-            self.pure_types[key] = _result_types(pure, values)
-        found, wanted = self.pure_types[key], [x.dtype for x in pytree.tree_leaves(example)]
-        if found == wanted:
-            return {"pure": str(pure)}
-        is_one = found and len(found) == len(wanted) == 1 and torch.Tag.pointwise in pure.tags
-        if found and is_one and torch.can_cast(found[0], wanted[0]):  # or else ATen is to raise
-            return {"pure": str(pure), "pure_type": _dtype(found[0]).name}
-        return {}
-
     def emit(
         self, node: fx.Node, name: str, args: tuple[Any, ...], example: Any, attrs: dict[str, Any]
     ) -> None:
-        leaves = _leaves(example)
+        leaves = calls.leaves(example)
         count = len(self.symbols.symints)
         bases = [args[i] if i >= 0 else None for i in attrs.get("aliases", [-1] * len(leaves))]
         results = [self.var(leaf, base) for leaf, base in zip(leaves, bases, strict=True)]
@@ -373,27 +334,7 @@ class _Importer:
         self.values[node] = _nested_like(example, seen)
 
 
-def _leaves(data: Any) -> list[Any]:
-    return [x for item in data for x in _leaves(item)] if isinstance(data, list | tuple) else [data]
-
-
 def _nested_like(data: Any, leaves: Iterator[Any]) -> Any:
     if isinstance(data, list | tuple):
         return tuple(_nested_like(item, leaves) for item in data)
     return next(leaves)
-
-
-def _result_types(op: OpOverload, values: Sequence[Any]) -> list[torch.dtype] | None:
-    """What `op` gives on fake `values`, or None if it cannot run on them."""
-    formals = op._schema.arguments
-    args = [x for f, x in zip(formals, values, strict=True) if not f.kwarg_only]
-    kwargs = {f.name: x for f, x in zip(formals, values, strict=True) if f.kwarg_only}
-    mode: Any = detect_fake_mode(pytree.tree_leaves(values))
-    if mode is None or torch.Tag.dynamic_output_shape in op.tags:
-        return None
-    quiet = mode.shape_env.suppress_guards() if mode.shape_env else torch.no_grad()
-    try:
-        with mode, quiet, torch.no_grad(), torch._C._DisableAutocast():
-            return [result.dtype for result in pytree.tree_leaves(op(*args, **kwargs))]
-    except (RuntimeError, TypeError, ValueError):
-        return None

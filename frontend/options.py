@@ -12,6 +12,7 @@ import torch
 
 from ..dialects.target import Target
 from ..pipelines import targets
+from ..transforms.budget import Budget
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,6 @@ class Options:
         if type(options.index_width) is float or options.index_width not in (None, 32, 64):
             raise ValueError(f"index_width is {options.index_width!r}, not 32 or 64")
         if options.memory_budget is not None:
-            from ..transforms.partition.budget import Budget  # which loads MLIR
-
             Budget.parse(options.memory_budget)
         if options.target is not None:
             targets.resolve(options.target)

@@ -10,6 +10,7 @@ import torch
 
 from ..runtime.plan import Data
 from ..runtime.program import Program
+from ..transforms.budget import spell
 
 log = logging.getLogger("remelt")
 _announced: set[str] = set()
@@ -137,8 +138,6 @@ class Report:
         page.write(self, path)
 
     def __str__(self) -> str:
-        from ..transforms.peak import spell
-
         distinct = len({kernel.name for kernel in self.kernels})
         kernels = ((k.phase, k.name, spell(k.bytes), k.source) for k in self.kernels)
         saved = (

@@ -8,6 +8,8 @@ import torch
 from torch._higher_order_ops.effects import _get_effect
 from torch._ops import OpOverload
 
+from ..dialects import dtypes
+
 # Views of their first argument, whatever the schema says.
 _HIDDEN_VIEWS = frozenset(
     f"aten::{name}" for name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
@@ -23,6 +25,13 @@ _BATCH_NORMS = frozenset(
     )
 )
 _COLLECTIVES = frozenset(["c10d", "_c10d_functional", "c10d_functional", "_dtensor"])
+
+
+def dtype(given: torch.dtype) -> dtypes.DType:
+    name = str(given).removeprefix("torch.")
+    if name not in dtypes.BY_TORCH_NAME:
+        raise NotImplementedError(f"cannot compile tensors of type {given}")
+    return dtypes.BY_TORCH_NAME[name]
 
 
 def _named(op: OpOverload, args: Sequence[Any]) -> dict[str, Any]:

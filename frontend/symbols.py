@@ -7,10 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import TensorProperty, TensorPropertySource
-from torch._guards import TracingContext
-from torch._subclasses import FakeTensor
 
 from ..dialects import sizes
 from ..dialects.sizes import Size
@@ -25,19 +21,6 @@ _FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
     "Min": sizes.minimum,
     "Max": sizes.maximum,
 }
-
-
-def guard_storage_offsets() -> None:
-    """Have Dynamo compile again if an argument starts elsewhere in its storage than it does now.
-
-    It does not by itself, though an offset given to `as_strided` counts from the storage's start.
-    """
-    context = TracingContext.try_get()
-    shape_env = context.fake_mode.shape_env if context and context.fake_mode else None
-    for tracked in (shape_env and shape_env.tracked_fakes) or ():
-        if type(tracked.fake) is FakeTensor:
-            source = TensorPropertySource(tracked.source, TensorProperty.STORAGE_OFFSET)
-            install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 class Symbols:

@@ -90,7 +90,7 @@ class _Watched:
         self, body: Graph, tensors: Sequence[Tensor], symbols: dict[str, int]
     ) -> list[Range]:
         random = functools.partial(generators.uniform, isinstance(self.inner, GpuKernels))
-        interpreter = reference.Interpreter({}, symbols, random, torch.device("cpu"))
+        interpreter = reference.Interpreter(symbols, random)
         # They are copied, since the kernel may overwrite them.
         operands = [x.detach().to("cpu", copy=True) for x in tensors[: len(body.inputs)]]
         return enclosures.evaluate(body, operands, interpreter)

@@ -3,7 +3,6 @@
 import argparse
 import io
 import os
-import shutil
 import signal
 import sys
 import time
@@ -14,6 +13,7 @@ from torch_mlir import ir
 
 from ..dialects import melt
 from ..dialects.diagnostics import Diagnostic
+from ..runtime import files
 from . import manager, messages, opt_flags, pipeline_text, reproducers, source
 from .pipeline_text import Step
 
@@ -105,24 +105,13 @@ def _timing_report(timings: dict[str, float]) -> str:
 
 
 def _write(path: str, data: bytes) -> None:
-    """Write all of `data` or leave the file as it was."""
     if path == "-":
         sys.stdout.buffer.write(data)
         sys.stdout.flush()
-        return
-    if Path(path).exists() and not Path(path).is_file():  # a device or a pipe cannot be replaced
+    elif Path(path).exists() and not Path(path).is_file():  # a device or a pipe cannot be replaced
         Path(path).write_bytes(data)
-        return
-    target = Path(os.path.realpath(path))
-    scratch = target.with_name(f".remelt-opt-{os.getpid()}.tmp")
-    try:
-        scratch.write_bytes(data)
-        if target.exists():
-            shutil.copymode(target, scratch)
-        scratch.replace(target)
-    except OSError as error:
-        scratch.unlink(missing_ok=True)
-        raise OSError(error.errno, error.strerror, path) from None
+    else:
+        files.write(path, [data])
 
 
 def run(argv: Sequence[str]) -> int:
@@ -152,7 +141,8 @@ def run(argv: Sequence[str]) -> int:
     except BrokenPipeError:
         return 1
     except OSError as error:
-        return _complain(f"'{error.filename or '-'}': {error.strerror}")
+        named = f"'{error.filename or '-'}': {error.strerror}"
+        return _complain(named if error.strerror else str(error))
     except ValueError as error:
         return _complain(str(error))
     except Exception as error:

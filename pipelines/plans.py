@@ -33,9 +33,7 @@ def plain(data: Any) -> Any:
 
 
 def _with_tagged_sizes(data: Any) -> Any:
-    if isinstance(data, dict):
-        return {key: _with_tagged_sizes(item) for key, item in data.items()}
-    return [Tagged("size", str(size)) for size in data] if isinstance(data, tuple) else data
+    return [{"size": str(size)} for size in data] if isinstance(data, tuple) else data
 
 
 def plan_of(graph: Graph, checks_arguments: bool) -> Data:
@@ -140,38 +138,42 @@ class _Planner:
         self.rename(node.output, node.inputs[-1])
 
     def _start(self, node: Node) -> Data:
-        attrs, kind = node.attrs, node.attrs["kind"]
+        attrs, kind = node.attrs, table.COLLECTIVES[node.attrs["kind"]]
         self.overwritten[self.memory[self.numbers[node.inputs[-1]]]] = None
-        kwargs = {key: attrs[key] for key in ("group", *table.COLLECTIVES[kind].attributes)}
-        kwargs["direct"] = "direct" in attrs
-        return self._helper(kind, node.inputs, node.outputs, kwargs=kwargs)
+        kwargs = {key: attrs[key] for key in ("group", *kind.attributes)}
+        kwargs |= {"direct": "direct" in attrs} if kind.may_be_direct else {}
+        return self._helper(attrs["kind"], node.inputs, node.outputs, **kwargs)
 
     def _wait(self, node: Node) -> Data:
         self.rename(node.output, node.inputs[-1])
         return self._helper("wait", node.inputs[:1], [])
 
     def _assume(self, node: Node) -> Data:
-        return self._helper("assume", [], [], kwargs={"facts": node.attrs["sizes"]})
+        return self._helper("assume", [], [], facts=node.attrs["sizes"])
 
-    def _helper(self, name: str, inputs: list[Value], outputs: list[Value], **attrs: Any) -> Data:
+    def _helper(self, name: str, inputs: list[Value], outputs: list[Value], **kwargs: Any) -> Data:
         """A call of a function in `runtime.collectives`."""
-        attrs = {key: _with_tagged_sizes(data) for key, data in attrs.items()}
-        args = tuple(Tagged("operand", i) for i in range(len(inputs)))
-        call = Node("call", inputs, [], {"target": f"remelt.{name}", "args": args, **attrs})
-        call.outputs = outputs
-        return self._call(call)
+        attrs = {
+            "target": f"remelt.{name}",
+            "args": [Tagged("operand", i) for i in range(len(inputs))],
+            "kwargs": {key: _with_tagged_sizes(data) for key, data in kwargs.items()},
+        }
+        return self._calling(attrs, inputs, [self.define(x) for x in outputs])
 
     def _call(self, node: Node) -> Data:
-        attrs, writes = node.attrs, node.attrs.get("writes", ())
-        is_library = table.is_library(attrs["target"])
+        outs = [self.define(x, *node.destinations) for x in node.outputs]
+        return self._calling(node.attrs, node.inputs, outs)
+
+    def _calling(self, attrs: dict[str, Any], inputs: list[Value], outs: list[Data]) -> Data:
+        writes = attrs.get("writes", ())
         return {
             "op": "call",
             "target": attrs["target"],
-            "is_library": is_library,
+            "is_library": table.is_library(attrs["target"]),
             "args": plain(attrs["args"]),
             "kwargs": plain(attrs.get("kwargs", {})),
-            "operands": [self.numbers[value] for value in node.inputs],
-            "outs": [self.define(x, *node.destinations) for x in node.outputs],
-            "results": list(attrs.get("results", range(len(node.outputs) - len(writes)))),
+            "operands": [self.numbers[value] for value in inputs],
+            "outs": outs,
+            "results": list(attrs.get("results", range(len(outs) - len(writes)))),
             "writes": list(writes),
         } | ({"columns": attrs["columns"]} if "columns" in attrs else {})

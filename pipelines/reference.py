@@ -1,17 +1,14 @@
-"""What a `melt` function computes, in plain torch: slow, and meant to be obviously right."""
+"""What each operation in a kernel gives, in plain torch on the CPU: slow, and plainly right."""
 
 import functools
-import importlib
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from ..dialects import sizes
-from ..dialects.graph import Graph, Node, Tagged, Value
+from ..dialects.graph import Node, Value
 from ..dialects.sizes import Shape, Size
 
 Random = Callable[[int, int, tuple[int, ...], torch.dtype], Tensor]
@@ -39,37 +36,10 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "truncdiv": functools.partial(torch.div, rounding_mode="trunc"),
     "recurrence": _recurrence,
 }
-_ATOMS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "//": operator.floordiv,
-    "%": operator.mod,
-    "min": torch.minimum,
-    "max": torch.maximum,
+_EXTREMES = {
+    "min": lambda a, b: torch.as_tensor(a).clamp(max=b),
+    "max": lambda a, b: torch.as_tensor(a).clamp(min=b),
 }
-_PYTHON_MODULES = ("operator", "math", "builtins", "torch")
-
-
-def _seeded(seed: int, stream: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    generator = torch.Generator().manual_seed(hash((seed, stream)))
-    return torch.rand(shape, dtype=dtype, generator=generator)
-
-
-def evaluate(
-    graph: Graph,
-    arguments: Sequence[Any],
-    constants: Mapping[str, Tensor],
-    *,
-    symbols: Mapping[str, int] | None = None,
-    random: Random = _seeded,
-) -> list[Any]:
-    """Run `graph`, which must be trusted, and overwrite the arguments that it stores to.
-
-    `symbols` gives the sizes that the arguments do not, as for the body of a fusion.
-    `random(seed, stream, shape, dtype)` stands for `melt.random`.
-    """
-    tensors = [x for x in (*arguments, *constants.values()) if isinstance(x, Tensor)]
-    device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
-    with torch.no_grad():
-        return Interpreter(constants, dict(symbols or {}), random, device).run(graph, arguments)
 
 
 def function(name: str) -> Callable[..., Tensor]:
@@ -83,46 +53,14 @@ def _dtype(value: Value) -> torch.dtype:
 
 
 class Interpreter:
-    def __init__(
-        self,
-        constants: Mapping[str, Tensor],
-        symbols: dict[str, int],
-        random: Random,
-        device: torch.device,
-    ) -> None:
-        self.constants, self.symbols, self.random, self.device = constants, symbols, random, device
+    """`random(seed, stream, shape, dtype)` stands for `melt.random`."""
 
-    def run(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
-        values = dict(zip(graph.inputs, arguments, strict=True))
-        self.bind(graph.inputs, arguments)
-        stores = []
-        for node in graph.nodes:
-            operands = [values[value] for value in node.inputs]
-            if node.op == "store":
-                stores.append((operands[0], operands[1].clone()))
-            elif node.body is not None:
-                results = self.run(node.body, operands[: len(node.body.inputs)])
-                values.update(
-                    zip(node.outputs, map(self.lay_out, results, node.outputs), strict=True)
-                )
-            else:
-                values.update(zip(node.outputs, self.step(node, operands), strict=True))
-        for argument, value in stores:
-            argument.copy_(value)
-        return [values[value] for value in graph.outputs]
+    def __init__(self, symbols: dict[str, int], random: Random) -> None:
+        self.symbols, self.random = symbols, random
 
     def step(self, node: Node, operands: Sequence[Any]) -> list[Any]:
         found = getattr(self, f"_{node.op}")(node, *operands)
         return found if isinstance(found, list) else [found]
-
-    def bind(self, values: Sequence[Value], actual: Sequence[Any]) -> None:
-        for value, data in zip(values, actual, strict=True):
-            numbers = [data]
-            if value.is_tensor:
-                numbers = [*data.shape, *(data.stride() if data.layout == torch.strided else ())]
-            for size, number in zip(value.type_sizes, numbers, strict=False):
-                if name := sizes.as_symbol(size):
-                    self.symbols.setdefault(name, number)
 
     def size(self, size: Size) -> int:
         return sizes.estimate(size, {name: self.symbols[name] for name in sizes.symbols(size)})
@@ -135,23 +73,11 @@ class Interpreter:
         lengths = self.shape(shape)
         named: dict[str, Any] = {f"i{k}": index.long() for k, index in enumerate(indices)}
         for axis, n in enumerate(lengths):
-            named[f"d{axis}"] = torch.arange(n, device=self.device).view(
-                n, *[1] * (len(shape) - axis - 1)
-            )
+            named[f"d{axis}"] = torch.arange(n).view(n, *[1] * (len(shape) - axis - 1))
 
-        def compute(size: Size) -> Tensor:
-            total = torch.zeros((), dtype=torch.int64, device=self.device)
-            for monomial, term in sizes.terms(size).items():
-                factors = (
-                    _ATOMS[atom.fn](*map(compute, atom.args))
-                    if atom.fn
-                    else named.get(atom, self.symbols.get(atom))
-                    for atom in monomial
-                )
-                total = total + functools.reduce(operator.mul, factors, term)
-            return total
-
-        return compute(size) if 0 not in lengths else compute(0).expand(lengths)
+        if 0 in lengths:
+            return torch.zeros(lengths, dtype=torch.int64)
+        return torch.as_tensor(sizes.evaluate(size, self.symbols | named, _EXTREMES))
 
     def address(
         self, node: Node, x: Tensor, space: Shape, indices: Sequence[Tensor] = ()
@@ -166,17 +92,9 @@ class Interpreter:
             raise IndexError("index out of range")
         return position.expand(self.shape(space)), inside
 
-    def lay_out(self, x: Tensor, value: Value, fresh: bool = False) -> Tensor:
-        strides = self.shape(value.strides)
-        if x.layout != torch.strided or (x.stride() == strides and not fresh):
-            return x
-        return _copy(x, strides)
-
     def fill(self, node: Node) -> Tensor:
         wide = torch.float64 if node.output.dtype.is_float else _dtype(node.output)
-        return torch.tensor(node.attrs["value"], dtype=wide, device=self.device).to(
-            _dtype(node.output)
-        )
+        return torch.tensor(node.attrs["value"], dtype=wide).to(_dtype(node.output))
 
     def _constant(self, node: Node) -> Tensor:
         return self.fill(node).expand(self.shape(node.output.shape))
@@ -196,7 +114,7 @@ class Interpreter:
 
     def _random(self, node: Node, seed: Tensor) -> Tensor:
         shape, dtype = self.shape(node.output.shape), _dtype(node.output)
-        return self.random(int(seed), node.attrs["stream"], shape, dtype).to(self.device)
+        return self.random(int(seed), node.attrs["stream"], shape, dtype)
 
     def _gather(self, node: Node, x: Tensor, *indices: Tensor) -> Tensor:
         return x.reshape(-1)[self.address(node, x, node.output.shape, indices)[0]]
@@ -229,71 +147,14 @@ class Interpreter:
 
     def _pack_bits(self, node: Node, x: Tensor) -> Tensor:
         rows = torch.nn.functional.pad(x, (0, -len(x) % 8)).view(-1, 8)
-        return (rows.long() << torch.arange(8, device=x.device)).sum(1).to(torch.uint8)
+        return (rows.long() << torch.arange(8)).sum(1).to(torch.uint8)
 
     def _unpack_bits(self, node: Node, x: Tensor) -> Tensor:
-        bits = x[:, None].long() >> torch.arange(8, device=x.device) & 1
+        bits = x[:, None].long() >> torch.arange(8) & 1
         return bits.flatten()[: self.size(node.output.numel)].bool()
 
     def _place(self, node: Node, x: Tensor) -> Tensor:
-        return self.lay_out(x, node.output, fresh="owner" in node.attrs)
-
-    def _alias(self, node: Node, x: Tensor) -> Tensor:
-        offset = x.storage_offset() + self.size(node.attrs["offset"])
-        return x.as_strided(self.shape(node.output.shape), self.shape(node.output.strides), offset)
-
-    def _global(self, node: Node) -> Tensor:
-        return self.constants[node.attrs["key"]]
-
-    def _size(self, node: Node) -> int:
-        return self.size(node.output.type_sizes[0])
-
-    def _call(self, node: Node, *given: Any) -> list[Any]:
-        operands, writes = list(given), node.attrs.get("writes", ())
-        for i in writes:
-            operands[i] = self.lay_out(operands[i], node.inputs[i], fresh=True)
-        args = self.decode(node.attrs["args"], operands)
-        kwargs = {k: self.decode(v, operands) for k, v in node.attrs.get("kwargs", {}).items()}
-        results = pytree.tree_leaves(_resolve(node.attrs["target"])(*args, **kwargs))
-        kept = node.attrs.get("results", range(len(node.outputs) - len(writes)))
-        results = [results[i] for i in kept] + [operands[i] for i in writes]
-        self.bind(node.outputs, results)
-        pairs = zip(results, node.outputs, strict=True)
-        return [self.lay_out(x, value) if value.is_tensor else x for x, value in pairs]
-
-    def decode(self, data: Any, operands: Sequence[Any]) -> Any:
-        match data:
-            case Tagged("operand", position):
-                return operands[position]
-            case Tagged("size", text):
-                return self.size(sizes.parse(text))
-            case Tagged("device", name):
-                return self.device if name == "target" else torch.device(name)
-            case Tagged("complex", parts):
-                return complex(*parts)
-            case Tagged(_, name):
-                return getattr(torch, name)
-            case tuple():
-                return [self.decode(item, operands) for item in data]
-        return data
-
-
-def _copy(x: Tensor, strides: Sequence[int]) -> Tensor:
-    result = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
-    once = tuple(slice(None if stride else 1) for stride in strides)
-    result[once].copy_(x[once])
-    return result
-
-
-def _resolve(target: str) -> Any:
-    if target == "remelt.scalar":
-        return lambda x, dtype, device: torch.as_tensor(x, dtype=dtype, device=device)
-    if target == "remelt.copy":
-        return _copy
-    module, _, name = target.partition(".")
-    if module in _PYTHON_MODULES and "." not in name:
-        return getattr(importlib.import_module(module), name)
-    return operator.attrgetter(target)(torch.ops)
+        return x
 
 
 def reduce(kind: str, x: Tensor, axes: Sequence[int]) -> list[Tensor]:
@@ -302,7 +163,7 @@ def reduce(kind: str, x: Tensor, axes: Sequence[int]) -> list[Tensor]:
         x[..., None].movedim(tuple(axes), tuple(range(-len(axes), 0))).flatten(x.dim() - len(axes))
     )
     if kind == "welford":
-        count = torch.full(rows.shape[:-1], rows.shape[-1], device=x.device)
+        count = torch.full(rows.shape[:-1], rows.shape[-1])
         mean = rows.double().sum(-1) / count.clamp(min=1)
         found = [mean, (rows - mean[..., None]).square().sum(-1), count]
     elif kind == "softmax":

@@ -20,7 +20,7 @@ _SCALAR_FUNCTIONS: dict[str, tuple[Any, str]] = {
     "builtins": (builtins, "abs bool float int max min pow round"),
 }
 _QUICK = ("mm", "addmm", "bmm", "baddbmm")  # their own bindings are quicker than `torch.ops`
-_NAMED = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
+NAMED = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "memory_format"}
 
 
 def resolve(target: str) -> Callable[..., Any]:
@@ -50,12 +50,13 @@ def resolve(target: str) -> Callable[..., Any]:
 def named(kind: str, name: str) -> Any:
     """The dtype, layout or memory format of that name."""
     found = vars(torch).get(name)
-    if kind not in _NAMED or not isinstance(found, _NAMED[kind]):
+    if NAMED.get(type(found)) != kind:
         raise ValueError(f"{name!r} is not a {kind}")
     return found
 
 
 def leaves(result: Any) -> list[Any]:
+    """What nested lists and tuples hold, None included. This is far quicker than a pytree."""
     if isinstance(result, list | tuple):
         return [leaf for item in result for leaf in leaves(item)]
     return [result]

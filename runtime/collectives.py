@@ -22,41 +22,39 @@ class Work(Protocol):
     def wait(self) -> object: ...
 
 
-def all_reduce(x: Tensor, *, group: str, op: str, direct: bool) -> Any:
+def all_reduce(x: Tensor, *, group: str, op: str) -> Any:
     return _group(group).allreduce([x], _reducing(_c10d.AllreduceOptions(), op))
 
 
-def broadcast(x: Tensor, *, group: str, root: int, direct: bool) -> Any:
+def broadcast(x: Tensor, *, group: str, root: int) -> Any:
     options = _c10d.BroadcastOptions()
     options.rootRank = root
     return _group(group).broadcast([x], options)
 
 
-def all_to_all(
-    x: Tensor, out: Tensor, *, group: str, sends: list[int], receives: list[int], direct: bool
-) -> Any:
+def all_to_all(x: Tensor, out: Tensor, *, group: str, sends: list[int], receives: list[int]) -> Any:
     return _group(group).alltoall_base(out, x, receives, sends)
 
 
 def all_gather(x: Tensor, out: Tensor, *, group: str, ranks: int, direct: bool) -> Any:
     found = _group(group, ranks)
-    if not (direct and _is_direct(found, x)):
+    if not (gloo := direct and _direct_backend(found, x)):
         return found._allgather_base(out.view(-1), x.view(-1))
     rows, rank = out.view(ranks, -1).unbind(), found.rank()
-    exchange = _Exchange(found, [(x, rows[peer], peer) for peer in _peers(found)])
+    exchange = _Exchange(gloo, [(x, rows[peer], peer) for peer in _peers(found)])
     rows[rank].copy_(x.view(-1))
     return exchange
 
 
 def reduce_scatter(x: Tensor, out: Tensor, *, group: str, op: str, ranks: int, direct: bool) -> Any:
     found = _group(group, ranks)
-    if not (direct and op == "sum" and x.is_floating_point() and _is_direct(found, x)):
+    if not (gloo := direct and op == "sum" and x.is_floating_point() and _direct_backend(found, x)):
         options = _reducing(_c10d.ReduceScatterOptions(), op)
         return found._reduce_scatter_base(out.view(-1), x.view(-1), options)
     rows, total = x.view(ranks, -1).unbind(), out.view(-1)
     parts = [total, *(torch.empty_like(total) for _ in range(ranks - 2))]
     trades = [(rows[peer], part, peer) for peer, part in zip(_peers(found), parts, strict=True)]
-    return _Exchange(found, trades, total, [rows[found.rank()], *parts[1:]])
+    return _Exchange(gloo, trades, total, [rows[found.rank()], *parts[1:]])
 
 
 def wait(work: Work | None) -> None:
@@ -80,14 +78,16 @@ def _group(name: str, ranks: int | None = None) -> Any:
 
 
 def _reducing(options: Any, op: str) -> Any:
-    options.reduceOp = _c10d.ReduceOp.RedOpType.__members__[op.upper()]
+    options.reduceOp = getattr(_c10d.ReduceOp, op.upper())
     return options
 
 
-def _is_direct(group: Any, x: Tensor) -> bool:
+def _direct_backend(group: Any, x: Tensor) -> Any:
+    """The group's gloo backend, if it should exchange `x` directly, or else None."""
     if not (x.is_cpu and x.numel() and 1 < group.size() <= MAX_DIRECT_RANKS):
-        return False
-    return type(group._get_backend(_CPU)).__name__ == "ProcessGroupGloo"
+        return None
+    backend = group._get_backend(_CPU)
+    return backend if type(backend).__name__ == "ProcessGroupGloo" else None
 
 
 def _peers(group: Any) -> list[int]:
@@ -101,16 +101,16 @@ class _Exchange:
 
     def __init__(
         self,
-        group: Any,
+        gloo: Any,
         trades: Sequence[tuple[Tensor, Tensor, int]],
         total: Tensor | None = None,
         terms: Sequence[Tensor] = (),
     ) -> None:
-        self.works = [group.recv([into], peer, _TAG) for _, into, peer in trades]
-        self.works += [group.send([sent], peer, _TAG) for sent, _, peer in trades]
+        self.works = [gloo.recv([into], peer, _TAG) for _, into, peer in trades]
+        self.works += [gloo.send([sent], peer, _TAG) for sent, _, peer in trades]
         self.total, self.terms = total, terms
         # By themselves, sends would keep the timeout that the group was created with.
-        self.timeout = group._get_backend(_CPU).options._timeout
+        self.timeout = gloo.options._timeout
 
     def wait(self) -> None:
         for work in self.works:

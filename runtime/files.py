@@ -1,7 +1,9 @@
 """Writes a file whole or not at all."""
 
+import contextlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,17 +11,27 @@ FilePath = str | os.PathLike[str]
 
 
 def write(path: FilePath, chunks: Iterable[bytes]) -> None:
-    """Whatever happens, `path` holds either its old contents or all of `chunks`."""
+    """Whatever happens, `path` holds either its old contents or all of `chunks`.
+
+    A file that is replaced keeps its permissions.
+    """
     final = destination(path)
     partial = final.with_name(f".remelt-{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as file:
+            if final.exists():
+                shutil.copymode(final, partial)
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(final)
+    except OSError as error:
+        if error.errno:  # it would name the partial file, or none
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def destination(path: FilePath) -> Path:

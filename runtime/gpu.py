@@ -10,6 +10,7 @@ import torch
 from . import faults, profiling
 from .driver import Driver, cuda_driver
 from .expressions import is_symbol, source
+from .script import Script
 
 
 class GpuKernels:
@@ -40,7 +41,8 @@ class GpuKernels:
             raise LookupError(f"there is no code for kernel '{name}'")
         tensors, addresses = ([f"{letter}{i}" for i in range(count)] for letter in "ta")
         sizes = [source(n) if is_symbol(n) else f"c{i}" for i, n in enumerate(step["sizes"])]
-        names: dict[str, Any] = {
+        script = Script()
+        script.names |= {
             "start": driver.launch,
             "recorded": functools.partial(profiling.record, name, driver.launch),
             "profiler": profiling.state,
@@ -57,22 +59,20 @@ class GpuKernels:
             call = f"go({function}, {geometry}, {packed}{operands})"
             return f"(blocks := {blocks}) > 0 and {call}"
 
-        lines = [f"{a} = {t}.data_ptr()" for a, t in zip(addresses, tensors, strict=True)]
-        lines.append("go = recorded if profiler._is_profiler_enabled else start")
+        for address, tensor in zip(addresses, tensors, strict=True):
+            script.line(f"{address} = {tensor}.data_ptr()")
+        script.line("go = recorded if profiler._is_profiler_enabled else start")
         if "general" in step:
-            names["general"] = driver.function(self.module, f"{name}_general")
+            script.names["general"] = driver.function(self.module, f"{name}_general")
             doubts = [f"({' | '.join(addresses[i] for i in step['aligned']) or 0}) & 15"]
             doubts += map(source, step["zeros"])
             doubts.append(f"{source(step['shape'][2])} > {driver.limits.shared_bytes}")
-            lines += [f"if {' or '.join(doubts)}: {start('general', step['general'])}", "else:"]
-        lines.append(" " * ("general" in step) + start("quick", step["shape"]))
+            script.line(f"if {' or '.join(doubts)}: {start('general', step['general'])}")
+        script.line("else: " * ("general" in step) + start("quick", step["shape"]))
         if self.device.type == "cpu":  # the kernel has finished, so its fault need not wait
-            names["check"] = lambda: self.finish(faults.where(step))
-            lines.append("check()")
-        head = f"def launch({', '.join(['context', *tensors, *sizes])}):"
-        exec(compile("\n    ".join([head, *lines]), "<remelt GPU launch>", "exec"), names)
-        launch: Callable[..., None] = names["launch"]
-        return launch
+            script.names["check"] = lambda: self.finish(faults.where(step))
+            script.line("check()")
+        return script.define("launch", ", ".join(["context", *tensors, *sizes]), "GPU launch")
 
     def finish(self, where: str) -> None:
         """Wait for the kernels that have been started, and raise what they have reported."""

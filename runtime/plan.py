@@ -27,6 +27,7 @@ import torch
 
 from . import calls, expressions, pages
 from .expressions import source, tuple_source
+from .script import Script
 
 Data = dict[str, Any]
 Function = Callable[[list[Any]], list[Any]]
@@ -76,10 +77,7 @@ def build(
     for step in plan["steps"]:
         _STEPS[step["op"]](writer, step)
     writer.line(f"return [{', '.join(map(_name, plan['outputs']))}]")
-    text = "\n    ".join(["def run(arguments):", *writer.lines])
-    exec(compile(text, "<remelt launch plan>", "exec"), writer.names)
-    function: Function = writer.names["run"]
-    return function
+    return writer.define("run", "arguments", "launch plan")
 
 
 def _name(number: int) -> str:
@@ -97,27 +95,17 @@ def _too_large(kernel: str) -> None:
     )
 
 
-class _Writer:
+class _Writer(Script):
     def __init__(
         self,
         kernels: Kernels,
         constants: Mapping[str, torch.Tensor],
         functions: Mapping[str, Function],
     ) -> None:
+        super().__init__()
         self.kernels, self.constants, self.functions = kernels, constants, functions
-        self.lines: list[str] = []
-        self.names: dict[str, Any] = {}
         self.bound: set[str] = set()
         self.limits: set[str] = set()
-
-    def line(self, text: str) -> None:
-        self.lines.append(text)
-
-    def known(self, anything: Any) -> str:
-        """The name under which the function sees a Python object."""
-        name = f"k{id(anything)}"
-        self.names[name] = anything
-        return name
 
     def dtype(self, value: Data) -> str:
         return self.known(calls.named("dtype", value["dtype"]))

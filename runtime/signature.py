@@ -18,6 +18,7 @@ import torch
 from . import calls, checks, structure
 from .expressions import source, tuple_source
 from .plan import Data, Function
+from .script import Script
 
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
@@ -39,10 +40,7 @@ def build(
     inputs = ", ".join(f"x{i}" for i in range(len(signature["inputs"])))
     writer.line(f"results = {writer.known(run)}([{inputs}])")
     writer.line(f"return {writer.result(signature['result'])}")
-    text = "\n    ".join(["def forward(self, /, *args, **kwargs):", *writer.lines])
-    exec(compile(text, "<remelt signature>", "exec"), writer.names)
-    function: Callable[..., Any] = writer.names["forward"]
-    return function
+    return writer.define("forward", "self, /, *args, **kwargs", "signature")
 
 
 def condition_text(condition: Data, spell: Callable[[Any], str] = str) -> str:
@@ -70,20 +68,11 @@ def symbol_range(symbol: Data) -> str:
     return f"{scale * symbol['min'] + offset} {end}{steps}"
 
 
-class _Writer:
+class _Writer(Script):
     def __init__(self, signature: Data, device: torch.device) -> None:
+        super().__init__()
         self.signature, self.device = signature, device
         self.inputs: list[Data] = signature["inputs"]
-        self.lines: list[str] = []
-        self.names: dict[str, Any] = {}
-
-    def line(self, text: str) -> None:
-        self.lines.append(text)
-
-    def known(self, anything: Any) -> str:
-        name = f"k{id(anything)}"
-        self.names[name] = anything
-        return name
 
     def call(self, function: Callable[..., Any], code: str, *objects: Any) -> str:
         return f"{self.known(function)}({', '.join([code, *map(self.known, objects)])})"

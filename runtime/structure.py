@@ -13,13 +13,10 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-
 from . import calls
 from .plan import Data
 
 _PLAIN = (type(None), bool, int, str)
-_NAMED = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "memory_format"}
 _PARSED = {"float": float, "complex": complex}  # spelled as text, since JSON has no infinities
 
 
@@ -42,8 +39,8 @@ def encode_constant(value: Any) -> Any:
         return value
     if type(value) in _PARSED.values():
         return {type(value).__name__: repr(value)}
-    if type(value) in _NAMED:
-        return {_NAMED[type(value)]: str(value).removeprefix("torch.")}
+    if type(value) in calls.NAMED:
+        return {calls.NAMED[type(value)]: str(value).removeprefix("torch.")}
     raise TypeError(f"a bundle cannot hold a value of type {type(value).__name__}")
 
 

@@ -1,5 +1,6 @@
 """Takes a function through import, functionalization and conversion, and compares it with eager."""
 
+import interpreter
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -9,7 +10,6 @@ from torch_mlir import ir
 from remelt.dialects import melt, serialize, table, verifiers
 from remelt.dialects.target import Target
 from remelt.frontend import decompositions, importer
-from remelt.pipelines import reference
 from remelt.transforms.functionalize import Functionalize
 from remelt.transforms.torch_to_melt import ConvertTorchToMelt
 
@@ -82,7 +82,7 @@ def with_gradients(fn, wanted):
 def run(fn, args, *, dynamic=False, traced_on=None, **options):
     """The results of the converted `fn` on `args`, which it may overwrite, and its graph."""
     graph, imported = convert(trace(fn, traced_on or args, dynamic), **options)
-    results = reference.evaluate(graph, args, imported.constants)
+    results = interpreter.evaluate(graph, args, imported.constants)
     return [None if slot is None else results[slot] for slot in imported.slots], graph
 
 

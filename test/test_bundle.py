@@ -156,6 +156,13 @@ def test_a_count_in_the_manifest_allocates_nothing(made, path):
         load(path)
 
 
+def test_a_bundle_that_is_replaced_stays_private(made, path):
+    path.write_bytes(b"old")
+    path.chmod(0o600)
+    bundle.write(path, bundle.read(made))
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (made.read_bytes(), 0o600)
+
+
 def test_an_unknown_operator_is_named(made, path):
     contents = bundle.read(made)
     text = json.dumps(contents.manifest).replace("aten.mm.default", "mine.product.default")

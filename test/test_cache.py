@@ -66,7 +66,7 @@ import sys, torch
 model, x = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.GELU()), torch.randn(3, 5)
 got, expected = (
     torch.autograd.grad(run(x).sum(), list(model.parameters()))
-    for run in (torch.compile(model, backend="remelt"), model)
+    for run in (torch.compile(model, backend="remelt", options={"memory_budget": "1GiB"}), model)
 )
 torch.testing.assert_close(got, expected)
 """

@@ -1,5 +1,6 @@
 """`remelt-opt` takes the `torch` dialect as torch-mlir's own importer prints it."""
 
+import interpreter
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +8,7 @@ from torch.utils import _pytree as pytree
 from torch_mlir import fx, ir
 
 from remelt.dialects import melt, serialize, table
-from remelt.pipelines import manager, opt, pipeline_text, reference
+from remelt.pipelines import manager, opt, pipeline_text
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 ROWS = torch.export.Dim("rows", max=64)
@@ -37,7 +38,7 @@ def assert_agrees(graph, fn, x):
     targets = [node.attrs["target"] for node in graph.nodes if node.op == "call"]
     assert all(map(table.is_library, targets)), targets
     ours, theirs = x.clone(), x.clone()
-    found = reference.evaluate(graph, [ours], {})
+    found = interpreter.evaluate(graph, [ours], {})
     torch.testing.assert_close([ours, *found], [theirs, *pytree.tree_leaves(fn(theirs))])
 
 

@@ -9,7 +9,7 @@ import torch
 from compiled import Compiled
 from conversion import check, duplicate, run, trace
 
-from remelt.dialects import melt, torch_graph
+from remelt.dialects import melt, torch_serialize
 from remelt.dialects.target import Target
 from remelt.frontend import importer
 from remelt.transforms.functionalize import Functionalize
@@ -80,7 +80,7 @@ def test_views_are_kept_or_become_their_copying_forms(view):
         with melt.new_context():
             module = importer.import_graph(gm, Target(), torch.device("cpu"), None).module.operation
             Functionalize(remove_views).run(module)
-            return torch_graph.read(next(iter(torch_graph.functions(module)))).ops
+            return torch_serialize.read(next(iter(torch_serialize.functions(module)))).ops
 
     kept, removed = functionalized(False), functionalized(True)
     views = [op.base_name for op in kept if "aliases" in op.attrs]
@@ -408,8 +408,9 @@ def test_every_diagnostic_is_expected_by_a_lit_test():
     tests = (path.read_text() for path in (root / "lit_tests").rglob("*.mlir"))
     expected = "\n".join(line for text in tests for line in re.findall("expected-error.*", text))
     patterns = (
-        "dialects/torch_graph.py",
-        "transforms/functionalize.py",
+        "dialects/torch_reader.py",
+        "dialects/torch_serialize.py",
+        "transforms/functionalize/*.py",
         "transforms/torch_to_melt/*.py",
     )
     source = "".join(path.read_text() for pattern in patterns for path in root.glob(pattern))

@@ -149,7 +149,7 @@ def test_options_round_trip_through_text(text, count, share, loud):
         ("-o", "'-o' needs a value"),
         ("--run-reproducer", "'in.mlir' has no resource 'mlir_reproducer'"),
         ("--emit-code=cpu:x86-64", "expected only kernels for 'cpu:x86-64'"),
-        ("-o=missing/out.mlir", "'missing/out.mlir': No such file or directory"),
+        ("-o=missing/out.mlir", "cannot write 'missing/out.mlir': there is no folder"),
         ("--rename=mode=refuse", "in.mlir:2:8: error: no thanks\n  %0 = "),
         ("--rename=mode=crash", "in.mlir: error: pass 'rename' failed: KeyError: 'x'"),
         ("--rename=new-fn=frob", "error: pass 'rename' left invalid IR"),
@@ -178,7 +178,9 @@ def test_output_is_left_alone_on_failure(run_opt):
     Path("out.mlir").write_text("old")
     assert run_opt("-o", "out.mlir", "--rename=mode=crash")[0] == 1
     assert Path("out.mlir").read_text() == "old"
+    Path("out.mlir").chmod(0o600)
     assert run_opt("-o", "out.mlir")[0] == 0
+    assert Path("out.mlir").stat().st_mode & 0o777 == 0o600
     assert Path("out.mlir").read_text() == run_opt()[1]
     assert sorted(path.name for path in Path().iterdir()) == ["in.mlir", "out.mlir"]
 

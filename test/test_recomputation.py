@@ -16,7 +16,7 @@ import remelt
 from remelt.dialects import dtypes
 from remelt.dialects.builder import Builder
 from remelt.dialects.graph import Graph, Tagged, Value
-from remelt.transforms.partition.budget import Budget
+from remelt.transforms.budget import Budget
 from remelt.transforms.partition.cut import Problem
 from remelt.transforms.partition.phases import find_phases
 from remelt.transforms.partition.prices import Prices

@@ -67,7 +67,7 @@ def _channels_last(b: Builder, node: Node, inputs: list[Value]) -> list[Value] |
     def strides(x: Value) -> Shape:
         return sizes.dense_strides(x.shape, CHANNELS_LAST) if x.rank == 4 else x.strides
 
-    sources = [x.node.inputs[0] if x.node and x.op == "place" else x for x in inputs]
+    sources = [x.under("place") for x in inputs]
     operands = [b.place(x, strides(old)) for x, old in zip(sources, inputs, strict=True)]
     results = [x.like(strides(x)) for x in node.outputs]
     if not _wants_planar_weight_gradient(b.graph, node):

@@ -7,7 +7,7 @@ if one set of loops refines them all. A 6x4 and a 2x12 result *cut* the walk at 
 """
 
 import itertools
-from collections.abc import Iterable
+import operator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -132,11 +132,8 @@ class Domain:
         return [extent for extent in reversed(extents) if extent is not None]
 
 
-def _cuts(extents: Iterable[Size]) -> frozenset[Size]:
-    cuts: list[Size] = [1]
-    for extent in reversed(list(extents)):
-        cuts.append(cuts[-1] * extent)
-    return frozenset(cuts)
+def _cuts(extents: list[Size]) -> frozenset[Size]:
+    return frozenset(itertools.accumulate(reversed(extents), operator.mul, initial=1))
 
 
 def _degree(size: Size) -> int:

@@ -28,18 +28,12 @@ def timeline(*functions: Graph) -> list[list[int]]:
         for value in passed:
             heap.release(value)
         curves.append(heap.run(graph))
-        saved = graph.outputs[len(graph.outputs) - graph.attrs.get("saved", 0) :]
-        passed = [value for value in saved if value.is_tensor]
+        passed = [value for value in graph.saved if value.is_tensor]
         for value in graph.outputs:
             heap.share(value, value)
         for value in dict.fromkeys(graph.outputs):
             heap.release(value)
     return curves
-
-
-def spell(count: int) -> str:
-    unit = min(max(count.bit_length() - 1, 0) // 10, 3)
-    return f"{count / 1024**unit:.{min(unit, 1)}f} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
 
 
 class _Heap:

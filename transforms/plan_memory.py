@@ -7,7 +7,7 @@ from ..dialects.diagnostics import Diagnostic
 from ..dialects.graph import Graph, Node, Tagged, Value
 from ..dialects.sizes import Size
 from ..dialects.target import Target
-from . import layout, ordering
+from . import layout, reordering
 from .base import GraphPass
 from .layout import starts_at_base, under_aliases
 from .lives import Lives, held, tied_operands
@@ -43,8 +43,8 @@ class PlanMemory(GraphPass):
                 )
         if any(_is_planned(node) for node in graph.nodes):
             return graph
-        ordering.release_early(graph)
-        ordering.read_before_overwriting(graph)
+        reordering.release_early(graph)
+        reordering.read_before_overwriting(graph)
         _Planner(graph).run()
         _insert_frees(graph)
         return graph

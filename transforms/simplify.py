@@ -100,7 +100,6 @@ def _split_bias(b: Builder, node: Node, inputs: list[Value]) -> list[Value] | No
     if result.dtype not in (dtypes.F32, dtypes.F64):  # 16-bit products would round twice
         return None
     bias, *factors = operands
-    bias = bias.node.inputs[0] if bias.node and bias.op == "place" else bias
     positions = (Tagged("operand", 0), Tagged("operand", 1))
     (product,) = b.add("call", factors, [result.like()], target="aten.mm.default", args=positions)
-    return [b.elementwise("add", product, b.broadcast(bias, result.shape))]
+    return [b.elementwise("add", product, b.broadcast(bias.under("place"), result.shape))]

@@ -15,23 +15,19 @@ from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
+from .autograd_graph import behind
+
 
 def tying() -> contextlib.AbstractContextManager[Any]:
     """While AOTAutograd traces a backward, make such zeros follow from that gradient."""
     differentiate = torch.autograd.grad
 
     def grad(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        pending = [x.grad_fn for x in pytree.tree_leaves(outputs) if isinstance(x, torch.Tensor)]
-        hooks = {}
-        while pending:
-            if (node := pending.pop()) is not None and node not in hooks:
-                hooks[node] = node.register_hook(_tie)
-                pending += (successor for successor, _ in node.next_functions)
-        try:
+        starts = (x.grad_fn for x in pytree.tree_leaves(outputs) if isinstance(x, torch.Tensor))
+        with contextlib.ExitStack() as hooks:
+            for node in behind(starts):
+                hooks.enter_context(node.register_hook(_tie))
             return differentiate(outputs, *args, **kwargs)
-        finally:
-            for hook in hooks.values():
-                hook.remove()
 
     is_distributed = dist.is_available() and dist.is_initialized()
     return mock.patch.object(torch.autograd, "grad", grad if is_distributed else differentiate)

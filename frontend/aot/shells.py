@@ -5,7 +5,7 @@ A *shell* is an FX graph that only states a signature.
 
 import contextlib
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,23 +21,9 @@ from ...runtime.program import launches
 from .. import dynamo
 from ..graphs import Result
 
-_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
-    "//": operator.floordiv,
-    "%": operator.mod,
-    "min": torch.sym_min,
-    "max": torch.sym_max,
-}
-
 
 def _symbolic(size: Size, symints: Mapping[str, torch.SymInt]) -> Any:
-    total: Any = 0
-    for monomial, coefficient in sizes.terms(size).items():
-        term: Any = coefficient
-        for atom in monomial:
-            arguments = [_symbolic(argument, symints) for argument in atom.args]
-            term = term * (_FUNCTIONS[atom.fn](*arguments) if atom.fn else symints[atom])
-        total = total + term
-    return total
+    return sizes.evaluate(size, symints, {"min": torch.sym_min, "max": torch.sym_max})
 
 
 def guard_sizes(result: Result) -> None:
@@ -66,7 +52,7 @@ class Saved:
     def of(result: Result, inputs: Sequence[fx.Node]) -> "Saved":
         forward = result.compiled.hosts["forward"]
         arguments = dict(zip(forward.inputs, inputs, strict=False))
-        saved = Saved(len(forward.outputs) - forward.attrs["saved"], [], {}, [])
+        saved = Saved(len(forward.outputs) - len(forward.saved), [], {}, [])
         for i, value in enumerate(forward.outputs[saved.first :], saved.first):
             if value.is_tensor:
                 saved.tensors.append(i)

@@ -25,6 +25,7 @@ from torch.utils import _pytree as pytree
 
 from ...runtime import calls, expressions
 from ...runtime.plan import Data, Function
+from .autograd_graph import behind
 
 _Gate = tuple[int, torch.device]  # it is open if one of these results is used
 
@@ -112,12 +113,8 @@ def _place_gates(graph: fx.Graph, outputs: Sequence[torch.Tensor]) -> dict[Any, 
     """Returns, for each of autograd's nodes, the results that lead to it."""
     reach: dict[Any, int] = defaultdict(int)
     for position, output in enumerate(outputs):
-        pending: list[Any] = [get_gradient_edge(output).node]
-        while pending:
-            node = pending.pop()
-            if node is not None and not reach[node] >> position:
-                reach[node] |= 1 << position
-                pending += (successor for successor, _ in node.next_functions)
+        for node in behind([get_gradient_edge(output).node]):
+            reach[node] |= 1 << position
 
     def gate(gradient: Any, results: int) -> Any:
         if type(gradient) is not FakeTensor or gradient.layout != torch.strided:

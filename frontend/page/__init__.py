@@ -12,7 +12,7 @@ import torch
 from ... import __version__
 from ...pipelines import progress
 from ...runtime import files
-from ...transforms import peak
+from ...transforms import budget
 from ..report import Kernel, Report
 from . import chart, timing
 from .listing import Listing, Mark
@@ -53,7 +53,7 @@ def write(report: Report, path: files.FilePath) -> None:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        bytes=peak.spell,
+        bytes=budget.spell,
         duration=_duration,
         basename=os.path.basename,
         counted=lambda items: Counter(items).items(),

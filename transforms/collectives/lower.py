@@ -59,7 +59,8 @@ class LowerCollectives(GraphPass):
             if members := firsts.get(node):
                 payloads = [_unplaced(new[member.inputs[0]]) for member in members]
                 attrs = {k: v for k, v in node.attrs.items() if k not in _DROPPED}
-                attrs |= {"direct": None} if is_direct else {}
+                if is_direct and table.COLLECTIVES[attrs["kind"]].may_be_direct:
+                    attrs["direct"] = None
                 b.marks = {}
                 if len(members) == 1:
                     results[node] = _send(b, _on_the_wire(b, payloads[0]), node.output.shape, attrs)
@@ -101,7 +102,7 @@ def _on_the_wire(b: Builder, x: Value) -> Value:
     which computes the one can store the other. Chunks of 8x6 along its second axis, stacked to
     16x3, are a 2x8x3 view with the strides [3, 6, 1]: that is walked as 8, 2, 3.
     """
-    view = x.node.inputs[0] if x.node and x.op == "reshape" else x
+    view = x.under("reshape")
     base, where = layout.under_views(view)
     is_computed = base.node is not None and base.node.role == "compute"
     if is_computed and where and all(len(runs) <= 1 for runs in where.axes):

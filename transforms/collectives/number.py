@@ -6,10 +6,10 @@ from typing import Any
 
 from torch_mlir import ir
 
-from ...dialects import table, torch_graph
+from ...dialects import table, torch_graph, torch_serialize
 from ...dialects.sizes import Expr
 from ...dialects.torch_graph import COLLECTIVE, Function, Op, Var, vars_in
-from .. import functionalize
+from .. import functionalize, ordering
 from ..base import Pass
 
 _SPACES = ("_c10d_functional.", "_c10d_functional_autograd.")
@@ -42,10 +42,10 @@ class NumberCollectives(Pass):
     name = "number-collectives"
 
     def run(self, module: ir.Operation) -> None:
-        for function in torch_graph.functions(module):
-            if not torch_graph.calls_any(function, _SPACES):
+        for function in torch_serialize.functions(module):
+            if not torch_serialize.calls_any(function, _SPACES):
                 continue
-            graph = torch_graph.read(function)
+            graph = torch_serialize.read(function)
             functionalize.verify(graph)
             _recognise(graph)
             backward = _backward(graph)
@@ -55,8 +55,7 @@ class NumberCollectives(Pass):
                     op.attrs = {"effects": "ordered"} | phase | op.attrs
             _repeat_checkpointed(graph, backward)
             _number(graph)
-            torch_graph.write(graph, ir.InsertionPoint(function), mutable=False)
-            function.erase()
+            torch_serialize.replace(function, graph)
 
 
 def _recognise(graph: Function) -> None:
@@ -124,14 +123,12 @@ def _repeat_checkpointed(graph: Function, backward: set[Op]) -> None:
     def redirect(args: tuple[Any, ...]) -> Any:
         return torch_graph.map_vars(args, lambda var: again.get(var, var))
 
+    def unrepeated(op: Op) -> list[Op]:
+        return [makers[x] for x in vars_in(op.args) if x in makers and x not in again]
+
     for op in graph.ops:
         if op in backward:
-            missing, pending = set[Op](), [op]
-            while pending:
-                operands = (x for x in vars_in(pending.pop().args) if x not in again)
-                fresh = {makers[x] for x in operands if x in makers} - missing
-                missing |= fresh
-                pending += fresh
+            missing = ordering.reachable(unrepeated(op), unrepeated)
             for old in sorted(missing, key=position.__getitem__):
                 attrs = {key: data for key, data in old.attrs.items() if key != "recompute"}
                 attrs |= {"phase": "backward"} if old.name == COLLECTIVE else {}

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...dialects.graph import Graph, Node, Value
-from .. import layout
+from .. import layout, ordering
 from ..base import GraphPass
 from . import groups, packs, places, roots, updates
 from .groups import Group
@@ -110,14 +110,12 @@ def _fusion(
 
 
 def _inlined_nodes(group: Group) -> set[Node]:
-    sources, found, pending = set(group.sources), set(group.nodes), list(group.nodes)
-    while pending:
-        node = pending.pop()
-        for value in node.inputs[node.op == "scatter" :]:
-            if value.node and value not in sources and value.node not in found:
-                found.add(value.node)
-                pending.append(value.node)
-    return found
+    sources = set(group.sources)
+
+    def inlined(node: Node) -> list[Node]:
+        return [x.node for x in node.inputs[node.op == "scatter" :] if x.node and x not in sources]
+
+    return ordering.reachable(group.nodes, inlined)
 
 
 def _overwritable(graph: Graph, group: Group, member: groups.Member) -> list[Value]:

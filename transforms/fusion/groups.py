@@ -1,12 +1,10 @@
 """Merges roots into kernels, keeping the graph of kernels and host operations acyclic."""
 
-import heapq
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ...dialects.graph import Graph, Node, Value
 from ...dialects.sizes import Size
-from .. import layout
+from .. import layout, ordering
 from ..domain import Domain, Refusal
 from ..layout import Runs
 from . import roots
@@ -67,7 +65,7 @@ def form_groups(graph: Graph) -> list[Group]:
     sent = {layout.under_aliases(value).node for node in sending for value in node.inputs}
     for position, node in enumerate(graph.nodes):
         revealed += (value for value in hidden.get(node, ()) if value not in revealed)
-        if node not in recipes and (node.role in ("view", "compute")):
+        if node not in recipes and node.role in ("view", "compute"):
             continue
         group = Group([node], position, bits=1 << len(group_of), is_sent=node in sent)
         group.epoch = position if node.op == "wait" else -1
@@ -88,7 +86,8 @@ def form_groups(graph: Graph) -> list[Group]:
         group_of[node] = group
         if group.members:
             _grow(graph, group, group_of, readers)
-    return _sorted(dict.fromkeys(group_of.values()))
+    groups = sorted(set(group_of.values()), key=lambda group: group.position)
+    return ordering.sort(groups, {group: group.after for group in groups})
 
 
 def _describe(graph: Graph, group: Group, recipe: roots.Recipe, rank: dict[Value, int]) -> None:
@@ -196,21 +195,6 @@ def _absorb(kept: Group, gone: Group, domain: Domain) -> None:
         if inherited & ~later.ancestors:
             later.ancestors |= inherited
             pending += later.after
-
-
-def _sorted(groups: Iterable[Group]) -> list[Group]:
-    """An order that respects dependences and otherwise stays close to the program's."""
-    waiting = {group: len(group.before) for group in groups}
-    ready = [(group.position, group) for group, count in waiting.items() if not count]
-    heapq.heapify(ready)
-    order = []
-    while ready:
-        order.append(heapq.heappop(ready)[1])
-        for later in order[-1].after:
-            waiting[later] -= 1
-            if not waiting[later]:
-                heapq.heappush(ready, (later.position, later))
-    return order
 
 
 def stored_values(graph: Graph, groups: list[Group]) -> set[Value]:

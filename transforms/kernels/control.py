@@ -83,6 +83,14 @@ def element_pointer(base: ir.Value, element: ir.Type, offset: Lanes) -> ir.Value
     return offset.emit.op("llvm.getelementptr", [type_], [base, offset.ir], attrs).result
 
 
+def address_of(emit: Emitter, pointer: ir.Value) -> Lanes:
+    return emit.wrap(emit.op("llvm.ptrtoint", [emit.type(I64)], [pointer]).result, I64)
+
+
+def call(emit: Emitter, name: str, operands: Sequence[ir.Value], *results: ir.Type) -> ir.Operation:
+    return emit.op("func.call", results, operands, {"callee": ir.FlatSymbolRefAttr.get(name)})
+
+
 def pointer_type(address_space: int = 0) -> ir.Type:
     return llvm.PointerType.get(address_space)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from torch_mlir import ir
 
+from ...dialects import encoding
 from ...dialects.dtypes import BF16, F16, F32, I16, U32, DType
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def _is_native(x: Lanes, dtype: DType) -> bool:
 
 
 def _native_type(dtype: DType, width: int) -> ir.Type:
-    element = ir.F16Type.get() if dtype is F16 else ir.BF16Type.get()
+    element = encoding.element_type(dtype)
     return element if width == 1 else ir.VectorType.get([width], element)
 
 

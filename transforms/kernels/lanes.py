@@ -14,11 +14,10 @@ from typing import Any, TypeAlias
 
 from torch_mlir import ir
 
+from ...dialects.builder import Number
 from ...dialects.dtypes import BF16, BOOL, F16, F32, F64, I16, U8, DType
 from ...dialects.target import Target
 from . import halves, machines
-
-Number = bool | int | float
 
 # The values of arith's predicates on floats, signed and unsigned integers. Only `ne` holds of NaN.
 _PREDICATES = {
@@ -168,8 +167,7 @@ class Emitter:
         features = machines.CPUS.get(target.arch, ())
         self.is_x86 = not target.is_gpu and not machines.is_arm(target.arch)
         self.has_avx512 = target.vector_bits == 512 and "avx512f" in features
-        # Fused multiply-add and f16 conversions arrived together on x86.
-        self.has_fma = self.has_f16 = not self.is_x86 or "fma" in features
+        self.has_f16 = not self.is_x86 or "f16c" in features
         self.capability = int(target.arch.removeprefix("sm_")) if target.is_gpu else 0
 
     def op(
@@ -336,14 +334,23 @@ class Emitter:
         self, cond: Lanes, usual: Sequence[Lanes], rare: Callable[[], Sequence[Lanes]]
     ) -> list[Lanes]:
         """Select `rare()` where `cond` holds, and branch round it when that is nowhere."""
-        types = [self.type(x.dtype, x.width) for x in usual]
-        branch = self.op("scf.if", types, [self.any(cond).ir], regions=2)
-        with ir.InsertionPoint(branch.regions[0].blocks.append()):
-            mixed = [self.select(cond, a, b).ir for a, b in zip(rare(), usual, strict=True)]
-            self.op("scf.yield", [], mixed)
-        with ir.InsertionPoint(branch.regions[1].blocks.append()):
-            self.op("scf.yield", [], [x.ir for x in usual])
-        return [self.wrap(r, x.dtype, x.width) for r, x in zip(branch.results, usual, strict=True)]
+        results = self.branch(
+            self.any(cond),
+            [self.type(x.dtype, x.width) for x in usual],
+            lambda: [self.select(cond, a, b).ir for a, b in zip(rare(), usual, strict=True)],
+            lambda: [x.ir for x in usual],
+        )
+        return [self.wrap(r, x.dtype, x.width) for r, x in zip(results, usual, strict=True)]
+
+    def branch(
+        self, cond: Lanes, types: Sequence[ir.Type], *sides: Callable[[], Sequence[Value]]
+    ) -> list[Value]:
+        """What the first side builds and returns if a scalar holds, and otherwise the second."""
+        op = self.op("scf.if", types, [cond.ir], regions=2)
+        for region, side in zip(op.regions, sides, strict=True):
+            with ir.InsertionPoint(region.blocks.append()):
+                self.op("scf.yield", [], side())
+        return list(op.results)
 
     def intrinsic(self, name: str, dtype: DType, *operands: Lanes) -> Lanes:
         """Call an LLVM intrinsic whose result is as wide as its first operand."""

@@ -7,11 +7,11 @@ from ...dialects.diagnostics import Diagnostic
 from ...dialects.graph import Graph
 from .. import peak
 from ..base import GraphPass
+from ..budget import Budget
 from ..collectives import LowerCollectives
 from ..fusion import Fuse
 from ..plan_memory import PlanMemory
 from . import halves, ladder
-from .budget import Budget
 from .cut import Problem
 from .phases import find_phases
 from .prices import Prices

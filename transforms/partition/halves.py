@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...dialects import dtypes, sizes
 from ...dialects.builder import Builder
 from ...dialects.graph import Graph, Node, Value
-from .. import assign_layouts, layout
+from .. import assign_layouts, layout, ordering
 from .cut import Cut
 from .phases import Phases
 from .prices import Prices
@@ -93,14 +93,13 @@ def _just_in_time(phases: Phases, cut: Cut) -> list[Node]:
     position = {node: i for i, node in enumerate(phases.graph.nodes)}
     pending = set(cut.backward)
     order: list[Node] = []
+
+    def producers(node: Node) -> list[Node]:
+        return [x.node for x in node.inputs if x.node and x.node in pending]
+
     own = [node for node in phases.graph.nodes if node in pending and node in phases.backward]
     for last in (*own, *(value.node for value in phases.gradients if value.node)):
-        found = [last] if last in pending else []
-        pending.discard(last)
-        for node in found:
-            for value in node.inputs:
-                if value.node and value.node in pending:
-                    pending.remove(value.node)
-                    found.append(value.node)
+        found = ordering.reachable([last] * (last in pending), producers)
+        pending -= found
         order += sorted(found, key=position.__getitem__)
     return order

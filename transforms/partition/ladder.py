@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...dialects.graph import Node, Value
+from ..ordering import reachable
 from .cut import Cut, Problem
 from .prices import memory_of
 
@@ -61,15 +62,13 @@ def _candidates(problem: Problem, cut: Cut) -> list[Value]:
 def _rebuilding(problem: Problem, cut: Cut, value: Value) -> set[Node]:
     """What the backward must run besides, to have `value` without saving it."""
     assert value.node is not None
-    saved, found, pending = set(cut.saved), {value.node}, [value.node]
-    while pending:
-        for operand in pending.pop().inputs:
-            node = operand.node
-            is_at_hand = node is None or operand in saved or node in found or node in cut.backward
-            if node and not is_at_hand and problem.recomputing[node] is not None:
-                found.add(node)
-                pending.append(node)
-    return found
+    saved = set(cut.saved)
+
+    def missing(node: Node) -> list[Node]:
+        makers = (x.node for x in node.inputs if x.node and x not in saved)
+        return [n for n in makers if n not in cut.backward and problem.recomputing[n] is not None]
+
+    return reachable([value.node], missing)
 
 
 class _Sketch:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from torch_mlir import ir
 
-from ...dialects import dtypes, encoding, serialize, sizes, table, torch_graph
+from ...dialects import dtypes, encoding, serialize, sizes, table, torch_graph, torch_serialize
 from ...dialects.builder import Builder
 from ...dialects.diagnostics import Diagnostic
 from ...dialects.dtypes import DType
@@ -21,6 +21,7 @@ from . import (  # noqa: F401 (importing them registers their rules)
     factories,
     indexing,
     losses,
+    movement,
     norms,
     orthogonal,
     pointwise,
@@ -59,11 +60,11 @@ class ConvertTorchToMelt(Pass):
     are placed in memory with the strides that eager gives them.
     """
 
-    name: ClassVar[str] = "convert-torch-to-melt"
+    name = "convert-torch-to-melt"
 
     def run(self, module: ir.Operation) -> None:
-        for function in torch_graph.functions(module):
-            source = torch_graph.read(function)
+        for function in torch_serialize.functions(module):
+            source = torch_serialize.read(function)
             functionalize.verify(source)
             serialize.replace(function, _Converter(source).run())
 

@@ -26,8 +26,8 @@ def _saved(x: Tensor, statistic: Tensor, axes: Sequence[int]) -> Tensor:
     value = statistic.value
     while value.node and value.op in ("view", "reshape") and _only_reshapes(statistic, value):
         value = value.node.inputs[0]
-    if value.node and value.op == "cast" and value.node.inputs[0].dtype is x.dtype:
-        value = value.node.inputs[0]
+    if value.under("cast").dtype is x.dtype:
+        value = value.under("cast")
     return x.wrap(value).reshape(x.resized(dict.fromkeys(axes, 1))).to(x.dtype)
 
 

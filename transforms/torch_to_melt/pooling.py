@@ -4,10 +4,8 @@ A window is unrolled into shifted reads. Each gradient is written as a gather: a
 input looks at the few windows that hold it, so nothing is scattered.
 """
 
-import functools
 import itertools
 import math
-import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +13,7 @@ from typing import Any
 from ...dialects import dtypes, sizes
 from ...dialects.sizes import Shape, Size
 from .rules import Context, Results, rule
-from .tensor import Decline, Tensor, dim, fn, positions, where
+from .tensor import Decline, Tensor, add_up, dim, fn, positions, where
 
 _LARGEST_WINDOW = 64  # elements that are worth unrolling
 
@@ -58,17 +56,12 @@ def _windows(
     lists = [[data] if isinstance(data, int) else data for data in lists]
     if 0 in x.shape or any(type(n) is not int for data in lists for n in data):
         raise Decline
-    windows = [_Window(a, *(data[i % len(data)] for data in lists)) for i, a in enumerate(axes)]
-    return windows
+    return [_Window(a, *(data[i % len(data)] for data in lists)) for i, a in enumerate(axes)]
 
 
 def _check_unrolled(counts: Iterable[int]) -> None:
     if math.prod(counts) > _LARGEST_WINDOW:
         raise Decline
-
-
-def _total(terms: Iterable[Tensor]) -> Tensor:
-    return functools.reduce(operator.add, terms)
 
 
 def _radices(windows: Sequence[_Window]) -> Shape:
@@ -123,7 +116,7 @@ def _max_pool_backward(c: Context, grad: Tensor, x: Tensor, *args: Any) -> Tenso
         here = c.wrap(c.b.iota(sizes.dot(places, _radices(windows)), x.shape, dtypes.I32))
         won = place.pad(x.shape, entries, -1).to(dtypes.I32).eq(here)
         terms.append(where(won, grad.pad(x.shape, entries), 0))
-    return _total(terms)
+    return add_up(terms)
 
 
 def _along(c: Context, expr: Size, axis: int, shape: Shape) -> Tensor:
@@ -154,7 +147,7 @@ def _avg_pool(c: Context, x: Tensor, *args: Any) -> Tensor:
         shifts = itertools.product(
             *([(w.axis, w.start + k) for k in range(w.size)] for w in windows)
         )
-        total = _total(x.pad(c.shape, x.index(dict(shift))) for shift in shifts)
+        total = add_up(x.pad(c.shape, x.index(dict(shift))) for shift in shifts)
     else:
         index = x.index({w.axis: w.start + dim(x.rank + k) for k, w in enumerate(windows)})
         spread = x.pad((*c.shape, *extent), index)
@@ -174,7 +167,7 @@ def _avg_pool_backward(c: Context, grad: Tensor, x: Tensor, *args: Any) -> Tenso
             if not sizes.is_below(place, w.size, sizes.dim_ranges(x.shape)):
                 term = where(_along(c, place, w.axis, x.shape) < w.size, term, 0)
         terms.append(term)
-    return _total(terms)
+    return add_up(terms)
 
 
 def _block_sum(x: Tensor, factors: dict[int, Size], shape: Shape) -> Tensor:
@@ -208,7 +201,7 @@ def _spans(c: Context, source: Tensor, axis: int, length: Size) -> tuple[Tensor,
     shape, start = source.resized({axis: length}), dim(axis) * size // length
     count = _along(c, sizes.ceildiv((dim(axis) + 1) * size, length) - start, axis, shape)
     reads = (source.pad(shape, source.index({axis: start + k})) for k in range(longest))
-    return _total(where(count > k, read, 0) for k, read in enumerate(reads)), c.lift(count)
+    return add_up(where(count > k, read, 0) for k, read in enumerate(reads)), c.lift(count)
 
 
 @rule("_adaptive_avg_pool2d _adaptive_avg_pool3d")

@@ -206,9 +206,7 @@ def _log_softmax_backward(c: Context, grad: Tensor, y: Tensor, axis: int, *_: An
 
 def _known_sum(c: Context, grad: Tensor, axis: int) -> Tensor | None:
     """The sum along `axis` of a gradient that `nll_loss_backward` made: its one element."""
-    value = grad.value
-    if ("one-hot", value) not in c.facts and value.node and value.op == "reshape":
-        value = value.node.inputs[0]
+    value = grad.value if ("one-hot", grad.value) in c.facts else grad.value.under("reshape")
     if ("one-hot", value) not in c.facts:
         return None
     classes, total = c.facts["one-hot", value]

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from collections.abc import Iterable
 
 from numpy.polynomial import Polynomial
 
@@ -10,16 +9,11 @@ from ...dialects import dtypes
 from .pointwise import formulas, power
 from .rules import Context, Results, rule
 from .series import fitted, polynomial
-from .tensor import INF, NAN, Decline, Tensor, dim, exp, fma, fn, log, where
+from .tensor import INF, NAN, Decline, Tensor, add_up, dim, exp, fma, fn, log, where
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4...
 _STIRLING_FROM = 8
 _HIGHEST_POLYGAMMA = 6
-
-
-def _sum(terms: Iterable[Tensor]) -> Tensor:
-    first, *rest = terms
-    return sum(rest, first)
 
 
 def _fraction(x: Tensor) -> Tensor:
@@ -62,7 +56,7 @@ def _lgamma(x: Tensor) -> Tensor:
 def _shifted(x: Tensor, n: int) -> tuple[Tensor, Tensor]:
     """x + steps, far enough out for an asymptotic series, and the sum of (x + k)^-(n+1) before."""
     steps = (10 if x.dtype.bits == 64 else 4) + 2 * n
-    return x + steps, _sum(
+    return x + steps, add_up(
         _whole_power(1 / (x + k if k else x), n + 1) for k in reversed(range(steps))
     )
 

@@ -10,6 +10,7 @@ from typing import Any
 from ...dialects import sizes
 from ...dialects.sizes import Shape, Size
 from ...dialects.torch_graph import Unsupported, Var
+from .. import layout
 from .rules import Context, rule
 from .tensor import Decline, Tensor
 from .views import put, reshape_written
@@ -50,15 +51,8 @@ def _index(steps: Shape, strides: Shape, offset: Size) -> Shape | None:
 
 def _merged(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
     """Without axes of size 1, and with neighbours that leave no gap made into one."""
-    lengths: list[Size] = []
-    steps: list[Size] = []
-    for size, stride in zip(shape, strides, strict=True):
-        if size != 1 and steps and steps[-1] == size * stride:
-            lengths[-1], steps[-1] = lengths[-1] * size, stride
-        elif size != 1:
-            lengths.append(size)
-            steps.append(stride)
-    return tuple(lengths), tuple(steps)
+    runs = layout.coalesce(zip(shape, strides, strict=True))
+    return tuple(size for size, _ in runs), tuple(stride for _, stride in runs)
 
 
 def _locate(c: Context, shape: Shape, strides: Shape, offset: Size, sure: bool) -> _Window | None:

@@ -1,5 +1,7 @@
 """Arithmetic on `melt` values with Python's operators and torch's broadcasting."""
 
+import functools
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -247,6 +249,11 @@ def fma(a: Tensor, b: Operand, c: Operand) -> Tensor:
     if factor == -1 and isinstance(c, Tensor):
         return c - a
     return fn("fma", a, b, c) if a.dtype.is_float and factor != 1 else c + a * b
+
+
+def add_up(terms: Iterable[Tensor]) -> Tensor:
+    """Unlike `sum`, it does not start from a zero, which would turn -0.0 into 0.0."""
+    return functools.reduce(operator.add, terms)
 
 
 def exp(x: Tensor) -> Tensor:

@@ -97,11 +97,6 @@ class CpuKernels:
         address = control.element_pointer(base, self.i64, emit.constant(position, I64))
         return emit.op("llvm.load", [type_], [address], control.aligned(emit, 1)).result
 
-    def _call(
-        self, emit: Emitter, name: str, operands: Sequence[ir.Value], *results: ir.Type
-    ) -> Any:
-        return emit.op("func.call", results, operands, {"callee": ir.FlatSymbolRefAttr.get(name)})
-
     def _share(
         self,
         name: str,
@@ -117,16 +112,16 @@ class CpuKernels:
                 pointers = [self._word(emit, arguments, 1 + i, self.pointer) for i in positions]
                 places = (1 + operands + symbols.index(symbol) for symbol in nest.symbols)
                 known = [self._word(emit, arguments, place, self.i64) for place in places]
-                self._call(emit, self.names[id(nest)], [frame, *pointers, *team, *known])
+                control.call(emit, self.names[id(nest)], [frame, *pointers, *team, *known])
 
     def _team(self, name: str) -> None:
         with self._function(f"{name}.team", [self.pointer]) as (emit, (frame,)):
             asked = (
-                self._call(emit, f"omp_get_{what}", [], self.i32)
+                control.call(emit, f"omp_get_{what}", [], self.i32)
                 for what in ("thread_num", "num_threads")
             )
             team = [casts.cast(emit.wrap(call.result, I32), I64).ir for call in asked]
-            self._call(emit, f"{name}.share", [frame, *team])
+            control.call(emit, f"{name}.share", [frame, *team])
 
     def _entry(self, name: str, nests: list[Nest], operands: int, symbols: list[str]) -> None:
         with self._function(name, [self.pointer], [self.i64]) as (emit, (arguments,)):
@@ -147,9 +142,9 @@ class CpuKernels:
                     ir.FunctionType.get([self.pointer], []), f"{name}.team"
                 ).result
                 counts = [casts.cast(word(0), I32).ir, emit.constant(0, I32).ir]
-                self._call(emit, "GOMP_parallel", [team, frame, *counts])
+                control.call(emit, "GOMP_parallel", [team, frame, *counts])
             with control.when(~is_parallel):
-                self._call(emit, f"{name}.share", [frame, zero.ir, one.ir])
+                control.call(emit, f"{name}.share", [frame, zero.ir, one.ir])
             func.ReturnOp([self._word(emit, frame, 0, self.i64)])
 
 

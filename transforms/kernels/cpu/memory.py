@@ -142,18 +142,17 @@ class CpuMemory:
         """The instruction faults unless it is aligned, which an argument need not be."""
         emit, raw = self.emit, self.emit.to_memory(value)
         alignment = min(value.width * value.dtype.bytes, emit.target.vector_bits // 8)
-        address = emit.wrap(emit.op("llvm.ptrtoint", [emit.type(I64)], [pointer]).result, I64)
-        is_aligned = (address & alignment - 1).eq(0)
-        branch = emit.op("scf.if", [], [is_aligned.ir], regions=2)
-        with ir.InsertionPoint(branch.regions[0].blocks.append()):
-            attrs = control.aligned(emit, alignment) | {"nontemporal": ir.UnitAttr.get()}
-            emit.op("llvm.store", [], [raw, pointer], attrs)
-            emit.op("scf.yield", [], [])
-        with ir.InsertionPoint(branch.regions[1].blocks.append()):
-            # Volatile, or LLVM would merge the two stores into a plain one.
-            attrs = control.aligned(emit, value.dtype.bytes) | {"volatile_": ir.UnitAttr.get()}
-            emit.op("llvm.store", [], [raw, pointer], attrs)
-            emit.op("scf.yield", [], [])
+
+        def store(alignment: int, flag: str) -> list[ir.Value]:
+            attrs = control.aligned(emit, alignment) | {flag: ir.UnitAttr.get()}
+            return list(emit.op("llvm.store", [], [raw, pointer], attrs).results)
+
+        emit.branch(
+            (control.address_of(emit, pointer) & alignment - 1).eq(0),
+            [],
+            lambda: store(alignment, "nontemporal"),
+            lambda: store(value.dtype.bytes, "volatile_"),  # or LLVM would merge the two stores
+        )
 
     def fence(self) -> None:
         """Stores that bypass the caches are not ordered with the others."""

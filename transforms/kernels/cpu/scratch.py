@@ -52,13 +52,12 @@ class Scratch:
             yield
             return
         arguments = [emit.constant(64, I64).ir, self.scope.first(self.size + 64, I64).ir]
-        callee = {"callee": ir.FlatSymbolRefAttr.get("aligned_alloc")}
-        self.base = emit.op("func.call", [pointer], arguments, callee).result
-        address = emit.wrap(emit.op("llvm.ptrtoint", [emit.type(I64)], [self.base]).result, I64)
+        self.base = control.call(emit, "aligned_alloc", arguments, pointer).result
+        address = control.address_of(emit, self.base)
         self.memory.fault(address.eq(0), NO_MEMORY)
         with control.when(address.ne(0)):
             yield
-        emit.op("func.call", [], [self.base], {"callee": ir.FlatSymbolRefAttr.get("free")})
+        control.call(emit, "free", [self.base])
 
     def _address(self, scope: Scope, scalar: Scalar) -> ir.Value:
         start = self.memory.address(self.base, U8, scope.first(self.starts[scalar], I64))

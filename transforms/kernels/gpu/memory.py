@@ -1,9 +1,10 @@
 """Loads and stores in global memory: aligned vectors where possible, else lane by lane."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from torch_mlir import ir
 
+from ....dialects import encoding
 from ....dialects.dtypes import BF16, BOOL, F16, I32, I64, U8, U32
 from ....dialects.sizes import Size
 from .. import control, functions
@@ -89,10 +90,14 @@ class GpuMemory:
         emit, dtype, pointer = self.emit, buffer.dtype, self._address(buffer, offset)
         type_, alignment = emit.memory_type(dtype, width), self._alignment(buffer, width)
 
-        def read() -> ir.Value:
-            return emit.op("llvm.load", [type_], [pointer], alignment).result
+        def read() -> list[ir.Value]:
+            return [emit.op("llvm.load", [type_], [pointer], alignment).result]
 
-        raw = read() if wanted is None else _or_zero(wanted, type_, read)
+        def zero() -> list[ir.Value]:
+            return [emit.op("llvm.mlir.zero", [type_], []).result]
+
+        # ptxas turns this branch into a predicate.
+        (raw,) = read() if wanted is None else emit.branch(wanted, [type_], read, zero)
         return emit.from_memory(raw, dtype, width)
 
     def put(self, scope: Scope, buffer: Buffer, offset: Size, value: Lanes) -> None:
@@ -126,8 +131,7 @@ class GpuMemory:
     def _add_atomically(self, pointer: ir.Value, value: Lanes) -> None:
         emit, dtype, raw = self.emit, value.dtype, self.emit.to_memory(value)
         if dtype in (F16, BF16):
-            half = ir.F16Type.get() if dtype is F16 else ir.BF16Type.get()
-            raw = emit.op("arith.bitcast", [half], [raw]).result
+            raw = emit.op("arith.bitcast", [encoding.element_type(dtype)], [raw]).result
         kind = _ATOMIC_FADD if dtype.is_float else _ATOMIC_OR if dtype is BOOL else _ATOMIC_ADD
         attrs = {
             "bin_op": ir.IntegerAttr.get(emit.type(I64), kind),
@@ -141,17 +145,6 @@ class GpuMemory:
         with control.when(emit.any(condition)):
             operands = [emit.constant(code, I32).ir, self.flag]
             emit.op("llvm.store", [], operands, control.aligned(emit, 4))
-
-
-def _or_zero(wanted: Lanes, type_: ir.Type, read: Callable[[], ir.Value]) -> ir.Value:
-    """ptxas turns this branch into a predicate."""
-    emit = wanted.emit
-    branch = emit.op("scf.if", [type_], [wanted.ir], regions=2)
-    with ir.InsertionPoint(branch.regions[0].blocks.append()):
-        emit.op("scf.yield", [], [read()])
-    with ir.InsertionPoint(branch.regions[1].blocks.append()):
-        emit.op("scf.yield", [], [emit.op("llvm.mlir.zero", [type_], []).result])
-    return branch.result
 
 
 def fetch(points: Sequence[Scope], roots: Iterable[Scalar], skip: Iterable[Scalar] = ()) -> None:

@@ -1,11 +1,12 @@
-"""The `memory_budget` option, and the choice of a cut that keeps it."""
+"""Amounts of memory as users write them, and the choice of a cut that keeps to one.
+
+Options and reports need this on a warm start too, so it imports no MLIR.
+"""
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
-
-from ..peak import spell
 
 _UNITS = {"b": 1} | {
     f"{prefix}{infix}b": base ** (power + 1)
@@ -13,6 +14,11 @@ _UNITS = {"b": 1} | {
     for infix, base in (("", 1000), ("i", 1024))
 }
 _T = TypeVar("_T")
+
+
+def spell(count: int) -> str:
+    unit = min(max(count.bit_length() - 1, 0) // 10, 3)
+    return f"{count / 1024**unit:.{min(unit, 1)}f} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
 
 
 @dataclass(frozen=True)

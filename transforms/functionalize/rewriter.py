@@ -1,78 +1,18 @@
-"""Turns writes into values."""
+"""Replays a function with each write as a new value, which is carried up to its root."""
 
 import functools
-import itertools
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any
 
-from torch_mlir import ir
-
-from ..dialects import dtypes, sizes, torch_graph
-from ..dialects.diagnostics import Diagnostic
-from ..dialects.graph import Tagged
-from ..dialects.torch_graph import ALIAS, WRITE_BACK, Function, Op, Unsupported, Var
+from ...dialects import dtypes, sizes, torch_graph
+from ...dialects.diagnostics import Diagnostic
+from ...dialects.graph import Tagged
+from ...dialects.torch_graph import ALIAS, WRITE_BACK, Function, Op, Unsupported, Var
 from . import collisions
-from .base import Pass
-
-
-@dataclass(frozen=True)
-class Functionalize(Pass):
-    """Replace writes to tensors, through any view, by operations that return new values.
-
-        %row = aten.select %x, 0, 1            %row = aten.select %x, 0, 1
-        aten.add_ %row, %y               =>    %new = aten.add %row, %y
-        return %x                              %all = aten.select_scatter %x, %new, 0, 1
-                                               aten.copy_ %x, %all
-
-    The only writes left copy back into arguments, once in each phase. A result that shares memory
-    with an argument or another result becomes a `remelt.alias` of the tensor that owns it.
-    With `remove_views`, each view becomes its copying form, such as `aten.select_copy`.
-    """
-
-    name: ClassVar[str] = "functionalize"
-    remove_views: bool = False
-
-    def run(self, module: ir.Operation) -> None:
-        for function in torch_graph.functions(module):
-            result = _Rewriter(torch_graph.read(function), self.remove_views).run()
-            verify(result)
-            torch_graph.write(result, ir.InsertionPoint(function), mutable=False)
-            function.erase()
-
-
-def verify(function: Function) -> None:
-    """Check that the only writes copy into an argument, which is then not computed from."""
-    arguments, overwritten = set(function.inputs), set[Var]()
-    for op in function.ops:
-        if "writes" in op.attrs:
-            is_copy = op.name == WRITE_BACK and len(op.args) >= 2 and not op.results
-            if not is_copy or not isinstance(op.args[0], Var) or op.args[0] not in arguments:
-                message = f"'{op.name}' writes to its operand: run 'functionalize' first"
-                raise Diagnostic(message, op.loc)
-            overwritten.add(op.args[0])
-        elif op.name != ALIAS and not overwritten.isdisjoint(torch_graph.vars_in(op.args)):
-            message = f"'{op.name}' reads an overwritten argument: run 'functionalize' first"
-            raise Diagnostic(message, op.loc)
-
-
-@dataclass(eq=False)
-class _Tensor:
-    """A tensor of the eager program. A view is result `position` of `op` applied to `parent`."""
-
-    var: Var
-    value: Var  # its elements, as of `version` of its root
-    parent: "_Tensor | None" = None
-    op: Op | None = None
-    position: int = 0
-    version: int = 0
-    is_plain: bool = True  # its elements are the root's, not negated or read as another type
-    is_lazy: bool = False  # it is negated or conjugated as it is read
-    root: "_Tensor" = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.root = self.parent.root if self.parent else self
+from .collisions import INDEXED
+from .eager import Eager
 
 
 def _names(text: str) -> frozenset[str]:
@@ -96,12 +36,7 @@ _CANONICAL = {
     "aten.unsafe_split.Tensor": "aten.split.Tensor",
     "aten.unsafe_split_with_sizes.default": "aten.split_with_sizes.default",
 }
-_INDEXED = ("index_", "_index_put", "scatter", "put_", "masked_scatter")  # how their names start
 _COPY = "aten.copy.default"
-_OVERLAP = (
-    "unsupported operation: some elements of the input tensor and the written-to tensor refer to"
-    " a single memory location. Please clone() the tensor before performing the operation."
-)
 
 
 def _dense(var: Var) -> Var:
@@ -109,13 +44,13 @@ def _dense(var: Var) -> Var:
     return replace(var, strides=strides, offset=0)
 
 
-class _Rewriter:
+class Rewriter:
     def __init__(self, source: Function, remove_views: bool) -> None:
         self.source, self.remove_views = source, remove_views
         self.ops: list[Op] = []
-        self.tensors = {var: _Tensor(var, var) for var in source.inputs}
+        self.tensors = {var: Eager(var, var) for var in source.inputs}
         self.arguments = set(self.tensors.values())
-        self.unsaved: dict[_Tensor, Op] = {}  # arguments to write back, and their last writes
+        self.unsaved: dict[Eager, Op] = {}  # arguments to write back, and their last writes
         self.current = Op("", (), [])
 
     def run(self) -> Function:
@@ -170,7 +105,7 @@ class _Rewriter:
     def values(self, data: Any) -> Any:
         return torch_graph.map_vars(data, lambda var: self.read(self.tensors[var]))
 
-    def read(self, tensor: _Tensor) -> Var:
+    def read(self, tensor: Eager) -> Var:
         """The present elements of `tensor`: a view is taken again if its root has changed."""
         stale = []
         link = tensor
@@ -199,11 +134,11 @@ class _Rewriter:
             self.view(op)
         elif op.name == _COPY and (var := op.results[0]):
             destination, source = self.values(op.args[:2])
-            self.tensors[var] = _Tensor(var, self.copy(destination, source, var))
+            self.tensors[var] = Eager(var, self.copy(destination, source, var))
         elif aliases <= {-1}:
             attrs = {key: data for key, data in op.attrs.items() if key != "writes"}
             self.ops.append(Op(op.name, self.values(op.args), op.results, attrs, op.loc))
-            self.tensors.update({var: _Tensor(var, var) for var in op.results if var})
+            self.tensors.update({var: Eager(var, var) for var in op.results if var})
         else:
             raise Diagnostic(f"'{op.name}' must be a view of its first operand only", op.loc)
 
@@ -216,7 +151,7 @@ class _Rewriter:
             parent = parent.root  # these address memory, so they can reach outside their operand
             if op.base_name.startswith("resize") and _grows(parent.var, var):
                 grown = (self.read(parent), var.shape, None)
-                self.tensors[var] = _Tensor(var, self.emit("aten.resize.default", grown, var))
+                self.tensors[var] = Eager(var, self.emit("aten.resize.default", grown, var))
                 self.ops[-1].attrs["keywords"] = ("memory_format",)
                 return
             args = (parent.var, var.shape, var.strides, var.offset)
@@ -229,11 +164,11 @@ class _Rewriter:
         for i, value in enumerate(self.take_view(op, self.read(parent))):
             result = op.results[i]
             assert result
-            self.tensors[result] = _Tensor(result, value, parent, op, i, version, is_plain, is_lazy)
+            self.tensors[result] = Eager(result, value, parent, op, i, version, is_plain, is_lazy)
 
     def mutation(self, op: Op) -> None:
         targets = [self.tensors[var] for var in op.operands_at("writes")]
-        if op.base_name.startswith("_foreach_") and self.is_sequential(op):
+        if op.base_name.startswith("_foreach_") and collisions.is_sequential(self.tensors, op):
             for i in range(len(targets)):
                 args = tuple(arg[i : i + 1] if type(arg) is tuple else arg for arg in op.args)
                 self.mutation(replace(op, args=args))
@@ -243,9 +178,9 @@ class _Rewriter:
             if var and i >= 0:
                 tensor = self.tensors[var] = self.tensors[op.args[i]]
                 if var.shape != tensor.var.shape and i > 0 and tensor in targets:
-                    self.tensors[var] = _Tensor(var, var)  # `out=` has resized its operand
+                    self.tensors[var] = Eager(var, var)  # `out=` has resized its operand
                     targets[targets.index(tensor)] = self.tensors[var]
-        self.check_overlaps(op, targets)
+        self.ops += collisions.assertions(self.tensors, op, targets)
         new = [_dense(t.var) if t.parent else replace(t.var) for t in targets]
         if op.name == WRITE_BACK:
             new = [self.copy(self.read(targets[0]), self.values(op.args[1]), new[0])]
@@ -258,61 +193,9 @@ class _Rewriter:
             if "pointwise" in attrs:  # it has no pure form if eager rejects it, so ATen is to raise
                 attrs.setdefault("effects", "ordered")
             self.ops.append(Op(op.name, self.values(op.args), [*kept, *new], attrs, op.loc))
-            self.tensors.update({var: _Tensor(var, var) for var in kept if var})
+            self.tensors.update({var: Eager(var, var) for var in kept if var})
         for target, value in zip(targets, new, strict=True):
             self.assign(target, value)
-
-    def is_sequential(self, op: Op) -> bool:
-        """Whether a step of a foreach operator touches memory that another step writes."""
-        steps: dict[_Tensor, set[int]] = {}
-        for arg in op.args:
-            for i, var in enumerate(torch_graph.vars_in(arg)):
-                places = [i] if type(arg) is tuple else range(len(op.args[0]))
-                steps.setdefault(self.tensors[var].root, set()).update(places)
-        return any(len(steps[self.tensors[var].root]) > 1 for var in op.operands_at("writes"))
-
-    def check_overlaps(self, op: Op, targets: Sequence[_Tensor]) -> None:
-        for target in targets:
-            if target.var.overlaps_itself and op.base_name not in ("fill_", "zero_"):
-                message = f"cannot compile '{op.name}' on a tensor whose elements share memory"
-                raise Unsupported(message, op.loc)
-            if target.parent and target.root.var.overlaps_itself:
-                message = "cannot write to a part of an argument whose elements share memory"
-                raise Unsupported(message, op.loc)
-        if op.base_name.startswith("_foreach_"):  # no step touches what another writes
-            lists = [arg for arg in op.args if type(arg) is tuple]
-            for i, target in enumerate(targets):
-                self.check_operands(op, target, tuple(arg[i] for arg in lists))
-            return
-        for a, b in itertools.combinations(targets, 2):
-            if a.root is b.root and collisions.collide(a.var, b.var):
-                message = f"'{op.name}' writes to two operands that share memory"
-                raise Unsupported(message, op.loc)
-        read = tuple(arg for i, arg in enumerate(op.args) if i not in op.attrs["writes"])
-        for target in targets:
-            self.check_operands(op, target, read)
-
-    def check_operands(self, op: Op, target: _Tensor, operands: tuple[Any, ...]) -> None:
-        """Eager's pointwise operators raise if they read a part of what they write.
-
-        What any other does then is its own affair, so it is left to eager, but for an `out=` that
-        is an operand element for element.
-        """
-        is_pointwise = "pointwise" in op.attrs or op.base_name.startswith(("copy_", "_foreach_"))
-        may_be_alike = "pure" in op.attrs and not op.base_name.startswith((*_INDEXED, "cat"))
-        for read in (self.tensors[var] for var in torch_graph.vars_in(operands)):
-            if read.root is not target.root or (read is target and is_pointwise):
-                continue
-            passes = collisions.compatibility(target.var, read.var)
-            if is_pointwise and not sizes.is_nonnegative(passes - 1):
-                attrs = {"effects": "ordered"} | {k: v for k, v in op.attrs.items() if k == "phase"}
-                self.ops.append(
-                    Op("aten._assert_scalar.default", (passes, _OVERLAP), [], attrs, op.loc)
-                )
-            elif not is_pointwise and read.var.shape:
-                is_alike = passes != 0 and may_be_alike
-                if collisions.collide(target.var, read.var) and not is_alike:
-                    raise Unsupported(f"'{op.name}' reads memory that it writes", op.loc)
 
     def pure(self, op: Op, new: list[Var]) -> list[Var]:
         keywords = op.attrs.get("keywords", ())
@@ -344,7 +227,7 @@ class _Rewriter:
             source = self.emit_view("aten.expand.default", (source, like.shape, False), wide)
         return self.emit(_COPY, (destination, source, False), like)
 
-    def assign(self, target: _Tensor, value: Var) -> None:
+    def assign(self, target: Eager, value: Var) -> None:
         """Make `value` the elements of `target`, and carry that up to its root."""
         root, chain = target.root, [target]
         while chain[-1].parent:
@@ -361,13 +244,13 @@ class _Rewriter:
             whole = self.emit(_COPY, (root.value, whole, False), root.var)
         root.value, root.version = whole, root.version + 1
         # A view that was written only in part is taken again: its own value would be a second copy.
-        is_partial = self.current.base_name.startswith(_INDEXED) or target.var.overlaps_itself
+        is_partial = self.current.base_name.startswith(INDEXED) or target.var.overlaps_itself
         if target.parent and not is_partial:
             target.value, target.version = value, root.version
         if root in self.arguments:
             self.unsaved[root] = self.current
 
-    def invert(self, view: _Tensor, value: Var) -> Var:
+    def invert(self, view: Eager, value: Var) -> Var:
         """The elements of the parent of `view`, once those of `view` are `value`."""
         op, parent = view.op, view.parent
         assert op and parent
@@ -402,7 +285,7 @@ class _Rewriter:
             self.ops.append(Op(WRITE_BACK, (tensor.var, tensor.value, False), [], attrs, write.loc))
         self.unsaved = {}
 
-    def output(self, tensor: _Tensor, sharers: int) -> Var:
+    def output(self, tensor: Eager, sharers: int) -> Var:
         """`sharers` results have the same root."""
         root, var = tensor.root, tensor.var
         is_argument = root in self.arguments
@@ -422,7 +305,7 @@ class _Rewriter:
         return result
 
 
-def _has_inverse(view: _Tensor) -> bool:
+def _has_inverse(view: Eager) -> bool:
     assert view.op and view.parent
     name = view.op.base_name.removesuffix("_")
     if name == "expand":

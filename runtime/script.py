@@ -1,0 +1,28 @@
+"""Builds one Python function, line by line."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+class Script:
+    """Data reaches the function as objects, through `known`, and never as text."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.names: dict[str, Any] = {}
+
+    def line(self, text: str) -> None:
+        self.lines.append(text)
+
+    def known(self, anything: Any) -> str:
+        """The name under which the function sees a Python object."""
+        name = f"k{id(anything)}"
+        self.names[name] = anything
+        return name
+
+    def define(self, name: str, parameters: str, origin: str) -> Callable[..., Any]:
+        """A traceback shows `origin` in the place of a file."""
+        text = "\n    ".join([f"def {name}({parameters}):", *self.lines])
+        exec(compile(text, f"<remelt {origin}>", "exec"), self.names)
+        function: Callable[..., Any] = self.names[name]
+        return function
