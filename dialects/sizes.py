@@ -470,11 +470,20 @@ def _from_ast(node: ast.expr) -> Size:
             return symbol(name)
         case ast.UnaryOp(ast.USub(), operand):
             return -_from_ast(operand)
-        case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-            a, b = _from_ast(left), _from_ast(right)
-            if b == 0 and isinstance(op, ast.FloorDiv | ast.Mod):
-                raise ValueError("size expression divides by zero")
-            return _OPERATORS[type(op)](a, b)
+        case ast.BinOp():
+            steps = []  # a long sum nests to the left, deeper than Python recurses
+            while isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
+                steps.append(node)
+                node = node.left
+            if steps:
+                return functools.reduce(_apply_step, reversed(steps), _from_ast(node))
         case ast.Call(ast.Name("min" | "max" as fn), [left, right], []):
             return _FUNCTIONS[fn](_from_ast(left), _from_ast(right), _NO_RANGES)
     raise SyntaxError
+
+
+def _apply_step(left: Size, node: ast.BinOp) -> Size:
+    right = _from_ast(node.right)
+    if right == 0 and isinstance(node.op, ast.FloorDiv | ast.Mod):
+        raise ValueError("size expression divides by zero")
+    return _OPERATORS[type(node.op)](left, right)

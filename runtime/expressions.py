@@ -7,7 +7,9 @@ import re
 Expression = int | str
 MAX_TEXT = 20_000
 _TOKENS = re.compile(r"(?:\d++(?!\w)|[a-zA-Z_]\w*+|[-+*/%(), ])*+", re.ASCII)
-_OPERATORS = (ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod)
+_SYMBOL = re.compile(r"\b[a-zA-Z_]\w*+(?! *\()")
+_PLAIN = (ast.Name, ast.Load, ast.BinOp, ast.UnaryOp)
+_OPERATORS = (ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod, ast.USub)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
@@ -19,25 +21,21 @@ def source(expression: Expression) -> str:
         text = expression if isinstance(expression, str) else ""
         if len(text) > MAX_TEXT or not _TOKENS.fullmatch(text):
             raise SyntaxError
-        return _source(ast.parse(text, mode="eval").body)
+        if not all(map(_is_allowed, ast.walk(ast.parse(text, mode="eval").body))):
+            raise SyntaxError
+        renamed = _SYMBOL.sub(r"n_\g<0>", text)
+        return renamed if text.isidentifier() else f"({renamed})"
     except (SyntaxError, RecursionError, MemoryError, ValueError):
         raise ValueError(f"{str(expression)[:80]!r} is not a size expression") from None
 
 
-def _source(node: ast.expr) -> str:
+def _is_allowed(node: ast.AST) -> bool:
     match node:
-        case ast.Constant(value) if type(value) is int:
-            return str(value)
-        case ast.Name(name):
-            return f"n_{name}"
-        case ast.UnaryOp(ast.USub(), operand):
-            return f"(-{_source(operand)})"
-        case ast.BinOp(left, op, right) if isinstance(op, _OPERATORS):
-            sign = ("+", "-", "*", "//", "%")[_OPERATORS.index(type(op))]
-            return f"({_source(left)} {sign} {_source(right)})"
-        case ast.Call(ast.Name("min" | "max" as name), [left, right], []):
-            return f"{name}({_source(left)}, {_source(right)})"
-    raise SyntaxError
+        case ast.Constant(value):
+            return type(value) is int
+        case ast.Call(ast.Name("min" | "max") as name, [_, _], []):
+            return name.col_offset == node.col_offset  # in brackets it would pass for a symbol
+    return isinstance(node, (*_PLAIN, *_OPERATORS))
 
 
 def is_symbol(expression: Expression) -> bool:

@@ -9,6 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from remelt.dialects import sizes
+from remelt.runtime import expressions
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 
@@ -151,3 +152,16 @@ def test_deep_expressions_are_read_or_refused_without_exponential_work(template)
         text = template.format(text, n)
     point = {f"{letter}{n}": n % 3 + 1 for letter in "su" for n in range(25)}
     assert value(sizes.parse(text), point) == value(text, point)
+
+
+def test_a_long_sum_is_read_by_the_compiler_and_by_the_runtime():
+    text = " + ".join(f"s{n}*u{n}" for n in range(1200))
+    assert len(sizes.terms(sizes.parse(text))) == 1200
+    point = {f"n_{letter}{n}": 2 for letter in "su" for n in range(1200)}
+    assert eval(expressions.source(text), point) == 4800
+
+
+@pytest.mark.parametrize("text", ["(min)(s0, 1)", "min(*s0, 1)", "abs(s0)", "s0(1)", "s0, s1"])
+def test_the_runtime_takes_no_other_python_for_a_size(text):
+    with pytest.raises(ValueError, match="not a size expression"):
+        expressions.source(text)
