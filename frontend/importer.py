@@ -71,6 +71,8 @@ def import_graph(
         function.outputs += [] if data is None else [data]
     for each in (*importer.branches, function):
         each.attrs |= target.attrs | {"hints": importer.symbols.hints}
+        if target.is_gpu and torch.are_deterministic_algorithms_enabled():
+            each.attrs["deterministic"] = None
     if forward_outputs is not None:
         function.attrs["forward_inputs"] = len(primals)
         if later := tuple(i for i, node in enumerate(primals) if node.meta.get("is_overwritten")):

@@ -30,6 +30,22 @@ WINDOWS = {
 }
 
 
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def test_deterministic_algorithms_leave_a_gpus_scatters_to_aten(target, deterministic):
+    def fn(x, index):
+        return F.pad(F.embedding(index, x), (2, 1), mode="reflect").sin()
+
+    racing = ["aten.embedding_dense_backward.default", "aten.reflection_pad1d_backward.default"]
+    fallbacks = [] if target == "cpu" else racing
+    check(fn, leaf(12, 40), torch.randint(12, (5, 7)), target=target, fallbacks=fallbacks)
+
+
 @pytest.mark.parametrize("name", GATHERS)
 def test_gathers_fuse(target, name):
     def fn(x, index):

@@ -64,7 +64,7 @@ def _scatter(
         raise Decline
     if combine == "add" and x.known is not None:
         x = x.widen()  # a fresh sum is rounded once; an update must not cost the whole tensor
-    return x.wrap(x.b.scatter(x.value, source.to(x.dtype).value, indices, index, combine))
+    return x.scatter(source, indices, index, combine)
 
 
 def _along(x: Tensor, axis: int, index: Tensor, wrap: bool = False) -> _Lookup:

@@ -108,7 +108,7 @@ def _max_pool_backward(c: Context, grad: Tensor, x: Tensor, *args: Any) -> Tenso
         outer = x.shape[: windows[0].axis]
         base = c.full(0, (*outer, sizes.product(x.shape[len(outer) :]))).widen()
         entries = (*sizes.dims(len(outer)), sizes.symbol("i0"))
-        return c.wrap(c.b.scatter(base.value, grad.value, [index.value], entries, "add"))
+        return base.scatter(grad, [index.value], entries, "add")
     terms = []
     for backs in itertools.product(*(range(w.overlap) for w in windows)):
         holders, places = zip(*map(_Window.holder, windows, backs), strict=True)

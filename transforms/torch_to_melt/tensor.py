@@ -111,6 +111,15 @@ class Tensor:
             return self.wrap(self.b.constant(0, shape, self.dtype))
         return self.wrap(self.b.pad(self.value, shape, index, fill))
 
+    def scatter(
+        self, source: "Tensor", indices: Sequence[Value], index: Sequence[Size], combine: str
+    ) -> "Tensor":
+        """Write `source` at indices that may collide."""
+        if "deterministic" in self.b.graph.attrs:
+            raise Decline
+        source = source.to(self.dtype)
+        return self.wrap(self.b.scatter(self.value, source.value, indices, index, combine))
+
     def count(self, axes: Iterable[int]) -> Size:
         return sizes.product(self.shape[axis] for axis in axes)
 

@@ -216,11 +216,10 @@ def _unfold(c: Context, x: Tensor, axis: int, size: Size, step: Size) -> Tensor:
 
 def accumulate(base: Tensor, source: Tensor, index: Shape, colliding: Sequence[int]) -> Tensor:
     """Add `source` into `base[index]`. Only `colliding` entries send several elements to one."""
-    b = base.b
-    indices = [b.iota(index[axis], source.shape) for axis in colliding]
+    indices = [base.b.iota(index[axis], source.shape) for axis in colliding]
     named = {axis: sizes.symbol(f"i{k}") for k, axis in enumerate(colliding)}
     index = tuple(named.get(axis, entry) for axis, entry in enumerate(index))
-    return base.wrap(b.scatter(base.widen().value, source.widen().value, indices, index, "add"))
+    return base.widen().scatter(source, indices, index, "add")
 
 
 @rule("unfold_backward")
