@@ -35,7 +35,7 @@ from remelt.frontend import options
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
 import conversion
 import guards
-from compiled import Compiled
+from compiled import Compiled, duplicate
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "int64": torch.int64}
 DTYPES |= {"f64": torch.float64, "f16": torch.float16, "uint8": torch.uint8, "bool": torch.bool}
@@ -126,7 +126,7 @@ class Case:
     wanted: list[bool]
 
     def arguments(self, widen=False):
-        copies = map(conversion.duplicate, self.tensors)
+        copies = map(duplicate, self.tensors)
         return [x.double() if widen and x.is_floating_point() else x for x in copies]
 
     def step(self, fn=None):

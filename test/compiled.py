@@ -42,15 +42,21 @@ def tensors(tree):
     return [x for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)]
 
 
+def duplicate(x):
+    """An equal tensor with the same layout, in memory of its own."""
+    if not isinstance(x, torch.Tensor):
+        return x
+    if x.layout != torch.strided:
+        return x.clone()
+    copy = torch.empty(0, dtype=x.dtype)
+    return copy.set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+
+
 def twin(tree):
-    """A copy with the same strides and offsets."""
-
-    def one(x):
-        storage = x.untyped_storage().clone()
-        same = torch.empty(0, dtype=x.dtype).set_(storage, x.storage_offset(), x.shape, x.stride())
-        return same.requires_grad_(x.requires_grad)
-
-    return pytree.tree_map_only(torch.Tensor, one, tree)
+    """Duplicates that require a gradient where the originals do."""
+    return pytree.tree_map_only(
+        torch.Tensor, lambda x: duplicate(x).requires_grad_(x.requires_grad), tree
+    )
 
 
 def observe(fn, module, args):

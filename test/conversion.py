@@ -2,6 +2,7 @@
 
 import interpreter
 import torch
+from compiled import duplicate
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
@@ -9,12 +10,9 @@ from torch_mlir import ir
 
 from remelt.dialects import melt, serialize, table, verifiers
 from remelt.dialects.target import Target
-from remelt.frontend import decompositions, importer
+from remelt.frontend import decompositions, describe, importer
 from remelt.transforms.functionalize import Functionalize
 from remelt.transforms.torch_to_melt import ConvertTorchToMelt
-
-# No fallbacks.
-HOST = (table.SEED, "aten._assert_scalar.", "operator.", "math.", "builtins.", "torch.", "remelt.")
 
 
 def convert(gm, forward_outputs=None, *, remove_views=False, reparse=False, device="cpu"):
@@ -33,9 +31,9 @@ def convert(gm, forward_outputs=None, *, remove_views=False, reparse=False, devi
 
 
 def fallbacks(graph):
-    targets = (node.attrs["target"] for node in graph.nodes if node.op == "call")
+    targets = {node.attrs["target"] for node in graph.nodes if node.op == "call"}
     return sorted(
-        {name for name in targets if not table.is_library(name) and not name.startswith(HOST)}
+        x for x in targets if not table.is_library(x) and not x.startswith(describe._OURS)
     )
 
 
@@ -49,16 +47,6 @@ def trace(fn, args, dynamic=False, decompose=True):
     )
     with enable_python_dispatcher():  # as AOTAutograd traces
         return flat(*map(duplicate, args))
-
-
-def duplicate(x):
-    """An equal tensor with the same layout, in memory of its own."""
-    if not isinstance(x, torch.Tensor):
-        return x
-    if x.layout != torch.strided:
-        return x.clone()
-    copy = torch.empty(0, dtype=x.dtype)
-    return copy.set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
 
 
 def with_gradients(fn, wanted):

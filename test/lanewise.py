@@ -10,9 +10,8 @@ from torch_mlir.passmanager import PassManager
 from remelt.dialects import dtypes
 from remelt.pipelines import llvm, registry, targets
 from remelt.runtime import native
+from remelt.transforms.kernels import control
 from remelt.transforms.kernels.lanes import Emitter
-
-DYNAMIC = -(2**31)
 
 
 def dtype_of(tensor):
@@ -53,15 +52,11 @@ def build(body, inputs, width, target):
             block = entry.operations[2].regions[0].blocks[0]
             index = block.arguments[0]
         emit = Emitter(target, entry)
+        offset = emit.wrap(index, dtypes.I32 if target.is_gpu else dtypes.I64)
 
         def access(pointer, dtype):
-            attrs = {
-                "elem_type": ir.TypeAttr.get(emit.memory_type(dtype, width)),
-                "rawConstantIndices": ir.DenseI32ArrayAttr.get([DYNAMIC]),
-            }
-            address = emit.op("llvm.getelementptr", [pointer.type], [pointer, index], attrs)
-            alignment = ir.IntegerAttr.get(emit.type(dtypes.I64), dtype.bytes)
-            return address.result, {"alignment": alignment}
+            address = control.element_pointer(pointer, emit.memory_type(dtype, width), offset)
+            return address, control.aligned(emit, dtype.bytes)
 
         with ir.InsertionPoint.at_block_terminator(block):
             _, *pointers, output = entry.arguments

@@ -20,7 +20,7 @@ import conversion
 import guards
 import torch
 import torch.nn.functional as F
-from compiled import Compiled, assert_close
+from compiled import Compiled, assert_close, duplicate
 from torch.utils import _pytree as pytree
 
 from remelt.pipelines import compiler
@@ -180,7 +180,7 @@ def generate(seed):
     def run(lines, args=args):
         fn = _define(lines, [f"v{i}" for i in range(ARGUMENTS + len(lines))])[1]
         with warnings.catch_warnings(action="error"):  # as when `out=` is resized
-            return conversion.with_gradients(fn, wanted)(*map(conversion.duplicate, args))[0]
+            return conversion.with_gradients(fn, wanted)(*map(duplicate, args))[0]
 
     def is_legal(values):
         return all(x.numel() <= MAX_ELEMENTS and (not is_exact or _is_small(x)) for x in values)
@@ -216,7 +216,7 @@ def generate(seed):
 
 def _observe(fn, args, wanted):
     """The arguments and results; then the gradients; then all the memory of the arguments."""
-    args = list(map(conversion.duplicate, args))
+    args = list(map(duplicate, args))
     results, gradients = conversion.with_gradients(fn, wanted)(*args)
     memory = [x.new_empty(0).set_(x.untyped_storage()) for x in args]
     return [*args, *results], list(gradients), memory

@@ -266,19 +266,20 @@ def layer(x, shard):
     return (x @ funcol.all_gather_single(shard * 0.1, 0, dist.group.WORLD)).tanh()
 
 
-def on_recomputation():
-    def plain(x, *shards):
-        for shard in shards:
-            x = layer(x, shard)
-        return x
+def layers(x, *shards):
+    for shard in shards:
+        x = layer(x, shard)
+    return x
 
+
+def on_recomputation():
     def checkpointed(x, *shards):
         for shard in shards:
             x = checkpoint(layer, x, shard, use_reentrant=False)
         return x
 
     args = local(8, 384), *(local(192, 384) * n for n in (1, 2, 3))
-    found = check(plain, *args, memory_budget=0), check(checkpointed, *args)
+    found = check(layers, *args, memory_budget=0), check(checkpointed, *args)
     return [
         (
             [kind for phase, kind, _ in wire(c) if phase == "backward"],
@@ -295,14 +296,10 @@ def test_only_a_checkpoint_repeats_a_collective(ranks):
 
 
 def on_overlap():
-    def fn(x, *shards):
-        for shard in shards:
-            x = layer(x, shard)
-        return x
-
     args = [local(*shape, grad=False) for shape in [(8, 384)] + [(192, 384)] * 4]
-    off = check(fn, *args, overlap_collectives=False).report
-    on, tight = check(fn, *args).report, check(fn, *args, memory_budget=f"{off.peak * 2}B").report
+    off = check(layers, *args, overlap_collectives=False).report
+    on = check(layers, *args).report
+    tight = check(layers, *args, memory_budget=f"{off.peak * 2}B").report
     assert off.peak <= tight.peak <= off.peak * 2 < on.peak, str(on)
     return [sum(c.overlaps for c in report.collectives) for report in (off, tight, on)]
 
@@ -382,7 +379,7 @@ def on_example(name):
     ],
 )
 def test_example_trains_to_eagers_losses(ranks, name, kinds):
-    assert agreed(ranks.run(2, on_example, name)) >= kinds
+    assert agreed(ranks.run(2, on_example, name)) == kinds
 
 
 class Wide(torch.nn.Module):

@@ -12,11 +12,6 @@ static_and_dynamic = pytest.mark.parametrize("dynamic", [False, True])
 close = {"rtol": 1e-4, "atol": 1e-5}
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def image(channels_last=False, shape=(3, 4, 7, 6)):
     x = torch.randn(shape)
     return x.contiguous(memory_format=torch.channels_last) if channels_last else x

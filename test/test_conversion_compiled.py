@@ -2,20 +2,7 @@
 
 import pytest
 import torch
-
-from remelt.frontend import backend, options, report
-
-
-class Recorder:
-    """The backend, counting its graphs."""
-
-    def __init__(self):
-        torch._dynamo.reset()
-        self.graphs, self.report = 0, report.Report()
-
-    def __call__(self, gm, inputs):
-        self.graphs += 1
-        return backend.compile_dynamo_graph(gm, inputs, options.Options(), self.report)
+from compiled import Compiled, leaf
 
 
 @pytest.mark.parametrize(
@@ -23,12 +10,10 @@ class Recorder:
     [(torch.optim.SGD, {"momentum": 0.9}), (torch.optim.AdamW, {"foreach": True})],
 )
 def test_changing_learning_rate_builds_no_new_kernel(kind, settings):
-    torch.manual_seed(0)
-    ours = [torch.randn(shape, requires_grad=True) for shape in [(5, 3), (4,)]]
+    ours = [leaf(5, 3), leaf(4)]
     theirs = [x.detach().clone().requires_grad_() for x in ours]
     compiled, eager = (kind(parameters, lr=0.1, **settings) for parameters in (ours, theirs))
-    recorder = Recorder()
-    step = torch.compile(lambda: compiled.step(), backend=recorder)
+    step = Compiled(lambda: compiled.step(), dynamic=None)
     for i in range(6):
         for a, b in zip(ours, theirs, strict=True):
             a.grad = b.grad = torch.randn_like(a)
@@ -36,8 +21,8 @@ def test_changing_learning_rate_builds_no_new_kernel(kind, settings):
         step()
         eager.step()
     torch.testing.assert_close(ours, theirs)
-    assert recorder.graphs == 2  # Dynamo takes a float for a constant until it first changes
-    assert recorder.report.fallbacks == []
+    assert step.graphs == 2  # Dynamo takes a float for a constant until it first changes
+    assert step.report.fallbacks == []
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -45,11 +30,10 @@ def test_as_strided_counts_from_the_start_of_the_storage(dynamic):
     def fn(x):
         return x.as_strided((2,), (1,), 3) * 2
 
-    recorder, storage = Recorder(), torch.arange(12.0)
-    compiled = torch.compile(fn, backend=recorder, dynamic=dynamic)
+    compiled, storage = Compiled(fn, dynamic=dynamic), torch.arange(12.0)
     for start in (2, 0, 7):
         assert compiled(storage[start : start + 4]).tolist() == [6, 8]
-    assert recorder.report.fallbacks == []
+    assert compiled.report.fallbacks == []
 
 
 def test_write_that_cannot_be_expressed_runs_in_eager_and_is_reported():
@@ -57,7 +41,7 @@ def test_write_that_cannot_be_expressed_runs_in_eager_and_is_reported():
         x.as_strided((4,), (1,)).zero_()
         return x + 1
 
-    recorder, storage = Recorder(), torch.ones(8)
-    assert torch.compile(fn, backend=recorder)(storage[::2]).tolist() == [1, 1, 2, 2]
+    compiled, storage = Compiled(fn), torch.ones(8)
+    assert compiled(storage[::2]).tolist() == [1, 1, 2, 2]
     assert storage.tolist() == [0] * 4 + [1] * 4
-    assert "outside the elements of an argument" in recorder.report.fallbacks[0].op
+    assert "outside the elements of an argument" in compiled.report.fallbacks[0].op

@@ -62,7 +62,7 @@ def namespace(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     with (
-        mock.patch.dict(os.environ, PATH=path, REMELT_CACHE_DIR=str(tmp_path / "cache")),
+        mock.patch.dict(os.environ, PATH=path),
         mock.patch.dict(registry.PIPELINES, copy.deepcopy(registry.PIPELINES)),
         mock.patch.dict(registry.PASSES),
         mock.patch.dict(rules.RULES),

@@ -16,7 +16,7 @@ from lanewise import assert_identical, dtype_of, torch_dtype
 from test_emulator import launch
 from test_emulator_isa import rounded
 
-from remelt.dialects.dtypes import BF16, F16, F32, F64, I32, I64, U8
+from remelt.dialects.dtypes import BF16, F16, F32, F64, I32, I64
 from remelt.dialects.table import FUNCTIONS
 from remelt.pipelines import ptx, targets
 from remelt.transforms.kernels import casts, functions, random
@@ -109,10 +109,7 @@ def test_transcendental_functions(name, dtype):
 @pytest.mark.parametrize("source", test_lanes.GENERATED, ids=str)
 def test_casts(source):
     for dtype in test_lanes.GENERATED:
-        x = test_lanes.values(source, 200)
-        if source.is_float and dtype.is_integer:  # eager is undefined outside the range
-            low = -1000 if dtype is U8 else dtype.lowest
-            x = x[(x.double() >= low) & (x.double() < dtype.highest)]
+        x = test_lanes.castable(test_lanes.values(source, 200), dtype)
         for variant in sample(str(source), str(dtype)):
             got = run(partial(casts.cast, dtype=dtype), [x], *variant)
             assert_identical(got, x.to(torch_dtype(dtype)))

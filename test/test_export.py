@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+from compiled import leaf
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
@@ -37,10 +38,6 @@ def export(tmp_path):
         return remelt.runtime.load(path, emulate=target != "cpu")
 
     return run
-
-
-def leaf(*shape):
-    return torch.randn(shape, requires_grad=True)
 
 
 def assert_same_gradients(loaded, fn, *args, **tolerances):

@@ -1,13 +1,11 @@
 """Programs that write, compared with eager through the reference interpreter."""
 
 import random
-import re
-from pathlib import Path
 
 import pytest
 import torch
-from compiled import Compiled
-from conversion import check, duplicate, run, trace
+from compiled import Compiled, duplicate
+from conversion import check, run, trace
 
 from remelt.dialects import melt, torch_serialize
 from remelt.dialects.target import Target
@@ -401,23 +399,6 @@ def test_write_between_the_elements_of_an_argument_is_refused():
 def test_write_to_a_part_of_an_expanded_argument_is_refused():
     with pytest.raises(NotImplementedError, match="argument whose elements share memory"):
         run(lambda x: x[0].add_(1), [numbers(8).expand(2, 8)])
-
-
-def test_every_diagnostic_is_expected_by_a_lit_test():
-    root = Path(__file__).parents[1]
-    tests = (path.read_text() for path in (root / "lit_tests").rglob("*.mlir"))
-    expected = "\n".join(line for text in tests for line in re.findall("expected-error.*", text))
-    patterns = (
-        "dialects/torch_reader.py",
-        "dialects/torch_serialize.py",
-        "transforms/functionalize/*.py",
-        "transforms/torch_to_melt/*.py",
-    )
-    source = "".join(path.read_text() for pattern in patterns for path in root.glob(pattern))
-    raised = re.findall(r'(?:message = |(?:Diagnostic|Unsupported|ValueError)\()f?"(.*?)"', source)
-    messages = [max(re.split(r"\{.*?\}", message), key=len).strip("': ") for message in raised]
-    assert len(messages) > 30
-    assert [message for message in messages if message not in expected] == []
 
 
 def random_program(seed):

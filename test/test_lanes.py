@@ -35,6 +35,14 @@ def values(dtype, count=24):
     return torch.cat([edges, accuracy.random_bits(count, kind, generator)])
 
 
+def castable(x, dtype):
+    """Eager's cast of a float to an integer is undefined outside the range."""
+    if not (x.is_floating_point() and dtype.is_integer):
+        return x
+    low = -1000 if dtype is U8 else dtype.lowest
+    return x[(x.double() >= low) & (x.double() < dtype.highest)]
+
+
 def combinations(dtype, arity):
     column = values(dtype).tolist()
     rows = torch.cartesian_prod(*[torch.arange(len(column))] * arity).reshape(-1, arity)
@@ -134,10 +142,7 @@ def test_16_bit_results_are_rounded_at_each_step(dtype):
 @pytest.mark.parametrize("source", GENERATED, ids=str)
 def test_casts(source):
     for dtype in GENERATED:
-        x = values(source)
-        if source.is_float and dtype.is_integer:  # eager is undefined outside the range
-            low = -1000 if dtype is U8 else dtype.lowest
-            x = x[(x.double() >= low) & (x.double() < dtype.highest)]
+        x = castable(values(source), dtype)
         assert_identical(
             run(partial(casts.cast, dtype=dtype), x, width=4), x.to(torch_dtype(dtype))
         )

@@ -1,4 +1,4 @@
-"""The lit tests cover the whole dialect. `make test` runs them with lit itself."""
+"""The lit tests cover every operation and message. `make test` runs them with lit itself."""
 
 import ast
 import re
@@ -6,7 +6,8 @@ from pathlib import Path
 
 from remelt.dialects import melt, verifiers
 
-LIT_TESTS = Path(__file__).parents[1] / "lit_tests"
+ROOT = Path(__file__).parents[1]
+LIT_TESTS = ROOT / "lit_tests"
 
 
 def test_every_operation_is_round_tripped():
@@ -16,13 +17,31 @@ def test_every_operation_is_round_tripped():
     assert set(checked) == {op.OPERATION_NAME for op in melt.Melt.operations}
 
 
-def test_every_verifier_message_is_expected_somewhere():
+def unexpected(messages):
     texts = (path.read_text() for path in LIT_TESTS.rglob("*.mlir"))
     expected = "\n".join(line for text in texts for line in re.findall("expected-error.*", text))
+    return [message for message in messages if message not in expected]
+
+
+def test_every_verifier_message_is_expected_somewhere():
     calls = (n for n in ast.walk(ast.parse(Path(verifiers.__file__).read_text())) if is_check(n))
     messages = [longest_literal(call.args[1]) for call in calls]
     assert len(messages) > 30
-    assert [message for message in messages if message not in expected] == []
+    assert unexpected(messages) == []
+
+
+def test_every_diagnostic_is_expected_somewhere():
+    patterns = (
+        "dialects/torch_reader.py",
+        "dialects/torch_serialize.py",
+        "transforms/functionalize/*.py",
+        "transforms/torch_to_melt/*.py",
+    )
+    source = "".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
+    raised = re.findall(r'(?:message = |(?:Diagnostic|Unsupported|ValueError)\()f?"(.*?)"', source)
+    messages = [max(re.split(r"\{.*?\}", message), key=len).strip("': ") for message in raised]
+    assert len(messages) > 30
+    assert unexpected(messages) == []
 
 
 def is_check(node):

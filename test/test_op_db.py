@@ -1,22 +1,15 @@
 """A seeded slice of PyTorch's operator database; `benchmarks/op_db.py` runs all of it."""
 
-import importlib.util
 import json
 import os
 import random
 import sys
-from pathlib import Path
 
+import op_db
 import pytest
 import torch
 
 from remelt.transforms.torch_to_melt import rules
-
-_spec = importlib.util.spec_from_file_location(
-    "op_db", Path(__file__).parents[1] / "benchmarks/op_db.py"
-)
-op_db = sys.modules["op_db"] = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(op_db)
 
 OPS = {op.full_name: op for op in op_db.database.op_db}
 USABLE = [name for name in sorted(OPS) if not op_db.lookup(op_db.EXCLUDED, name)]

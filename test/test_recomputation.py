@@ -5,6 +5,7 @@ import random
 import re
 from functools import partial
 
+import lanewise
 import pytest
 import torch
 import torch.nn.functional as F
@@ -113,7 +114,7 @@ def test_a_mask_is_saved_as_bits(target, shape, dynamic):
 @pytest.mark.parametrize("cpu", ["x86-64", "x86-64-v3"])
 @pytest.mark.parametrize("shape", [(64, 72), (53, 101)], ids=str)
 def test_bits_in_narrower_vectors(cpu, shape):
-    pytest.importorskip("lanewise").require(cpu)
+    lanewise.require(cpu)
     args = leaf(*shape), leaf(*shape), leaf(shape[-1])
     compiled = check(lambda x, y, b: (x + y + b).relu() * 2, *args, target=f"cpu:{cpu}")
     assert saved(compiled.report) == -(-args[0].numel() // 8)
@@ -259,7 +260,7 @@ def test_a_budget_holds_the_results_at_other_sizes():
     model = Stack(3)
     compiled = Compiled(model, dynamic=True, memory_budget=0)
     for rows in (300, 77):
-        agree(compiled, model, (leaf(rows, 32),))
+        agree(compiled, model, (leaf(rows, 32),), model)
     assert compiled.graphs == 1
 
 

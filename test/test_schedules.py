@@ -1,5 +1,6 @@
 """Each schedule, end to end, at sizes that reach its tails, splits and variants."""
 
+import lanewise
 import pytest
 import torch
 import torch.nn.functional as F
@@ -217,7 +218,7 @@ def test_empty_axes(target):
 
 @pytest.mark.parametrize("cpu", ["x86-64", "x86-64-v3"])
 def test_narrower_vectors(cpu):
-    pytest.importorskip("lanewise").require(cpu)
+    lanewise.require(cpu)
 
     def fn(x, y, w, index):
         return F.layer_norm((x + y.T)[index], (37,), w).softmax(-1).bfloat16()
@@ -239,7 +240,7 @@ def test_results_that_bypass_the_caches_need_no_alignment(dtype):
 
 
 def test_a_wide_product_in_blocks(tmp_path):
-    pytest.importorskip("lanewise").require("znver3")
+    lanewise.require("znver3")
     args = leaf(128, 8), leaf(8, 17000)
     check(lambda a, b: (a @ b).sin(), *args, target="cpu:znver3", dump=tmp_path)
     assert "columns = 1024" in next(tmp_path.glob("*/*plan-memory.mlir")).read_text()
@@ -247,7 +248,7 @@ def test_a_wide_product_in_blocks(tmp_path):
 
 @pytest.mark.parametrize("cpu", ["x86-64", "x86-64-v3"])
 def test_either_layout_of_a_convolutions_backward(cpu):
-    pytest.importorskip("lanewise").require(cpu)
+    lanewise.require(cpu)
     module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Conv2d(8, 5, 3, 2, 1, bias=False))
     check(module, leaf(2, 3, 12, 13), target=f"cpu:{cpu}")
 
