@@ -1,12 +1,14 @@
 """What Dynamo knows of the graph that it is having compiled."""
 
+import contextlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo import compiled_autograd
+from torch._dynamo import compiled_autograd, symbolic_convert
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySource
 from torch._guards import ChainedSource, TracingContext
@@ -74,6 +76,23 @@ def is_split_by_ddp() -> bool:
     """Then a function that AOTAutograd has made is first called on fake tensors."""
     context = TracingContext.try_get()
     return bool(context and context.fakify_first_call)
+
+
+def watching_breaks(
+    note: Callable[[str, Sequence[tuple[str, int]]], None],
+) -> contextlib.AbstractContextManager[Any]:
+    """Give `note` the reason and the user's stack wherever Dynamo ends a graph or skips a frame."""
+    translator = symbolic_convert.InstructionTranslatorBase
+    log = translator.log_graph_break
+
+    def logged(self: Any, *args: Any, **kwargs: Any) -> None:
+        error = next(x for x in (*args, *kwargs.values()) if isinstance(x, Exception))
+        stack = getattr(error, "real_stack", None) or TracingContext.extract_stack()
+        reason = getattr(error, "gb_type", None) or str(error).partition("\n")[0]
+        note(reason, [(frame.filename, frame.lineno or 0) for frame in stack])
+        log(self, *args, **kwargs)
+
+    return mock.patch.object(translator, "log_graph_break", logged)
 
 
 def stand_in(x: Any) -> Any:

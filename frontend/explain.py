@@ -1,27 +1,49 @@
 """`remelt.explain`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import fx
 
+from . import dynamo, sources
 from .backend import compile_dynamo_graph
 from .options import Options
-from .report import Report
+from .report import GraphBreak, Report
+
+# Sizes stay static here, so a function may need many graphs where `torch.compile` needs two.
+_MOST_GRAPHS = 256
 
 
-def explain(fn: Callable[..., Any], *args: Any, options: Mapping[str, Any] | None = None) -> Report:
-    """Compile `fn` and call it once on `args`; report its kernels, fallbacks and saved tensors.
+def explain(
+    fn: Callable[..., Any], *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any
+) -> Report:
+    """Compile `fn` and call it once; report its kernels, fallbacks and saved tensors.
 
     The backward is in the report if anything requires a gradient, but is not run.
     """
     report = Report(_title=getattr(fn, "__name__", type(fn).__name__))
     parsed = replace(Options.parse(options), _is_explained=True)
-    torch.compile(  # type: ignore[call-overload]
-        fn,
-        backend=lambda gm, inputs: compile_dynamo_graph(gm, inputs, parsed, report),
-        dynamic=False,
-        isolate_recompiles=True,
-    )(*args)
+
+    def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        own = Report()
+        function = compile_dynamo_graph(gm, inputs, parsed, own)
+
+        def counted(*arguments: Any) -> Any:
+            results = function(*arguments)
+            if dynamo.shape_env() is None:  # or else DDP is trying it on fake tensors
+                report._extend(own)
+            return results
+
+        return counted
+
+    def note(reason: str, frames: Sequence[tuple[str, int]]) -> None:
+        line = sources.innermost(frames)
+        found = GraphBreak(reason, "{}:{}".format(*line) if line else "")
+        report.breaks += [found] * (found not in report.breaks)
+
+    compiled = torch.compile(fn, backend=backend, dynamic=False, isolate_recompiles=True)  # type: ignore[call-overload]
+    with dynamo.watching_breaks(note), torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+        compiled(*args, **kwargs)
     return report

@@ -87,7 +87,7 @@ def compile_graph(
             raise ValueError(f"{where}: {error}" if where else str(error)) from error
         summary = describe.describe(compiled)
         if options._is_explained:
-            summary._details.append(describe.details(compiled, summary, device))
+            summary._details[describe.details(compiled, summary, device)] = 1
         if options.check:
             compiled = replace(compiled, program=check.checked(compiled))
     for fallback in summary.fallbacks:

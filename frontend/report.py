@@ -40,6 +40,14 @@ class Fallback:
 
 
 @dataclass(frozen=True)
+class GraphBreak:
+    """Code that Dynamo does not trace. It runs in eager, and nothing fuses across it."""
+
+    reason: str
+    source: str
+
+
+@dataclass(frozen=True)
 class Saved:
     """A tensor that the forward computes and keeps for the backward."""
 
@@ -98,7 +106,7 @@ class Moment:
     bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Details:
     """What only the page shows of one graph."""
 
@@ -113,23 +121,25 @@ class Details:
 class Report:
     """Sizes in bytes are those at which the program was traced.
 
-    `peak` is the memory that a step is predicted to add to weights and inputs. Over several
-    graphs it is the sum of theirs, and so an upper bound.
+    A graph counts each time that it runs. `peak` is the memory that a step is predicted to add
+    to weights and inputs. Over several graphs it is the sum of theirs, and so an upper bound.
     """
 
     kernels: list[Kernel] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
+    breaks: list[GraphBreak] = field(default_factory=list)
     saved: list[Saved] = field(default_factory=list)
     recomputed: list[Recomputed] = field(default_factory=list)
     collectives: list[Collective] = field(default_factory=list)
     peak: int = 0
     _library: Counter[str] = field(default_factory=Counter, repr=False)
-    _details: list[Details] = field(default_factory=list, repr=False)
+    _details: Counter[Details] = field(default_factory=Counter, repr=False)  # with their runs
     _title: str = field(default="", repr=False)
 
     def _extend(self, other: "Report") -> None:
         for name, own in vars(self).items():
-            setattr(self, name, own + getattr(other, name))
+            own += getattr(other, name)
+            setattr(self, name, own)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Time each kernel, and write one page that needs no other file."""
@@ -165,6 +175,8 @@ class Report:
                 *_table(collectives),
                 f"Fallbacks to ATen: {len(self.fallbacks)}",
                 *_table((f.phase, f.op, f.source) for f in self.fallbacks),
+                *[f"Graph breaks: {len(self.breaks)}"] * bool(self.breaks),
+                *_table((each.reason, each.source) for each in self.breaks),
                 f"Saved for backward: {spell(sum(s.bytes for s in self.saved))}",
                 *_table(saved),
                 f"Predicted peak: {spell(self.peak)}",

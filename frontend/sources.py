@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from collections.abc import Sequence
 
 import torch
 from torch import fx
@@ -12,12 +13,15 @@ _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
 def line_of(node: fx.Node) -> tuple[str, int] | None:
-    """The file and line of the innermost frame outside torch itself, or else of the innermost."""
     return _line(node.meta.get("stack_trace") or "")
 
 
 @functools.lru_cache(maxsize=4096)
 def _line(trace: str) -> tuple[str, int] | None:
-    frames = [(path, int(line)) for path, line in _FRAME.findall(trace)]
+    return innermost([(path, int(line)) for path, line in _FRAME.findall(trace)])
+
+
+def innermost(frames: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
+    """The last file and line outside torch itself, or else the last of all."""
     outside = [frame for frame in frames if not frame[0].startswith(TORCH_FOLDER)]
     return (outside or frames)[-1] if frames else None

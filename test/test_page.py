@@ -50,8 +50,8 @@ def test_the_page_says_what_became_of_each_line(path):
     report = remelt.explain(block, leaf(256, 64), leaf(64, 512))
     page, first = Page(report, path), block.__code__.co_firstlineno
     assert all(kernel.name in page.text["kernels"] for kernel in report.kernels)
-    assert f"{first + 1} hidden = F.gelu(x @ w) K1 " in page.text["source"]
-    assert "K1 " in page.text["boundaries"] and "a call cannot be part" in page.text["boundaries"]
+    assert f"{first + 1} hidden = F.gelu(x @ w) A " in page.text["source"]
+    assert "A " in page.text["boundaries"] and "a call cannot be part" in page.text["boundaries"]
     refusals = [why for kernel in report.kernels for why in kernel.refusals]
     assert refusals and all(why in page.text["boundaries"] for why in refusals)
     assert f"mm float32[256, 512] test_page.py:{first + 1}" in page.text["saved"]
@@ -118,7 +118,7 @@ def test_both_branches_are_shown(path):
     report = remelt.explain(fn, torch.ones(64), options={"check": True})
     assert [kernel.phase for kernel in report.kernels] == ["branch0", "branch1", "forward"]
     assert not report.fallbacks and all(timing.measure(*report._details))
-    assert "x.softmax(0), (x,)) K1 K2 K3" in Page(report, path).text["source"]
+    assert "x.softmax(0), (x,)) A B C" in Page(report, path).text["source"]
 
 
 def test_collectives_are_listed(path):

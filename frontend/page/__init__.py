@@ -1,6 +1,7 @@
 """Writes a report as one page of HTML, with no script and nothing to fetch."""
 
 import os
+import string
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -75,19 +76,25 @@ def write(report: Report, path: files.FilePath) -> None:
 
 def _rows(report: Report) -> list[_Row]:
     rows: dict[tuple[int, Kernel], _Row] = {}
-    for graph, details in enumerate(report._details):
+    for graph, (details, runs) in enumerate(report._details.items()):
         for launch, time in zip(details.launches, timing.measure(details), strict=True):
-            row = rows.setdefault((graph, launch.kernel), _Row(f"K{len(rows) + 1}", launch.kernel))
+            row = rows.setdefault((graph, launch.kernel), _Row(_letters(len(rows)), launch.kernel))
             for producer in launch.producers:
                 if isinstance(producer, str):
                     row.calls[producer] = None
                 else:
                     row.producers[rows[graph, producer].label] = rows[graph, producer]
-            row.count += 1
+            row.count += runs
             if time:
-                row.seconds += time.seconds
-                row.copy_seconds += time.copy_seconds
+                row.seconds += runs * time.seconds
+                row.copy_seconds += runs * time.copy_seconds
     return list(rows.values())
+
+
+def _letters(number: int) -> str:
+    """A to Z, then AA. A number would be taken for the one that ends a kernel's name."""
+    rest, last = divmod(number, 26)
+    return (_letters(rest - 1) if rest else "") + string.ascii_uppercase[last]
 
 
 def _marks(report: Report, rows: list[_Row]) -> Iterator[tuple[str, Mark]]:
@@ -97,6 +104,7 @@ def _marks(report: Report, rows: list[_Row]) -> Iterator[tuple[str, Mark]]:
     yield from ((x.source, Mark("kept", "recomputed", "saved")) for x in report.recomputed)
     yield from ((x.source, Mark("kept", x.kind, "collectives")) for x in report.collectives)
     yield from ((x.source, Mark("warning", x.op, "fallbacks")) for x in report.fallbacks)
+    yield from ((x.source, Mark("warning", "graph break", "breaks")) for x in report.breaks)
 
 
 def _duration(seconds: float) -> str:
