@@ -114,6 +114,17 @@ def test_an_argument_that_autograd_overwrites_is_saved_as_a_copy():
     assert sum(each.bytes for each in compiled.report.saved) == x.nbytes
 
 
+@pytest.mark.parametrize("view", [lambda queue: queue, lambda queue: queue.detach()[:]])
+def test_a_clone_lets_the_caller_overwrite_the_argument(view):
+    def contrast(q, queue):
+        return (q @ view(queue).clone()).logsumexp(1).sum()
+
+    q, queue = leaf(4, 8), torch.randn(8, 32)
+    expected, loss = gradients(contrast(q, queue), q), Compiled(contrast)(q, queue)
+    queue[:, :4] = q.detach().T
+    torch.testing.assert_close(gradients(loss, q), expected)
+
+
 def test_overwriting_a_saved_argument_raises_and_says_why():
     hidden = leaf(400) * 1
     hidden += Compiled(lambda x: (x * 2).sin())(hidden)
