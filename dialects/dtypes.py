@@ -1,5 +1,6 @@
 """Element types."""
 
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -53,6 +54,19 @@ class DType:
         if self.is_float:
             return float("inf")
         return (1 << self.bits - (self.kind == "signed")) - 1
+
+    @property
+    def largest(self) -> int | float:
+        """The highest value that is finite."""
+        return _LARGEST_FLOATS.get(self.name, self.highest)
+
+
+_LARGEST_FLOATS = {
+    "f16": 65504.0,
+    "bf16": 255 * 2.0**120,
+    "f32": (2**24 - 1) * 2.0**104,
+    "f64": sys.float_info.max,
+}
 
 
 BOOL = DType("i1", "bool", "bool", 1)

@@ -26,11 +26,16 @@ class Function:
     kinds: frozenset[Kind]
     cost: int = 1
     predicate: bool = False
-    may_raise: bool = False  # on integers: it divides
+    raises_on: frozenset[Kind] = frozenset()  # for some values of these kinds
+    is_approximate: bool = False  # a kernel's last bits may differ from the reference's
 
 
 def _rows(names: str, function: Function) -> dict[str, Function]:
     return dict.fromkeys(names.split(), function)
+
+
+def _approximate(arity: int, cost: int) -> Function:
+    return Function(arity, _FLOAT, cost, is_approximate=True)
 
 
 FUNCTIONS: dict[str, Function] = {
@@ -42,20 +47,21 @@ FUNCTIONS: dict[str, Function] = {
     "not": Function(1, _BITS),
     **_rows("shl shr", Function(2, _INTEGER, 3)),  # as torch: a wild count shifts everything out
     "where": Function(3, _ANY),
-    "fma": Function(3, _FLOAT),  # a*b + c, rounded once
+    "fma": _approximate(3, 1),  # a*b + c, rounded once
     "div": Function(2, _FLOAT, 16),
-    **_rows("floordiv truncdiv", Function(2, _INTEGER, 100, may_raise=True)),
-    **_rows("remainder fmod", Function(2, _NUMBER, 100, may_raise=True)),  # sign of b; sign of a
+    **_rows("floordiv truncdiv", Function(2, _INTEGER, 100, raises_on=_INTEGER)),
+    **_rows("remainder fmod", Function(2, _NUMBER, 100, raises_on=_INTEGER)),  # b's sign; a's
     **_rows("floor ceil trunc round", Function(1, _FLOAT, 2)),  # round: ties to even
     "copysign": Function(2, _FLOAT, 2),
-    "sqrt": Function(1, _FLOAT, 20),
-    "rsqrt": Function(1, _FLOAT, 36),
-    **_rows("exp exp2", Function(1, _FLOAT, 14)),
-    **_rows("expm1 log log2 log10 log1p", Function(1, _FLOAT, 24)),
-    **_rows("sigmoid tanh erf", Function(1, _FLOAT, 28)),
-    **_rows("sin cos", Function(1, _FLOAT, 32)),
-    **_rows("tan asin acos atan sinh cosh asinh acosh atanh erfc", Function(1, _FLOAT, 60)),
-    **_rows("pow atan2", Function(2, _FLOAT, 80)),
+    "sqrt": _approximate(1, 20),
+    "rsqrt": _approximate(1, 36),
+    **_rows("exp exp2", _approximate(1, 14)),
+    **_rows("expm1 log log2 log10 log1p", _approximate(1, 24)),
+    **_rows("sigmoid tanh erf", _approximate(1, 28)),
+    **_rows("sin cos", _approximate(1, 32)),
+    **_rows("tan asin acos atan sinh cosh asinh acosh atanh erfc", _approximate(1, 60)),
+    **_rows("pow atan2", _approximate(2, 80)),
+    "probability": Function(1, _FLOAT, 3, raises_on=_FLOAT),  # its operand, which must be in [0, 1]
     "gcd": Function(2, _INTEGER, 1000),
     # Of (n, p1, a, b, c, d, e): the term p[n] of the series with p[0] = 1 and
     #     (1 + e*k) p[k+1] = (a + b*k) p[k] - (c + d*k) p[k-1]
@@ -158,6 +164,8 @@ MATRIX_PRODUCTS = frozenset(
 CONVOLUTIONS = frozenset(["aten.convolution.default", "aten.convolution_backward.default"])
 COND = "higher_order.cond"  # takes a predicate, two functions, and their arguments
 SEED = "aten.randint.low"  # draws the seed of `melt.random`
+SCALAR = "remelt.scalar"  # brings a Python number or a 0-d host tensor to the device
+COPY = "remelt.copy"  # into new memory, with given strides
 
 
 def may_communicate(target: str) -> bool:

@@ -91,9 +91,12 @@ def dialect() -> Iterator[str]:
     for name, function in table.FUNCTIONS.items():
         alike.setdefault(function, []).append(name)
     yield grid(
-        ["fn", "operands", "of the kinds", "cost", "predicate"],
+        ["fn", "operands", "of the kinds", "cost", "predicate", "approximate"],
         (
-            (code(names), f.arity, ", ".join(sorted(f.kinds)), f.cost, "yes" * f.predicate)
+            (
+                *(code(names), f.arity, ", ".join(sorted(f.kinds)), f.cost),
+                *("yes" * f.predicate, "yes" * f.is_approximate),
+            )
             for f, names in alike.items()
         ),
     )

@@ -10,7 +10,7 @@ from torch._decomp import get_decompositions
 from torch._ops import OpOverload
 
 _NAMES = """
-    addr binary_cross_entropy binary_cross_entropy_backward
+    addr binary_cross_entropy_backward
     binary_cross_entropy_with_logits block_diag channel_shuffle count_nonzero cudnn_batch_norm
     cudnn_batch_norm_backward _batch_norm_no_update batch_norm_backward
     diag_embed dist eye glu glu_backward isin linalg_cross linspace logspace

@@ -28,8 +28,8 @@ from .report import (
 
 # How the calls start that are no fallback: work on numbers, drawing a seed, choosing a branch.
 _OURS = (
-    *("operator.", "math.", "builtins.", "torch.", "remelt.scalar", "aten._assert_scalar."),
-    *(table.SEED, table.COND),
+    *("operator.", "math.", "builtins.", "torch.", "aten._assert_scalar."),
+    *(table.SEED, table.COND, table.SCALAR),
 )
 
 

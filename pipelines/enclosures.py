@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..dialects import table
 from ..dialects.graph import Graph, Node, Value
 from . import reference
 
@@ -26,13 +27,12 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_APPROXIMATED = _names(
-    "fma sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sigmoid tanh erf erfc sin cos tan asin acos"
-    " atan sinh cosh asinh acosh atanh pow atan2"
-)
+_APPROXIMATED = frozenset(name for name, row in table.FUNCTIONS.items() if row.is_approximate)
 # Over a range, each of these has its extremes at the ends or nearest to zero.
-_PIECEWISE_MONOTONE = _APPROXIMATED - _names("sin cos tan") | _names(
-    "add sub mul div neg abs minimum maximum copysign lt le gt ge where floor ceil trunc round"
+_PIECEWISE_MONOTONE = _names(
+    "add sub mul div neg abs minimum maximum copysign lt le gt ge where floor ceil trunc round fma"
+    " probability sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sigmoid tanh erf erfc asin acos"
+    " atan sinh cosh asinh acosh atanh pow atan2"
 )
 _JUMPS_AT_ZERO = {"div": [1], "copysign": [1], "pow": [0], "atan2": [0, 1]}  # of these operands
 

@@ -35,6 +35,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "floordiv": functools.partial(torch.div, rounding_mode="floor"),
     "truncdiv": functools.partial(torch.div, rounding_mode="trunc"),
     "recurrence": _recurrence,
+    "probability": torch.clone,  # the kernel raises by itself
 }
 _EXTREMES = {
     "min": lambda a, b: torch.as_tensor(a).clamp(max=b),

@@ -84,6 +84,8 @@ def on_floats(name, dtype, args):
     elif name == "sqrt":  # eager's is not always correctly rounded
         with np.errstate(all="ignore"):
             result = torch.from_numpy(np.sqrt(wide[0].numpy()))
+    elif name == "probability":
+        result = wide[0]
     else:
         result = getattr(torch, name)(*wide)
     return result if FUNCTIONS[name].predicate else result.to(args[0].dtype)

@@ -94,7 +94,7 @@ class Elements:
         for operand in node.inputs:
             args.append((yield operand, index, guard))
         fn = node.attrs.get("fn")
-        may_fault = dtype.is_integer and fn and table.FUNCTIONS[fn].may_raise
+        may_fault = fn and dtype.kind in table.FUNCTIONS[fn].raises_on
         guard = guard if may_fault else None
         return self.scalar(node.op, dtype, *args, data=fn, guard=guard, cost=node.cost)
 

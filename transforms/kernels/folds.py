@@ -1,11 +1,10 @@
 """The arithmetic of each kind of reduction, on a state of one value for each result."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ...dialects import table
-from ...dialects.dtypes import F64, DType
+from ...dialects.dtypes import DType
 from .functions import apply
 from .lanes import Emitter, Lanes
 from .loops import Fold
@@ -147,7 +146,7 @@ class OnlineSoftmax(Folding):
 
 def _finite(peak: Lanes) -> Lanes:
     """While every element so far is -inf, subtracting the max would make NaN of them."""
-    lowest = -sys.float_info.max if peak.dtype is F64 else -(2.0**127) * (2 - 2.0**-23)
+    lowest = -peak.dtype.largest
     return peak.emit.select(peak < lowest, lowest, peak)
 
 

@@ -16,6 +16,7 @@ def apply(fn: str, *args: Operand, fault: Fault | None = None) -> Lanes:
     """Compute `fn`. Numbers take the other operands' type, and scalars their width.
 
     An integer division passes `fault` the lanes whose divisor is zero, then divides them by one.
+    `probability` passes it those that hold none.
     """
     if fn == "where":
         cond, a, b = args
@@ -25,6 +26,10 @@ def apply(fn: str, *args: Operand, fault: Fault | None = None) -> Lanes:
         return a if cond else b
     operands = _unify(*args)
     dtype = operands[0].dtype
+    if fn == "probability":
+        if fault is not None:
+            fault(~((operands[0] >= 0) & (operands[0] <= 1)))
+        return operands[0]
     if fn in _EXACT:
         return _EXACT[fn](*operands)
     if not dtype.is_float:

@@ -14,7 +14,7 @@ from .lanes import Emitter, Lanes
 from .loops import Buffer, Nest, Scalar, walk
 
 # What a kernel tells the runtime; `runtime.faults` has the messages.
-BAD_INDEX, ZERO_DIVISION, NO_MEMORY = 1, 2, 3
+BAD_INDEX, ZERO_DIVISION, NO_MEMORY, NO_PROBABILITY = 1, 2, 3, 4
 
 
 class Memory(Protocol):
@@ -162,9 +162,8 @@ class Scope:
         return self.emit.select(is_valid, casts.cast(raw, I64), 0)
 
     def _elementwise(self, scalar: Scalar, *args: Lanes) -> Lanes:
-        return functions.apply(
-            scalar.data, *args, fault=lambda zero: self._fault(scalar, zero, ZERO_DIVISION)
-        )
+        code = NO_PROBABILITY if scalar.data == "probability" else ZERO_DIVISION
+        return functions.apply(scalar.data, *args, fault=lambda bad: self._fault(scalar, bad, code))
 
     def _random(self, scalar: Scalar, seed: Lanes) -> Lanes:
         position, stream = scalar.exprs[0], self.first(scalar.exprs[1], I64)

@@ -32,10 +32,9 @@ from . import (  # noqa: F401 (importing them registers their rules)
     strided,
     views,
 )
+from .rejections import is_rejected
 from .tensor import Decline, Tensor
 
-SCALAR = "remelt.scalar"  # brings a Python number or a 0-d host tensor to the device
-COPY = "remelt.copy"  # into new memory, with given strides
 _TARGET = Tagged("device", "target")
 _NUMBERS = {"float": dtypes.F64, "number": dtypes.F64, "int": dtypes.I64, "bool": dtypes.BOOL}
 _ITEMS = ("aten._local_scalar_dense.default", "builtins.float")
@@ -150,6 +149,7 @@ class _Converter:
     def expand(self, op: Op) -> Sequence[Tensor | None]:
         rule = rules.find(op)
         is_covered = "updates" not in op.attrs or op.base_name.startswith(_UPDATING)
+        is_covered &= not is_rejected(op)
         is_covered &= all(var.is_generated for var in op.results if var)
         if (
             rule is None
@@ -179,7 +179,7 @@ class _Converter:
             raise Decline
         args = (Tagged("operand", 0), Tagged("dtype", dtype.torch), _TARGET)
         (value,) = self.b.add(
-            "call", [self.values[var]], [Value((), dtype)], target=SCALAR, args=args
+            "call", [self.values[var]], [Value((), dtype)], target=table.SCALAR, args=args
         )
         return Tensor(self.b, value, weak=not var.is_tensor)
 
@@ -240,7 +240,7 @@ class _Converter:
         if op.base_name.startswith("as_strided"):  # ATen counts offsets from the storage's start
             layout = (Tagged("operand", 0), encode(inputs[0].strides, False))
             inputs[:1] = self.b.add(
-                "call", inputs[:1], [inputs[0].like()], target=COPY, args=layout
+                "call", inputs[:1], [inputs[0].like()], target=table.COPY, args=layout
             )
         count = len(args) - len(keywords)
         attrs = {key: data for key, data in op.attrs.items() if key in ("effects", "phase")}

@@ -126,7 +126,8 @@ rule("randint_like.low_dtype")(lambda c, like, low, high, *_: _randint(c, low, h
 
 @rule("bernoulli.p bernoulli.Tensor")
 def _bernoulli(c: Context, x: Tensor, p: Operand, generator: Any = None) -> Tensor:
-    return _draw(c, generator) < p
+    drawn = _draw(c, generator)
+    return drawn < fn("probability", c.lift(p, drawn.dtype))
 
 
 rule("bernoulli.default")(lambda c, p, generator=None: _bernoulli(c, p, p, generator))

@@ -6,7 +6,7 @@ from typing import Any
 from ...dialects import dtypes, sizes
 from .pointwise import sign
 from .rules import Context, Results, rule
-from .tensor import Operand, Tensor, clamp, dim, positions, where
+from .tensor import Operand, Tensor, clamp, dim, fn, log, positions, where
 
 _NONE, _MEAN = 0, 1
 
@@ -60,16 +60,29 @@ def _nll_backward(
     return result
 
 
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    if reduction == _NONE:
+        return losses
+    total = losses.sum(range(losses.rank))
+    return total / losses.value.numel if reduction == _MEAN else total
+
+
+@rule("binary_cross_entropy")
+def _binary_cross_entropy(
+    c: Context, x: Tensor, y: Tensor, weight: Tensor | None, reduction: int
+) -> Tensor:
+    """Torch's decomposition would not raise for what is no probability, such as a logit."""
+    x, y = fn("probability", c.lift(x)), fn("probability", c.lift(y).reshape(x.shape))
+    losses = (y - 1) * clamp(fn("log1p", -x), -100, None) - y * clamp(log(x), -100, None)
+    return _reduced(losses if weight is None else losses * c.lift(weight), reduction)
+
+
 def _register_distance(
     name: str, loss: Callable[..., Tensor], slope: Callable[..., Tensor]
 ) -> None:
     @rule(name)
     def forward(c: Context, x: Tensor, y: Tensor, reduction: int = _MEAN, *args: Any) -> Tensor:
-        losses = loss(c.lift(x) - c.lift(y), *args)
-        if reduction == _NONE:
-            return losses
-        total = losses.sum(range(losses.rank))
-        return total / losses.value.numel if reduction == _MEAN else total
+        return _reduced(loss(c.lift(x) - c.lift(y), *args), reduction)
 
     @rule(f"{name}_backward")
     def backward(

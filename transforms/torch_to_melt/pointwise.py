@@ -240,14 +240,11 @@ def _masked_fill(c: Context, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return _where(c, mask, value, x)
 
 
-_LARGEST = {"f16": 65504.0, "bf16": 255 * 2.0**120, "f32": (2**24 - 1) * 2.0**104}
-
-
 @rule("nan_to_num")
 def _nan_to_num(c: Context, x: Tensor, *values: float | None) -> Tensor:
     if not x.dtype.is_float:
         return x
-    largest = _LARGEST.get(x.dtype.name, math.nextafter(INF, 0))
+    largest = x.dtype.largest
     result = x = x.widen()
     cases = zip((x.ne(x), x.eq(INF), x.eq(-INF)), values, (0, largest, -largest), strict=True)
     for found, value, default in cases:
