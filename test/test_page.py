@@ -55,8 +55,9 @@ def test_the_page_says_what_became_of_each_line(path):
     refusals = [why for kernel in report.kernels for why in kernel.refusals]
     assert refusals and all(why in page.text["boundaries"] for why in refusals)
     assert f"mm float32[256, 512] test_page.py:{first + 1}" in page.text["saved"]
-    assert max(moment.bytes for moment in report._details[0].memory) == report.peak
-    assert len([tag for tag, _ in page.tags if tag == "rect"]) == len(report._details[0].memory)
+    (details,) = report._details
+    assert max(moment.bytes for moment in details.memory) == report.peak
+    assert len([tag for tag, _ in page.tags if tag == "rect"]) == len(details.memory)
     assert f"aten.sort.default test_page.py:{first + 3}" in page.text["fallbacks"]
     assert all(text in page.text["ir"] for text in ("00-import.mlir", '"melt.fusion"', "define "))
     assert {link[1:] for link in page.values("href")} <= set(page.values("id"))
