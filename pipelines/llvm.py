@@ -88,8 +88,11 @@ def _optimized(llvm_ir: str, target: Target) -> llvm.ModuleRef:
     if target.is_gpu:
         raise ValueError(f"'cuda:{target.arch}' takes PTX, not object code")
     # Without the widths, tuning for most Intel processors splits 512-bit vectors in two.
+    # Unasked, LLVM spills vectors to a stack that is aligned to 16 bytes. In a process where one
+    # such slot happens to lie across two pages, the kernel then takes up to seven times as long.
     attributes = (
-        f'nounwind "tune-cpu"="{target.arch}" "prefer-vector-width"="{target.vector_bits}" '
+        f'nounwind alignstack({target.vector_bits // 8}) "tune-cpu"="{target.arch}" '
+        f'"prefer-vector-width"="{target.vector_bits}" '
         f'"min-legal-vector-width"="{target.vector_bits}"'
     )
     targets.check(target)

@@ -11,6 +11,7 @@ import llvmlite.binding as binding
 import pytest
 import torch
 
+import remelt
 from remelt.dialects.dtypes import BF16, F16, F32, F64
 from remelt.dialects.target import Target
 from remelt.pipelines import literals, llvm, ptx, targets
@@ -91,6 +92,19 @@ def test_llvm_knows_every_cpu(capfd):
         code = llvm.emit_object("define void @f() {\n  ret void\n}", targets.resolve(f"cpu:{name}"))
         assert code.startswith(b"\x7fELF")
     assert capfd.readouterr().err == ""
+
+
+def test_spilled_vectors_are_aligned(tmp_path):
+    """Or in some processes a spill lies across two pages, and the kernel is far slower."""
+    x, bias = (torch.randn(shape, requires_grad=True) for shape in ((512, 768), (768,)))
+
+    def fn(x, bias):
+        return torch.nn.functional.gelu(x + bias)
+
+    settings = {"target": "cpu:znver3", "training": True, "options": {"dump": tmp_path}}
+    remelt.export(fn, (x, bias), tmp_path / "bundle", **settings)
+    code = next(tmp_path.glob("*/*.s")).read_text()
+    assert set(re.findall(r"(vmov\w+)\s+%ymm\d+, \S*\(%r[sb]p\)", code)) == {"vmovaps"}
 
 
 def test_512_bit_vectors_are_not_split():
