@@ -53,7 +53,7 @@ def test_a_bad_constant_raises_eagers_error(name):
         with pytest.raises(RuntimeError) as caught:
             run(torch.ones(9, dtype=dtype))
         messages.append(str(caught.value))
-    assert messages[0] == messages[1]
+    assert messages[0] in messages[1]  # where tracing raises it, Dynamo says more
 
 
 def test_numbers_that_eager_takes_stay_in_kernels():
