@@ -8,7 +8,8 @@ from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo import compiled_autograd, symbolic_convert
+from torch._C._dynamo import eval_frame
+from torch._dynamo import compiled_autograd, convert_frame, symbolic_convert
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySource
 from torch._guards import ChainedSource, TracingContext
@@ -93,6 +94,14 @@ def watching_breaks(
         log(self, *args, **kwargs)
 
     return mock.patch.object(translator, "log_graph_break", logged)
+
+
+def retry_skipped_frames() -> None:
+    """Dynamo gives a function up once and for all backends, and then says no more about it."""
+    again = eval_frame._FrameAction.DEFAULT
+    for code in filter(None, (seen() for seen in convert_frame.input_codes.seen)):
+        if not eval_frame._debug_get_cache_entry_list(code):
+            eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(again, again))
 
 
 def stand_in(x: Any) -> Any:

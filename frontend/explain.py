@@ -17,7 +17,7 @@ _MOST_GRAPHS = 256
 
 
 def explain(
-    fn: Callable[..., Any], *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any
+    fn: Callable[..., Any], /, *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any
 ) -> Report:
     """Compile `fn` and call it once; report its kernels, fallbacks and saved tensors.
 
@@ -43,6 +43,7 @@ def explain(
         found = GraphBreak(reason, "{}:{}".format(*line) if line else "")
         report.breaks += [found] * (found not in report.breaks)
 
+    dynamo.retry_skipped_frames()
     compiled = torch.compile(fn, backend=backend, dynamic=False, isolate_recompiles=True)  # type: ignore[call-overload]
     with dynamo.watching_breaks(note), torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
         compiled(*args, **kwargs)

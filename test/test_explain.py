@@ -48,6 +48,13 @@ def test_a_graph_break_is_reported_at_its_line(tmp_path):
     assert not remelt.explain(torch.sin, torch.ones(8)).breaks
 
 
+def test_a_function_that_was_given_up_earlier_is_still_reported():
+    x, compiled = torch.ones(8), torch.compile(stack, backend="remelt")
+    expected = compiled(x, depth=2)
+    assert "graph break in loop" in [x.reason for x in remelt.explain(stack, x, depth=2).breaks]
+    assert torch.equal(compiled(x, depth=2), expected)
+
+
 def test_a_module_that_dynamo_gives_up_is_reported():
     report = remelt.explain(torch.nn.LSTM(8, 8), torch.ones(3, 8))
     assert not report.kernels and "LSTM" in report.breaks[0].reason
