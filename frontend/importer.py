@@ -19,7 +19,7 @@ from ..dialects.target import Target
 from ..dialects.torch_graph import Function, Op, Var
 from ..runtime import calls
 from ..transforms.torch_to_melt import views
-from . import dynamo, schemas, sources
+from . import dynamo, exposed, schemas, sources
 from .pure_forms import PureForms, outgrow
 from .symbols import Symbols
 
@@ -75,34 +75,13 @@ def import_graph(
             each.attrs["deterministic"] = None
     if forward_outputs is not None:
         function.attrs["forward_inputs"] = len(primals)
-        if later := _overwritten_later(gm.graph, primals):
+        if later := exposed.positions(gm.graph, primals):
             function.attrs["forward_overwrites"] = later
         function.attrs["forward_outputs"] = sum(s is not None for s in slots[:forward_outputs])
     module = ir.Module.create()
     for each in (*importer.branches, function):
         torch_serialize.write(each, ir.InsertionPoint(module.body), mutable=True)
     return Imported(module, importer.constants, slots, importer.symbols.symints)
-
-
-def _overwritten_later(graph: fx.Graph, primals: Sequence[fx.Node]) -> tuple[int, ...]:
-    """The arguments that may change before the backward.
-
-    A program that clones one, as MoCo does its queue, is taken to do so for that reason. A clone
-    into a given memory format is only a `contiguous()` or a `reshape`.
-    """
-
-    def storage(node: Any) -> Any:
-        x = _example(node)
-        return x.untyped_storage() if isinstance(x, torch.Tensor) else None
-
-    cloned = {
-        storage(node.args[0])
-        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default)
-        if node.kwargs.get("memory_format") in (None, torch.preserve_format)
-        and node.meta.get("partitioner_tag") != "is_backward"
-    }
-    marked = (node.meta.get("is_overwritten") or storage(node) in cloned for node in primals)
-    return tuple(i for i, is_marked in enumerate(marked) if is_marked)
 
 
 def _feeds_later_checkpoint(node: fx.Node) -> bool:

@@ -125,6 +125,21 @@ def test_a_clone_lets_the_caller_overwrite_the_argument(view):
     torch.testing.assert_close(gradients(loss, q), expected)
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, w: F.dropout(x, 0.0) @ w,
+        lambda x, w: x.T.contiguous().T @ w,
+        lambda x, w: (x @ w, w[0].detach().clone()),
+    ],
+)
+def test_other_copies_leave_the_argument_itself_to_be_saved(fn):
+    compiled = Compiled(fn)
+    compiled(leaf(16, 8), leaf(8, 8))
+    assert compiled.graphs == 1
+    assert "it may be overwritten" not in [each.reason for each in compiled.report.saved]
+
+
 def test_overwriting_a_saved_argument_raises_and_says_why():
     hidden = leaf(400) * 1
     hidden += Compiled(lambda x: (x * 2).sin())(hidden)

@@ -80,7 +80,7 @@ def _sizes_to_pass(forward: Graph, backward: Graph, arguments: list[Value]) -> l
 
 def _reason(prices: Prices, value: Value) -> str:
     if value.node is None:
-        return "the forward overwrites it" if value in prices.phases.overwritten else "an argument"
+        return "it may be overwritten" if value in prices.phases.overwritten else "an argument"
     cause = prices.obstacle(value.node)
     if cause is None and value in prices.returned:
         cause = "it is a result as well"
