@@ -342,7 +342,7 @@ def test_nothing_moves_across_a_custom_operator(ranks):
     assert agreed(ranks.run(2, on_foreign_calls)) == [("forward", "all_reduce", 1)] * 2
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 1, 2, 52])  # the last also sends a piece of a bucket by itself
 def test_random_programs(ranks, seed):
     random_collectives.check(ranks, 2, seed)
 

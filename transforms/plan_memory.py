@@ -92,12 +92,17 @@ class _Planner:
         self.graph.nodes = self.nodes
 
     def _find_slots(self) -> None:
-        """The pieces of buckets that can be computed in place: nothing else will need them."""
+        """The pieces of buckets that can be computed in place: nothing else will need them.
+
+        One that is also sent by itself stays apart, or its bucket would be written in flight.
+        """
+        sent = {under_aliases(start.inputs[0]) for start in self.waits}
         for step, node in enumerate(self.graph.nodes):
             for piece, offset in zip(node.inputs, node.attrs.get("offsets", ()), strict=False):
                 base = under_aliases(piece)
                 is_whole = starts_at_base(piece) and base.span == piece.span
-                if is_whole and self._dies(base, step) and _takes_any_memory(base):
+                is_free = self._dies(base, step) and base not in sent
+                if is_whole and is_free and _takes_any_memory(base):
                     self.slots[base] = node, offset
                     self.taken.add(base)
 
