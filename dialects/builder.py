@@ -11,7 +11,7 @@ from .graph import Graph, Node, Value
 from .sizes import Shape, Size
 
 Number = bool | int | float
-_MARKS = ("phase", "recompute")
+_MARKS = ("phase", "recompute", "may_fail")
 
 
 def constant_of(value: Value) -> Number | None:
@@ -19,7 +19,10 @@ def constant_of(value: Value) -> Number | None:
 
 
 class Builder:
-    """Appends to `graph`. New nodes get the location `loc` and the attributes `marks`."""
+    """Appends to `graph`. New nodes get the location `loc` and the attributes `marks`.
+
+    Only those that can fail take the mark `may_fail`.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -32,7 +35,11 @@ class Builder:
     ) -> list[Value]:
         """Append an operation as it is, unless an equal one without effects exists."""
         node = Node(op, inputs, outputs, attrs | self.marks, self.loc)
-        if not node.has_effects and op not in ("fusion", "empty", "launch"):
+        if node.may_fail and not _can_fail(node):
+            del node.attrs["may_fail"]
+        if node.has_effects and table.is_unknown(attrs.get("target", "aten.")):
+            self._built.clear()  # it may change what they were computed from
+        elif not node.has_effects and op not in ("fusion", "empty", "launch"):
             types = [(v.shape, v.dtype, v.strides, v.expr) for v in outputs]
             key = (op, repr(sorted(attrs.items())), self.marks.get("recompute"), *inputs, *types)
             known = self._built.setdefault(key, node)
@@ -40,6 +47,13 @@ class Builder:
                 return known.outputs
         self.graph.nodes.append(node)
         return node.outputs
+
+    def discard(self, count: int) -> None:
+        """Keep only the first `count` nodes. One that draws or may fail is never dead code."""
+        dropped = set(self.graph.nodes[count:])
+        if dropped:
+            del self.graph.nodes[count:]
+            self._built = {key: node for key, node in self._built.items() if node not in dropped}
 
     def _one(self, op: str, inputs: Sequence[Value], shape: Shape, dtype: DType, **a: Any) -> Value:
         return self.add(op, inputs, [Value(tuple(shape), dtype)], **a)[0]
@@ -87,6 +101,12 @@ class Builder:
 
     def random(self, seed: Value, stream: int, shape: Shape, dtype: DType = dtypes.F32) -> Value:
         return self._one("random", [seed], shape, dtype, stream=stream)
+
+    def draw(self, count: Size, threshold: int | None = None) -> Value:
+        if threshold is None:
+            return self._one("draw", [], (count,), dtypes.U32, count=count)
+        shape = (sizes.ceildiv(count, 8),)
+        return self._one("draw", [], shape, dtypes.U8, count=count, threshold=threshold)
 
     def view(self, x: Value, shape: Shape, index: Sequence[Size]) -> Value:
         """`x[index]`, where `index` is in terms of `sizes.dims(len(shape))`."""
@@ -231,6 +251,18 @@ def rewrite(graph: Graph, rule: Rule, new: dict[Value, Value] | None = None) -> 
     result.outputs = [new[value] for value in graph.outputs]
     result.prune()
     return result
+
+
+def _can_fail(node: Node) -> bool:
+    if node.op == "call":
+        return not node.has_effects and table.may_fail(node.attrs["target"])
+    if node.op == "elementwise":
+        name, last = node.attrs["fn"], constant_of(node.inputs[-1])
+        is_harmless = last is not None and (0 <= last <= 1 if name == "probability" else last != 0)
+        return node.output.dtype.kind in table.FUNCTIONS[name].raises_on and not is_harmless
+    if node.op == "scatter":
+        return len(node.inputs) > 2
+    return node.op in ("gather", "fusion")
 
 
 def identity(shape: Shape) -> Shape:

@@ -14,7 +14,7 @@ from . import sizes, table
 from .dtypes import OBJECT, DType
 from .sizes import Expr, Shape, Size
 
-_EFFECTS = frozenset(["store", "free", "collective", "start", "wait", "assume"])
+_EFFECTS = frozenset(["store", "draw", "free", "collective", "start", "wait", "assume"])
 
 
 class Tagged(NamedTuple):
@@ -128,6 +128,11 @@ class Node:
         return self.op in _EFFECTS or "effects" in self.attrs
 
     @property
+    def may_fail(self) -> bool:
+        """Whether eager might raise here, so that it must run even if nothing uses its results."""
+        return "may_fail" in self.attrs
+
+    @property
     def destinations(self) -> list[Value]:
         """The operands that its results are written into, once memory is planned."""
         if self.op == "call":
@@ -138,6 +143,7 @@ class Node:
         unplanned = {
             "fusion": len(self.body.inputs) if self.body else 0,
             "launch": 0,
+            "draw": 0,
             "wait": 1,
             "bucket": len(self.attrs.get("offsets", ())),
         }
@@ -258,6 +264,7 @@ class Graph:
         return live
 
     def prune(self) -> None:
-        """Drop the nodes that neither a result nor an effect needs."""
-        live = self.needed(self.outputs, (node for node in self.nodes if node.has_effects))
+        """Drop the nodes that no result, effect or possible error needs."""
+        kept = (node for node in self.nodes if node.has_effects or node.may_fail)
+        live = self.needed(self.outputs, kept)
         self.nodes = [node for node in self.nodes if node in live]

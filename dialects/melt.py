@@ -7,6 +7,8 @@ Optional attributes of any operation:
 
     phase = "forward" | "backward"     the half of a joint graph that it must run in
     recompute = "must" | "never"       what an activation checkpoint asks of its results
+    may_fail                           eager might raise here, so it runs whole and keeps its place
+                                       among the effects; `= "backward"` in a joint graph's backward
 
 `ext` reads the annotations below as objects, so this module cannot postpone their evaluation.
 """
@@ -108,11 +110,24 @@ class BitcastOp(_Verified, name="bitcast", traits=[ext.Pure]):
 
 
 class RandomOp(_Verified, name="random", traits=[ext.Pure]):
-    """Uniform in [0, 1): a function of `seed`, `stream` and the element's row-major position."""
+    """Uniform in [0, 1): Philox of `seed`, `stream` and the element's row-major position."""
 
     out: ext.Result[Tensor]
     stream: ir.IntegerAttr
     seed: ext.Operand[Tensor]
+
+
+class DrawOp(_Verified, name="draw"):
+    """The next `count` words of torch's default CPU generator, as a vector of ui32.
+
+    With `threshold` it takes two words for each of `count` bits, packed as by `pack_bits`. A bit is
+    set if the low 53 bits of its words are below that. Once memory is planned, an operand says
+    where the result is written.
+    """
+
+    out: ext.Result[Tensor]
+    count: ir.StringAttr | ir.IntegerAttr
+    destination: Sequence[ext.Operand[Tensor]]
 
 
 class ViewOp(_Verified, name="view", traits=[ext.Pure]):
@@ -249,7 +264,7 @@ class CallOp(_Verified, name="call"):
 
 
 class StoreOp(_Verified, name="store"):
-    """Overwrites an argument once everything else has read its old value."""
+    """Overwrites an argument. Later operations that take the argument get its old value."""
 
     argument: ext.Operand[Tensor]
     value: ext.Operand[Tensor]
@@ -347,6 +362,7 @@ class LaunchOp(_Verified, name="launch"):
     """Runs the generated `kernel` on its operands and `sizes`; the last operands are its results.
 
     `limits` are sizes that must be below 2^31 for the kernel's 32-bit indices to be right.
+    With `effects = "random"` it is also given the state of torch's default CPU generator.
     """
 
     outs: Sequence[ext.Result[Tensor]]

@@ -19,6 +19,7 @@ _SIZED: dict[str, Callable[[Any], Any]] = {
     "offsets": encoding.to_shape,
     "sends": encoding.to_shape,
     "receives": encoding.to_shape,
+    "count": encoding.to_size,
     "expr": encoding.to_size,
     "offset": encoding.to_size,
 }

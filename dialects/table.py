@@ -146,6 +146,7 @@ OPERATIONS: dict[str, Operation] = {
     "global": Operation("memory"),
     "size": Operation("host"),
     "call": Operation("host", recomputable=False),
+    "draw": Operation("host", recomputable=False),
     "store": Operation("host", recomputable=False),
     "collective": Operation("host", recomputable=False),
     "start": Operation("host", recomputable=False),
@@ -166,12 +167,21 @@ COND = "higher_order.cond"  # takes a predicate, two functions, and their argume
 SEED = "aten.randint.low"  # draws the seed of `melt.random`
 SCALAR = "remelt.scalar"  # brings a Python number or a 0-d host tensor to the device
 COPY = "remelt.copy"  # into new memory, with given strides
+RETYPE = "aten.view.dtype"  # the same memory, as another type
+ASSIGN_DATA = "remelt.assign_data.default"  # `x.data = value`, for the caller's tensor in a slot
+RESIZE_STORAGE = "inductor.resize_storage_bytes_.default"  # of an argument
 
 
-def may_communicate(target: str) -> bool:
-    """Whether a call might, unknown to us, run a collective or wait for one."""
+def is_unknown(target: str) -> bool:
+    """Whether a call might do what its schema does not say: draw, keep state or communicate."""
     local = ("aten.", "prims.", "remelt.", "builtins.", "math.", "operator.", "torch.")
     return not target.startswith(local)
+
+
+def may_fail(target: str) -> bool:
+    """Whether a call might raise for some values of its operands, as a factorisation does."""
+    is_ours = target.startswith(("remelt.", "builtins.", "math.", "operator.", "torch.", RETYPE))
+    return not is_ours and not is_library(target)
 
 
 def is_library(target: str) -> bool:

@@ -87,6 +87,18 @@ def _random(node: Node) -> None:
     _require(node.output.dtype in (dtypes.F32, dtypes.F64), "gives f32 or f64")
 
 
+def _draw(node: Node) -> None:
+    count, threshold = node.attrs["count"], node.attrs.get("threshold", 0)
+    _require(type(threshold) is int and 0 <= threshold <= 2**53, "needs a threshold from 0 to 2^53")
+    _require(len(node.inputs) <= 1, "takes at most a destination")
+    wanted = Value((count,), dtypes.U32)
+    if "threshold" in node.attrs:
+        wanted = Value((sizes.ceildiv(count, 8),), dtypes.U8)
+    for x in (*node.inputs, node.output):
+        is_right = (x.shape, x.dtype, x.strides) == (wanted.shape, wanted.dtype, wanted.strides)
+        _require(is_right, f"needs a dense result of type {wanted}")
+
+
 def _reshape(node: Node) -> None:
     _same_dtype([*node.inputs, node.output])
     gap = node.inputs[0].numel - node.output.numel  # symbolic sizes may be equal by a guard
@@ -247,6 +259,7 @@ _CHECKS: dict[str, Callable[[Node], None]] = {
     "cast": lambda node: _same_shape([*node.inputs, node.output]),
     "bitcast": _bitcast,
     "random": _random,
+    "draw": _draw,
     "view": lambda node: _index_map(node, node.inputs[0], node.output),
     "reshape": _reshape,
     "pad": _pad,

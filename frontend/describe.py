@@ -29,7 +29,7 @@ from .report import (
 # How the calls start that are no fallback: work on numbers, drawing a seed, choosing a branch.
 _OURS = (
     *("operator.", "math.", "builtins.", "torch.", "aten._assert_scalar."),
-    *(table.SEED, table.COND, table.SCALAR),
+    *(table.SEED, table.COND, table.SCALAR, table.ASSIGN_DATA),
 )
 
 
@@ -40,6 +40,8 @@ def describe(compiled: Compiled) -> Report:
             target = node.attrs.get("target", "")
             if node.op == "fusion":
                 report.kernels.append(_kernel(graph, node, host))
+            elif node.op == "draw":
+                report.kernels.append(_draw(graph, node, host))
             elif table.is_library(target):
                 report._library[target.rpartition(".")[0]] += 1
             elif node.op == "call" and not target.startswith(_OURS):
@@ -114,6 +116,12 @@ def _kernel(graph: Graph, fusion: Node, launch: Node) -> Kernel:
     )
 
 
+def _draw(graph: Graph, draw: Node, launch: Node) -> Kernel:
+    name, schedules = launch.attrs["kernel"], launch.attrs["schedules"]
+    op, line = _origin(draw)
+    return Kernel(name, graph.name, schedules, graph.bytes(draw.output), (op,), line, (), (line,))
+
+
 def _traffic(graph: Graph, body: Graph) -> int:
     """Each element counts once. A slice, a gather or a scatter touches only some of a tensor."""
     read = Counter({y: graph.estimate(y.numel) for y in body.outputs})
@@ -179,7 +187,7 @@ def _recomputed(forward: Graph, backward: Graph) -> Iterator[Recomputed]:
 
 
 def _collectives(graph: Graph) -> Iterator[Collective]:
-    done = itertools.accumulate(node.op in ("fusion", "call") for node in graph.nodes)
+    done = itertools.accumulate(node.op in ("fusion", "draw", "call") for node in graph.nodes)
     steps, waits = dict(zip(graph.nodes, done, strict=True)), graph.waits()
     for start in (node for node in graph.nodes if node in waits):
         wait = waits[start]

@@ -1,7 +1,6 @@
 """The option `check`: each launch is compared with the reference, on the same operands."""
 
 import copy
-import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -29,7 +28,7 @@ class Mismatch(RuntimeError):
 
 @dataclass(frozen=True)
 class _Checked(Program):
-    """Each launch step has its `fusion`, and the `symbols` of that as its last sizes."""
+    """Each launch step but a draw has its `fusion`, and the `symbols` of that as its last sizes."""
 
     def kernels(self, device: torch.device) -> plan.Kernels:
         return _Watched(super().kernels(device))
@@ -39,7 +38,8 @@ def checked(compiled: Compiled) -> Program:
     """The same program, whose launches raise `Mismatch`."""
     plans = copy.deepcopy(compiled.program.plans)
     for phase, graph in compiled.fused.items():
-        for step, fusion in zip(launches(plans[phase]), _fusions(graph), strict=True):
+        steps = (step for step in launches(plans[phase]) if "effects" not in step)
+        for step, fusion in zip(steps, _fusions(graph), strict=True):
             typed = (size for x in fusion.inputs for size in x.type_sizes)
             symbols = sorted(fusion.symbols | sizes.symbols(*typed))
             step.update(fusion=fusion, phase=phase, symbols=symbols, sizes=step["sizes"] + symbols)
@@ -62,6 +62,9 @@ class _Watched:
 
     def launcher(self, step: plan.Data) -> Callable[..., None]:
         inner, count = self.inner, len(step["operands"])
+        if "fusion" not in step:
+            draw = inner.launcher(step)
+            return lambda context, out, *numbers: draw(context, out.data_ptr(), *numbers)
         own = len(step["sizes"]) - len(step["symbols"])
         start = inner.launcher(step | {"sizes": step["sizes"][:own]})
 
@@ -89,8 +92,7 @@ class _Watched:
     def expect(
         self, body: Graph, tensors: Sequence[Tensor], symbols: dict[str, int]
     ) -> list[Range]:
-        random = functools.partial(generators.uniform, isinstance(self.inner, GpuKernels))
-        interpreter = reference.Interpreter(symbols, random)
+        interpreter = reference.Interpreter(symbols, generators.uniform)
         # They are copied, since the kernel may overwrite them.
         operands = [x.detach().to("cpu", copy=True) for x in tensors[: len(body.inputs)]]
         return enclosures.evaluate(body, operands, interpreter)

@@ -9,35 +9,15 @@ from numpy.typing import NDArray
 Words = NDArray[np.uint64]  # each below 2^32
 
 _WORD, _LONG = 2**32 - 1, 2**64 - 1
-_GOLDEN = 0x9E3779B97F4A7C15
 
 
-def uniform(
-    is_gpu: bool, seed: int, stream: int, shape: tuple[int, ...], dtype: torch.dtype
-) -> torch.Tensor:
-    word, position = _philox if is_gpu else _hashed, np.arange(math.prod(shape), dtype=np.uint64)
+def uniform(seed: int, stream: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    position = np.arange(math.prod(shape), dtype=np.uint64)
     digits = 1 - round(math.log2(torch.finfo(dtype).eps))
-    bits = word(seed & _LONG, stream, 0, position) << 32
+    bits = _philox(seed & _LONG, stream, 0, position) << 32
     if digits > 32:
-        bits |= word(seed & _LONG, stream, 1, position)
+        bits |= _philox(seed & _LONG, stream, 1, position)
     return torch.from_numpy((bits >> 64 - digits) * 2.0**-digits).to(dtype).view(shape)
-
-
-def _splitmix(x: int) -> int:
-    x &= _LONG
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _LONG
-    x = (x ^ x >> 27) * 0x94D049BB133111EB & _LONG
-    return x ^ x >> 31
-
-
-def _hashed(seed: int, stream: int, draw: int, position: Words) -> Words:
-    state = _splitmix(seed + _GOLDEN) + (4 * stream + 2 * draw) * _GOLDEN
-    second, first = divmod(_splitmix(state), 2**32)
-    x, high = position & _WORD, position >> 32
-    x = (x ^ x >> 17 ^ first) * 0xED5AD4BB & _WORD
-    x = (x ^ x >> 11 ^ second ^ high * 0x9E3779B1) * 0xAC4C1B51 & _WORD
-    x = (x ^ x >> 15 ^ _splitmix(state + _GOLDEN)) * 0x31848BAB & _WORD
-    return np.asarray(x ^ x >> 14)
 
 
 def _philox(seed: int, stream: int, draw: int, position: Words) -> Words:

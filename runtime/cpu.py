@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from . import faults, native
+from . import faults, generator, native
 from .profiling import record, state
 
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # a call releases the GIL
+_DRAW = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # so that no other draw starts meanwhile
 
 
 class CpuKernels:
@@ -25,9 +26,11 @@ class CpuKernels:
         library, name = self.library, step["kernel"]
         if library is None:
             raise LookupError(f"there is no code for kernel '{name}'")
-        kernel = _KERNEL(library.address(name))
+        is_draw = step.get("effects") == "random"
+        kernel = (_DRAW if is_draw else _KERNEL)(library.address(name))
         kernel.library = library  # type: ignore[attr-defined]  # the code lives as long as this
-        pack = struct.Struct(f"{1 + len(step['operands']) + len(step['sizes'])}q").pack
+        count = 1 + len(step["operands"]) + len(step["sizes"]) + 2 * is_draw
+        pack = struct.Struct(f"{count}q").pack
 
         def launch(*arguments: int) -> None:
             packed = pack(*arguments)
@@ -35,4 +38,7 @@ class CpuKernels:
             if code:
                 raise faults.error(code, faults.where(step))
 
-        return launch
+        def draw(*arguments: int) -> None:
+            generator.advance(lambda before, after: launch(*arguments, before, after))
+
+        return draw if is_draw else launch

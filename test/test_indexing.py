@@ -114,4 +114,5 @@ def test_dropout_follows_the_seed_and_its_backward_sees_the_same_mask(target):
     assert abs((first == 0).float().mean() - 0.25) < 0.01
     (gradient,) = torch.autograd.grad(first.sum(), x)
     torch.testing.assert_close(gradient * x, first)
-    assert compiled.schedules() == ["pointwise"] and not compiled.report.fallbacks
+    assert compiled.schedules() == ["draw"] * (target == "cpu") + ["pointwise"]
+    assert not compiled.report.fallbacks

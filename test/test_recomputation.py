@@ -129,8 +129,8 @@ def test_bits_are_packed_by_the_kernel_that_computes_them(target):
     assert len(check(lambda x, y: (x + y).relu() * 2, x, x * 1, target=target).schedules()) == 1
 
 
-def test_dropout_is_redrawn_to_save_memory(target):
-    compiled = Compiled(lambda x: F.dropout(x, 0.5), target, memory_budget=0)
+def test_a_gpu_redraws_dropout_to_save_memory():
+    compiled = Compiled(lambda x: F.dropout(x, 0.5), "emulate:sm_90", memory_budget=0)
     x = leaf(100, 100)
     y = compiled(x)
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], (y != 0) * 2.0)

@@ -31,7 +31,7 @@ class Kernels(Protocol):
 
 @dataclass(frozen=True)
 class LowerKernels(Pass):
-    """Generate the code of each fusion for the function's target, and launch it instead.
+    """Generate the code of each fusion and draw for the function's target, and launch it instead.
 
     It needs planned memory. Equal fusions share a kernel. Indices have 32 bits if that is enough
     at the sizes that were traced, unless `index-width` says 32 or 64; the launch lists the sizes
@@ -60,9 +60,11 @@ class LowerKernels(Pass):
             if target not in lowerings:
                 lowerings[target] = _Lowering(_kernels(module, target), self.index_width, names)
             for position, node in enumerate(graph.nodes):
-                if node.op == "fusion":
-                    with node.loc or function.location:
+                with node.loc or function.location:
+                    if node.op == "fusion":
                         graph.nodes[position] = lowerings[target].launch(graph, node)
+                    elif node.op == "draw":
+                        graph.nodes[position] = lowerings[target].draw(node)
             serialize.replace(function, graph)
 
 
@@ -83,6 +85,20 @@ class _Lowering:
     names: set[str]
     nests: dict[str, list[Nest]] = field(default_factory=dict)
     launches: dict[tuple[Any, ...], dict[str, Any]] = field(default_factory=dict)
+    draws: dict[bool, str] = field(default_factory=dict)  # the kernels of masks and of words
+
+    def draw(self, node: Node) -> Node:
+        if not isinstance(self.kernels, CpuKernels):
+            raise Diagnostic("'melt.draw' needs a CPU target", node.loc)
+        if not node.destinations:
+            raise Diagnostic("a draw has no destination: run 'plan-memory' first", node.loc)
+        is_mask = "threshold" in node.attrs
+        if is_mask not in self.draws:
+            self.draws[is_mask] = self._unused("draw_mask" if is_mask else "draw_words")
+            self.kernels.add_draw(self.draws[is_mask], is_mask)
+        given = tuple(node.attrs[key] for key in ("count", "threshold") if key in node.attrs)
+        attrs = {"kernel": self.draws[is_mask], "sizes": given, "schedules": ("draw",)}
+        return Node("launch", node.inputs, node.outputs, attrs | {"effects": "random"}, node.loc)
 
     def launch(self, graph: Graph, fusion: Node) -> Node:
         body = fusion.body
@@ -145,7 +161,10 @@ class _Lowering:
         places = (node.loc for node in fusion.body.nodes if node.role != "view")
         sources = dict.fromkeys(loc.name_str for loc in places if isinstance(loc, ir.NameLoc))
         words = re.findall("[A-Za-z0-9]+", "_".join([schedule, *list(sources)[-3:]]))
-        stem, number = "_".join(w for w in words if w != "native")[:60], len(self.launches)
+        return self._unused("_".join(w for w in words if w != "native")[:60])
+
+    def _unused(self, stem: str) -> str:
+        number = len(self.launches)
         while f"{stem}_{number}" in self.names:
             number += 1
         self.names.add(f"{stem}_{number}")

@@ -6,21 +6,28 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from ..dialects.graph import Graph, Node
+from .analysis import effects
 
 _T = TypeVar("_T")
 
 
-def dependences(graph: Graph, *chains: Sequence[Node]) -> dict[Node, list[Node]]:
-    """For each node, those that must run after it: its readers, and the next in a chain."""
+def dependences(graph: Graph) -> dict[Node, list[Node]]:
+    """For each node, those that must run after it, for its results or for its effects."""
+    later = readers(graph)
+    for node, earlier in effects.predecessors(graph.nodes).items():
+        for other in earlier:
+            later[other].append(node)
+    return later
+
+
+def readers(graph: Graph) -> dict[Node, list[Node]]:
+    """For each node, those that need its results or the sizes that it reveals."""
     later: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
     hidden = graph.size_sources()
     for node in graph.nodes:
         for value in (*node.inputs, *hidden.get(node, ())):
             if value.node:
                 later[value.node].append(node)
-    for chain in chains:
-        for first, second in itertools.pairwise(chain):
-            later[first].append(second)
     return later
 
 

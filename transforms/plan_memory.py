@@ -8,6 +8,7 @@ from ..dialects.graph import Graph, Node, Tagged, Value
 from ..dialects.sizes import Size
 from ..dialects.target import Target
 from . import layout, reordering
+from .analysis import effects
 from .base import GraphPass
 from .layout import starts_at_base, under_aliases
 from .lives import Lives, held, tied_operands
@@ -44,7 +45,7 @@ class PlanMemory(GraphPass):
         if any(_is_planned(node) for node in graph.nodes):
             return graph
         reordering.release_early(graph)
-        reordering.read_before_overwriting(graph)
+        reordering.write_in_place(graph)
         _Planner(graph).run()
         _insert_frees(graph)
         return graph
@@ -63,6 +64,7 @@ class _Planner:
         self.nodes: list[Node] = []
         # The stores that are still to be done, by the base of their values.
         self.stores = {under_aliases(n.inputs[1]): n for n in graph.nodes if n.op == "store"}
+        self.windows = _windows(graph)
         self.occupants: dict[Value, Value] = {}  # what each argument holds by now
         self.dead: dict[tuple[Size, str], list[Value]] = {}
         self.taken: set[Value] = set()
@@ -79,6 +81,8 @@ class _Planner:
                 continue
             if node.op == "fusion":
                 self._plan_fusion(node, step)
+            elif node.op == "draw":
+                node.inputs = [self._allocate(node.output, step, node)]
             elif node.op == "start":
                 self._plan_start(node, step)
             elif node.op == "bucket":
@@ -182,12 +186,15 @@ class _Planner:
         return self.stores.get(result)
 
     def _argument_for(self, result: Value, store: Node, step: int) -> Value | None:
-        """What occupies the argument of `store`, if nothing reads that after `step`."""
+        """What occupies the argument of `store`, if `result` may take its place at `step`."""
         argument, value = store.inputs
         occupant = self.occupants.get(argument, argument)
         is_alike = layout.Layout.of(argument).matches(value) and starts_at_base(value)
         is_free = argument.node is None and self.storages[occupant].last <= step
         is_free &= not self.storages[result].is_returned
+        opens, closes = self.windows[store]
+        is_free &= step > opens or (step == opens and _is_one_scatter(self.graph.nodes[step]))
+        is_free &= self.storages[under_aliases(value)].last <= closes
         return occupant if is_alike and is_free and result.span == argument.span else None
 
     def _occupy(self, store: Node, result: Value) -> None:
@@ -276,6 +283,30 @@ class _Planner:
         inputs, outputs = [source, destination], [destination.like()]
         self.nodes.append(Node("fusion", inputs, outputs, {}, node.loc, body))
         return outputs[0]
+
+
+def _windows(graph: Graph) -> dict[Node, tuple[int, int]]:
+    """For each store, between which steps its value may lie in its argument.
+
+    That is after the last step before it that may raise, and until the argument changes again.
+    """
+    windows: dict[Node, tuple[int, int]] = {}
+    latest: dict[Value, Node] = {}  # the last store to each argument
+    opens = -1
+    for step, node in enumerate(graph.nodes):
+        if (argument := effects.overwritten(node)) and (earlier := latest.pop(argument, None)):
+            windows[earlier] = windows[earlier][0], step
+        if node.op == "store":
+            latest[node.inputs[0]] = node
+            windows[node] = opens, len(graph.nodes)
+        elif effects.may_raise(node):
+            opens = step
+    return windows
+
+
+def _is_one_scatter(node: Node) -> bool:
+    """Such a kernel fails only at a bad index of its own. Eager too has then written a part."""
+    return node.body is not None and all(x.op == "scatter" for x in node.body.nodes if x.may_fail)
 
 
 def _takes_any_memory(value: Value) -> bool:

@@ -86,6 +86,8 @@ def _accumulate(b: Builder, sparse: Value, dense: Value) -> Value | None:
     node = sparse.node
     if not node or node.attrs.get("combine") != "add" or constant_of(node.inputs[0]) != 0:
         return None
+    if node.may_fail:  # it has to stay where it is
+        return None
     return b.scatter(dense, node.inputs[1], node.inputs[2:], node.attrs["map"], "add")
 
 

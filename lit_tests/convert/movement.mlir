@@ -14,7 +14,7 @@ func.func @views_compose(%x: !torch.vtensor<[?,6],f32> {melt.layout = {sizes = [
 }
 
 // CHECK-LABEL: func.func @position_from_data_is_checked
-// CHECK: "melt.gather"(%arg0, %{{.*}}) {map = ["i0", "d0"]}
+// CHECK: "melt.gather"(%arg0, %{{.*}}) {map = ["i0", "d0"], may_fail}
 func.func @position_from_data_is_checked(%x: !torch.vtensor<[4,6],f32>, %at: !torch.vtensor<[],si64>) -> !torch.vtensor<[6],f32> {
   %i = torch.operator "aten._local_scalar_dense.default"(%at) {layouts = [{expr = "u0"}], reveals} : (!torch.vtensor<[],si64>) -> !torch.int
   %c0 = torch.constant.int 0
@@ -51,8 +51,8 @@ func.func @nested_write_touches_one_row(%cache: !torch.vtensor<[2,50,4],f32>, %r
 
 // CHECK-LABEL: func.func @embedding_and_its_gradient
 // CHECK: %[[TOKENS:.*]] = "melt.view"(%arg1) {map = ["d0"]} : (tensor<3xi64>) -> tensor<3x6xi64>
-// CHECK: %[[ROWS:.*]] = "melt.gather"(%arg0, %[[TOKENS]]) {map = ["i0", "d1"]}
-// CHECK: "melt.scatter"(%{{.*}}, %[[ROWS]], %[[TOKENS]]) {combine = "add", map = ["i0", "d1"]}
+// CHECK: %[[ROWS:.*]] = "melt.gather"(%arg0, %[[TOKENS]]) {map = ["i0", "d1"], may_fail}
+// CHECK: "melt.scatter"(%{{.*}}, %[[ROWS]], %[[TOKENS]]) {combine = "add", map = ["i0", "d1"], may_fail}
 func.func @embedding_and_its_gradient(%table: !torch.vtensor<[9,6],f32>, %tokens: !torch.vtensor<[3],si64>) -> !torch.vtensor<[9,6],f32> {
   %cm1 = torch.constant.int -1
   %false = torch.constant.bool false
@@ -64,7 +64,7 @@ func.func @embedding_and_its_gradient(%table: !torch.vtensor<[9,6],f32>, %tokens
 
 // CHECK-LABEL: func.func @likelihood_picks_one_element_of_each_row
 // CHECK-NOT: -> tensor<3x9x
-// CHECK: "melt.gather"(%arg0, %{{.*}}) {map = ["d0", "i0"]} {{.*}} -> tensor<3x1xf32>
+// CHECK: "melt.gather"(%arg0, %{{.*}}) {map = ["d0", "i0"], may_fail} {{.*}} -> tensor<3x1xf32>
 // CHECK-NOT: -> tensor<3x9x
 func.func @likelihood_picks_one_element_of_each_row(%x: !torch.vtensor<[3,9],f32>, %target: !torch.vtensor<[3],si64>) -> !torch.vtensor<[],f32> {
   %none = torch.constant.none

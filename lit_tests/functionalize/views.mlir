@@ -6,10 +6,10 @@
 // REMOVED: %[[ROW:.*]] = torch.operator "aten.select_copy.int"(%arg0,
 // CHECK: %[[NEW:.*]] = torch.operator "aten.relu.default"(%[[ROW]])
 // CHECK-NEXT: %[[ALL:.*]] = torch.operator "aten.select_scatter.default"(%arg0, %[[NEW]],
+// CHECK: "aten.copy_.default"(%arg0, %[[ALL]],
 // KEPT-NEXT: %[[AGAIN:.*]] = torch.operator "aten.t.default"(%[[ALL]])
 // REMOVED-NEXT: %[[AGAIN:.*]] = torch.operator "aten.t_copy.default"(%[[ALL]]) :
 // CHECK-NEXT: "aten.sin.default"(%[[AGAIN]])
-// CHECK: "aten.copy_.default"(%arg0, %[[ALL]],
 func.func @write_reaches_the_base_and_other_views(%x: !torch.tensor<[4,6],f32>) -> !torch.tensor<[6,4],f32> {
   %t = torch.operator "aten.t.default"(%x) {aliases = [0], layouts = [{strides = [1, 6]}]} : (!torch.tensor<[4,6],f32>) -> !torch.tensor<[6,4],f32>
   %c0 = torch.constant.int 0

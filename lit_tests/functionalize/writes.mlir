@@ -2,7 +2,10 @@
 // RUN: remelt-opt %s --functionalize | remelt-opt --convert-torch-to-melt | filecheck %s --check-prefix=MELT
 
 // The printed result passes the verifier that conversion starts with.
+// MELT-LABEL: func.func @argument_is_written_back_at_each_write
 // MELT: "melt.store"
+// MELT-NEXT: return
+// MELT-LABEL: func.func @each_phase_writes_back
 
 // CHECK-LABEL: func.func @write_to_an_intermediate_leaves_no_write
 // CHECK: %[[SIN:.*]] = torch.operator "aten.sin.default"
@@ -14,13 +17,13 @@ func.func @write_to_an_intermediate_leaves_no_write(%x: !torch.tensor<[4],f32>) 
   return %y : !torch.tensor<[4],f32>
 }
 
-// CHECK-LABEL: func.func @argument_is_written_back_once
+// CHECK-LABEL: func.func @argument_is_written_back_at_each_write
 // CHECK: %[[A:.*]] = torch.operator "aten.relu.default"(%arg0)
+// CHECK: "aten.copy_.default"(%arg0, %[[A]], %{{.*}}) {writes = [0]}
 // CHECK-NEXT: %[[B:.*]] = torch.operator "aten.sin.default"(%[[A]])
-// CHECK-NEXT: torch.constant.bool false
 // CHECK-NEXT: "aten.copy_.default"(%arg0, %[[B]], %{{.*}}) {writes = [0]}
 // CHECK-NEXT: return %arg0
-func.func @argument_is_written_back_once(%x: !torch.tensor<[4],f32>) -> !torch.tensor<[4],f32> {
+func.func @argument_is_written_back_at_each_write(%x: !torch.tensor<[4],f32>) -> !torch.tensor<[4],f32> {
   %y = torch.operator "aten.relu_.default"(%x) {aliases = [0], writes = [0], pure = "aten.relu.default"} : (!torch.tensor<[4],f32>) -> !torch.tensor<[4],f32>
   %z = torch.operator "aten.sin_.default"(%y) {aliases = [0], writes = [0], pure = "aten.sin.default"} : (!torch.tensor<[4],f32>) -> !torch.tensor<[4],f32>
   return %z : !torch.tensor<[4],f32>
@@ -55,7 +58,7 @@ func.func @wider_arithmetic_is_rounded(%x: !torch.tensor<[4],f32>, %y: !torch.te
 
 // CHECK-LABEL: func.func @custom_operator_updates_a_copy
 // CHECK: %[[NEW:.*]] = torch.operator "demo.bump.default"(%arg0) {effects = "ordered", updates = [0]}
-// CHECK-NEXT: "aten.sin.default"(%[[NEW]])
+// CHECK: "aten.sin.default"(%[[NEW]])
 func.func @custom_operator_updates_a_copy(%x: !torch.tensor<[4],f32>) -> !torch.tensor<[4],f32> {
   torch.operator "demo.bump.default"(%x) {effects = "ordered", writes = [0]} : (!torch.tensor<[4],f32>) -> ()
   %y = torch.operator "aten.sin.default"(%x) : (!torch.tensor<[4],f32>) -> !torch.tensor<[4],f32>

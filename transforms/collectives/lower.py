@@ -12,6 +12,7 @@ from ...dialects.graph import Graph, Node, Value
 from ...dialects.sizes import Shape
 from ...dialects.target import Target
 from .. import assign_layouts, layout, ordering
+from ..analysis import effects
 from ..base import GraphPass
 from . import buckets
 
@@ -73,14 +74,27 @@ class LowerCollectives(GraphPass):
 
 
 def _ordered(graph: Graph, messages: list[list[Node]]) -> list[Node]:
-    """The nodes, with each bucket's first member behind the operands of all."""
-    others = [node for node in graph.nodes if node.has_effects and node.op != "collective"]
-    later = ordering.dependences(graph, others, list(itertools.chain(*messages)))
+    """The nodes, with each bucket's first member behind the operands of all.
+
+    That may take an operation that can fail ahead of a write which waits for the bucket.
+    """
+    later = ordering.readers(graph)
+    for first, second in itertools.pairwise(itertools.chain(*messages)):
+        later[first].append(second)
     for first, *rest in messages:
         for maker in filter(None, (member.inputs[0].node for member in rest)):
             later[maker].append(first)
+    others = [node for node in graph.nodes if node.op != "collective"]
+    writing = [node for node in others if effects.written_place(node) is not None]
+    for first, second in itertools.pairwise(writing):
+        later[first].append(second)
+    ordered = (node for node in others if node.has_effects or node.may_fail)
+    for node, earlier in effects.predecessors(ordered).items():
+        for other in earlier:
+            if effects.written_place(other) is None or effects.is_fence(node):
+                later[other].append(node)
     position = {node: i for i, node in enumerate(graph.nodes)}
-    for fence in (n for n in others if table.may_communicate(n.attrs.get("target", "aten."))):
+    for fence in filter(effects.is_fence, others):
         for first, *_ in messages:
             a, b = sorted((first, fence), key=position.__getitem__)
             later[a].append(b)

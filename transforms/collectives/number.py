@@ -50,7 +50,7 @@ class NumberCollectives(Pass):
             _recognise(graph)
             backward = _backward(graph)
             for op in graph.ops:
-                if table.may_communicate(op.name) and "aliases" not in op.attrs:
+                if table.is_unknown(op.name) and "aliases" not in op.attrs:
                     phase = {"phase": "backward"} if op in backward else {}
                     op.attrs = {"effects": "ordered"} | phase | op.attrs
             _repeat_checkpointed(graph, backward)
@@ -66,7 +66,7 @@ def _recognise(graph: Function) -> None:
     for op in graph.ops:
         op.args = torch_graph.map_vars(op.args, lambda var: same.get(var, var))
         maker = makers.get(op.args[0]) if op.args and isinstance(op.args[0], Var) else None
-        if op.name == _WAIT and maker and not table.may_communicate(maker.name):
+        if op.name == _WAIT and maker and not table.is_unknown(maker.name):
             same.update(dict.fromkeys(filter(None, op.results), op.args[0]))
             if maker.name == COLLECTIVE and op.attrs.get("recompute") != "must":
                 maker.attrs.pop("recompute", None)
@@ -162,7 +162,7 @@ def _number(graph: Function) -> None:
             ancestors.append(found)
             found |= 1 << op.attrs["number"]
         elif "effects" in op.attrs:
-            if table.may_communicate(op.name):
+            if table.is_unknown(op.name):
                 found = before_all = (1 << len(ancestors)) - 1
             found = before_effects = found | before_effects
         if "reveals" in op.attrs:

@@ -8,7 +8,7 @@ from torch_mlir import ir
 from ...dialects import serialize
 from ...dialects.builder import rewrite
 from ...dialects.graph import Graph, Node, Value
-from .. import ordering, peak
+from .. import ordering, peak, writes
 from ..base import Pass
 from ..layout import under_aliases
 from ..lives import held
@@ -94,7 +94,7 @@ def _schedule(graph: Graph, window: int) -> list[Node]:
     """Sets of nodes are bit masks, so the lowest bit of one is its node that is due first."""
     nodes = graph.nodes
     bit = {node: 1 << i for i, node in enumerate(nodes)}
-    later = ordering.dependences(graph, [n for n in nodes if n.has_effects and n.op != "wait"])
+    later = ordering.dependences(graph)
     ancestors = dict.fromkeys(nodes, 0)
     for node in nodes:
         for other in later[node]:
@@ -120,4 +120,4 @@ def _schedule(graph: Graph, window: int) -> list[Node]:
         ready, left = ready & ~bit[node], left & ~bit[node]
         for other in later[node]:
             ready |= 0 if ancestors[other] & left else bit[other]
-    return sorted(order, key=lambda node: node.op == "store")
+    return writes.sink(replace(graph, nodes=order)).nodes

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from ...dialects import torch_graph, torch_serialize
+from ...dialects import table, torch_graph, torch_serialize
 from ...dialects.diagnostics import Diagnostic
 from ...dialects.torch_graph import ALIAS, WRITE_BACK, Function, Var
 from ..base import Pass
 from .rewriter import Rewriter
+
+_OF_MEMORY = (ALIAS, table.ASSIGN_DATA, table.RESIZE_STORAGE)  # these read no element
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,8 @@ class Functionalize(Pass):
         return %x                              %all = aten.select_scatter %x, %new, 0, 1
                                                aten.copy_ %x, %all
 
-    The only writes left copy back into arguments, once in each phase. A result that shares memory
-    with an argument or another result becomes a `remelt.alias` of the tensor that owns it.
+    The only writes left copy back into arguments, each where eager writes. A result that shares
+    memory with an argument or another result becomes a `remelt.alias` of the tensor that owns it.
     With `remove_views`, each view becomes its copying form, such as `aten.select_copy`.
     """
 
@@ -45,6 +47,6 @@ def verify(function: Function) -> None:
                 message = f"'{op.name}' writes to its operand: run 'functionalize' first"
                 raise Diagnostic(message, op.loc)
             overwritten.add(op.args[0])
-        elif op.name != ALIAS and not overwritten.isdisjoint(torch_graph.vars_in(op.args)):
+        elif op.name not in _OF_MEMORY and not overwritten.isdisjoint(torch_graph.vars_in(op.args)):
             message = f"'{op.name}' reads an overwritten argument: run 'functionalize' first"
             raise Diagnostic(message, op.loc)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...dialects import dtypes, sizes, torch_graph
+from ...dialects import dtypes, sizes, table, torch_graph
 from ...dialects.diagnostics import Diagnostic
 from ...dialects.graph import Tagged
 from ...dialects.torch_graph import ALIAS, WRITE_BACK, Function, Op, Unsupported, Var
@@ -50,29 +50,34 @@ class Rewriter:
         self.ops: list[Op] = []
         self.tensors = {var: Eager(var, var) for var in source.inputs}
         self.arguments = set(self.tensors.values())
-        self.unsaved: dict[Eager, Op] = {}  # arguments to write back, and their last writes
+        self.unsaved: dict[Eager, None] = {}  # the roots that the current operation has written
+        self.assigned: dict[int, tuple[Eager, Op]] = {}  # what the caller has as `.data`, by slot
         self.current = Op("", (), [])
 
     def run(self) -> Function:
-        phase = None
         for op in self.source.ops:
-            if op.attrs.get("phase", phase) != phase:
-                self.write_back()
-                phase = op.attrs["phase"]
             self.current = op
             try:
-                self.mutation(op) if op.operands_at("writes") else self.computation(op)
+                if op.name == table.ASSIGN_DATA:
+                    self.assign_data(op, self.tensors[op.args[1]])
+                elif op.name == table.RESIZE_STORAGE:
+                    self.resize_storage(op)
+                elif op.operands_at("writes"):
+                    self.mutation(op)
+                    self.write_back()
+                else:
+                    self.computation(op)
             except (AttributeError, LookupError, TypeError, ValueError) as error:
                 raise Diagnostic(f"'{op.name}' has invalid operands: {error}", op.loc) from error
         self.current = Op("", (), [], loc=self.source.loc)
         returned = {self.tensors[v] for v in self.source.outputs if isinstance(v, Var)}
         shared = Counter(tensor.root for tensor in returned)
+        shared.update(tensor.root for tensor, _ in self.assigned.values())
         results = functools.cache(lambda tensor: self.output(tensor, shared[tensor.root]))
         outputs = [
             results(self.tensors[data]) if isinstance(data, Var) else data
             for data in self.source.outputs
         ]
-        self.write_back()
         return replace(self.source, ops=self.ops, outputs=outputs)
 
     def emit(self, name: str, args: Sequence[Any], like: Var) -> Var:
@@ -182,10 +187,13 @@ class Rewriter:
                     targets[targets.index(tensor)] = self.tensors[var]
         self.ops += collisions.assertions(self.tensors, op, targets)
         new = [_dense(t.var) if t.parent else replace(t.var) for t in targets]
+        is_draw = op.attrs.get("effects") == "random"
+        if is_draw:  # which numbers an element gets depends on the layout, gaps included
+            new = [replace(t.var, offset=0) if t.parent else replace(t.var) for t in targets]
         if op.name == WRITE_BACK:
             new = [self.copy(self.read(targets[0]), self.values(op.args[1]), new[0])]
-        elif "pure" in op.attrs and len(new) <= max(len(op.results), 1):  # or it hides some writes
-            new = self.pure(op, new)
+        elif "pure" in op.attrs and not is_draw and len(new) <= max(len(op.results), 1):
+            new = self.pure(op, new)  # with fewer results, it would hide some writes
         else:
             kept = [var if i < 0 else None for var, i in zip(op.results, aliases, strict=True)]
             attrs = {k: v for k, v in op.attrs.items() if k not in ("writes", "aliases")}
@@ -247,8 +255,7 @@ class Rewriter:
         is_partial = self.current.base_name.startswith(INDEXED) or target.var.overlaps_itself
         if target.parent and not is_partial:
             target.value, target.version = value, root.version
-        if root in self.arguments:
-            self.unsaved[root] = self.current
+        self.unsaved[root] = None
 
     def invert(self, view: Eager, value: Var) -> Var:
         """The elements of the parent of `view`, once those of `view` are `value`."""
@@ -280,10 +287,28 @@ class Rewriter:
         return self.emit(f"aten.{name}_scatter.default", (self.read(parent), value, *rest), like)
 
     def write_back(self) -> None:
-        for tensor, write in self.unsaved.items():
+        """Let the caller have what has just been written, since the next operation may raise."""
+        write = self.current
+        for root in filter(self.arguments.__contains__, self.unsaved):
             attrs = {"writes": (0,)} | {k: v for k, v in write.attrs.items() if k == "phase"}
-            self.ops.append(Op(WRITE_BACK, (tensor.var, tensor.value, False), [], attrs, write.loc))
+            self.ops.append(Op(WRITE_BACK, (root.var, root.value, False), [], attrs, write.loc))
+        for tensor, op in list(self.assigned.values()):
+            if tensor.root in self.unsaved and tensor.root not in self.arguments:
+                self.assign_data(op, tensor)
         self.unsaved = {}
+
+    def assign_data(self, op: Op, tensor: Eager) -> None:
+        """The caller gets the tensor as it would a result: with whatever shares its memory."""
+        self.assigned[op.args[0]] = tensor, op
+        self.ops.append(replace(op, args=(op.args[0], self.output(tensor, sharers=2))))
+
+    def resize_storage(self, op: Op) -> None:
+        root = self.tensors[op.args[0]].root
+        if root not in self.arguments:  # such a tensor need not have a storage of its own
+            raise Unsupported("cannot resize the storage of a tensor that is no argument", op.loc)
+        attrs = {key: data for key, data in op.attrs.items() if key == "phase"}
+        args = (root.var, *self.values(op.args[1:]))
+        self.ops.append(Op(op.name, args, [], attrs | {"effects": "ordered"}, op.loc))
 
     def output(self, tensor: Eager, sharers: int) -> Var:
         """`sharers` results have the same root."""

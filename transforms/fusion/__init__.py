@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...dialects.graph import Graph, Node, Value
-from .. import layout, ordering
+from .. import layout, ordering, writes
 from ..base import GraphPass
 from . import groups, packs, places, roots, updates
 from .groups import Group
@@ -20,13 +20,14 @@ class Fuse(GraphPass):
 
         nests       for each result, which of its independent loop nests computes it
         overwrites  [result, operand] pairs that may share memory
+        may_fail    that one of its operations does
         refusals    why it did not merge with a producer
     """
 
     name = "fuse"
 
     def transform(self, graph: Graph) -> Graph:
-        graph = updates.read_early(places.resolve(graph))
+        graph = writes.keep_old_values(updates.read_early(places.resolve(writes.sink(graph))))
         found = groups.form_groups(graph)
         stored = groups.stored_values(graph, found)
         position = {node: i for i, node in enumerate(graph.nodes)}
@@ -106,6 +107,8 @@ def _fusion(
     inputs = [new[value] for value in operands]
     new.update((value, value.like()) for value in results)
     attrs = {key: data for key, data in notes.items() if data}
+    if any(node.may_fail for node in body.nodes):
+        attrs["may_fail"] = None
     return Node("fusion", inputs, [new[x] for x in results], attrs, nests[0].nodes[-1].loc, body)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from ...dialects.graph import Graph, Node, Value
 from ...dialects.sizes import Size
 from .. import layout, ordering
+from ..analysis import effects
 from ..domain import Domain, Refusal
 from ..layout import Runs
 from . import roots
@@ -59,7 +60,8 @@ def form_groups(graph: Graph) -> list[Group]:
     group_of: dict[Node, Group] = {}
     readers: dict[Value, list[Node]] = {}
     touching: dict[Value, list[Node]] = {}  # what has read each tensor's memory so far
-    last_effect: list[Value | Node] = []
+    running = (n for n in graph.nodes if n in recipes or n.role not in ("view", "compute"))
+    bound = effects.predecessors(running, lambda node: _reads(node, recipes))
     revealed: list[Value] = []
     sending = (node for node in graph.nodes if node.op in ("start", "bucket"))
     sent = {layout.under_aliases(value).node for node in sending for value in node.inputs}
@@ -78,9 +80,7 @@ def form_groups(graph: Graph) -> list[Group]:
             needs += touching.pop(layout.under_aliases(node.inputs[0]), ())
         for value in read:
             touching.setdefault(layout.under_aliases(value), []).append(node)
-        if node.has_effects:
-            needs, last_effect = needs + last_effect, [node]
-        for need in (*needs, *revealed):
+        for need in (*needs, *bound[node], *revealed):
             if producer := need if isinstance(need, Node) else need.node:
                 _link(group_of[producer], group)
         group_of[node] = group
@@ -88,6 +88,13 @@ def form_groups(graph: Graph) -> list[Group]:
             _grow(graph, group, group_of, readers)
     groups = sorted(set(group_of.values()), key=lambda group: group.position)
     return ordering.sort(groups, {group: group.after for group in groups})
+
+
+def _reads(node: Node, recipes: dict[Node, roots.Recipe]) -> list[Value]:
+    if node not in recipes:
+        return effects.operands_read(node)
+    base = node.inputs[:1] if node.op == "scatter" else []
+    return [*base, *(source for source, _ in recipes[node].reads)]
 
 
 def _describe(graph: Graph, group: Group, recipe: roots.Recipe, rank: dict[Value, int]) -> None:
@@ -202,11 +209,14 @@ def stored_values(graph: Graph, groups: list[Group]) -> set[Value]:
     stored = {*graph.inputs, *graph.outputs}
     for group in groups:
         stored.update(group.sources)
+        read = {value for member in group.members for value in member.reads}
         for node in group.nodes:
             if not group.members:
                 stored.update(node.inputs, node.outputs)
             elif node.op == "scatter":
-                stored.add(node.inputs[0])
+                stored.update(node.inputs[:1], node.outputs if node.may_fail else ())
+            elif node.may_fail and node.output not in read:  # a kernel computes only what it stores
+                stored.add(node.output)
             elif "partial" in node.attrs:  # it accumulates there
                 stored.update(node.outputs)
     return stored

@@ -53,6 +53,7 @@ def find_roots(graph: Graph) -> dict[Node, Recipe]:
             if node.role == "view" or (
                 node.role == "compute"
                 and node.output not in held
+                and not node.may_fail  # its readers might ask for only some elements, or too late
                 and _is_worth_inlining(graph, node, recipe, reach.get(node.output, []))
             ):
                 recipes[node.output] = _inlined(node, recipe)

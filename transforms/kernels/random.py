@@ -5,7 +5,6 @@ from .casts import cast
 from .lanes import Lanes
 
 _DIGITS = {BF16: 8, F16: 11, F32: 24, F64: 53}
-_GOLDEN = 0x9E3779B97F4A7C15
 _PHILOX_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _PHILOX_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
@@ -23,9 +22,7 @@ def uniform(
     position = position.view(U64 if position.dtype.bits == 64 else U32)
 
     def word(draw: int) -> Lanes:
-        if position.emit.target.is_gpu:
-            return _philox_word(seed, key, draw, position, consecutive)
-        return _hashed_word(seed, key, draw, position)
+        return _philox_word(seed, key, draw, position, consecutive)
 
     digits = _DIGITS[dtype]
     if dtype is F64:
@@ -40,26 +37,6 @@ def _halves(x: Lanes) -> tuple[Lanes, Lanes]:
     if x.dtype is U32:
         return x, x.emit.constant(0, U32)
     return cast(x, U32), cast(x >> 32, U32)
-
-
-def _splitmix(x: Lanes) -> Lanes:
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
-    x = (x ^ x >> 27) * 0x94D049BB133111EB
-    return x ^ x >> 31
-
-
-def _hashed_word(seed: Lanes, stream: Lanes, draw: int, position: Lanes) -> Lanes:
-    """Wellons's `triple32` permutation of the position, with a key mixed in at every round."""
-    state = _splitmix(seed + _GOLDEN) + (4 * stream + 2 * draw) * _GOLDEN
-    first, second = _halves(_splitmix(state))
-    third, _ = _halves(_splitmix(state + _GOLDEN))
-    x, high = _halves(position)
-    if position.dtype is U64:
-        second = second ^ high * 0x9E3779B1
-    x = (x ^ x >> 17 ^ first) * 0xED5AD4BB
-    x = (x ^ x >> 11 ^ second) * 0xAC4C1B51
-    x = (x ^ x >> 15 ^ third) * 0x31848BAB
-    return x ^ x >> 14
 
 
 def philox(counter: list[Lanes], key: list[Lanes]) -> list[Lanes]:

@@ -24,7 +24,7 @@ def split(prices: Prices, cut: Cut) -> tuple[Graph, Graph]:
     ahead, back = Builder(forward), Builder(backward)
     new = {value: value.like() for value in phases.primals}
     forward.inputs = list(new.values())
-    _extract(ahead, new, (node for node in graph.nodes if node in early))
+    _extract(ahead, new, (node for node in graph.nodes if node in early), early)
 
     late = {value: value.like() for value in (*objects, *phases.tangents)}
     kept, given, owners = [], [], assign_layouts.unused_owners(graph)
@@ -40,7 +40,7 @@ def split(prices: Prices, cut: Cut) -> tuple[Graph, Graph]:
         late[value] = (
             _unpacked(back, given[-1], value, order) if prices.is_packed(value) else given[-1]
         )
-    _extract(back, late, _just_in_time(phases, cut))
+    _extract(back, late, _just_in_time(phases, cut), phases.backward)
     backward.outputs = [late[value] for value in phases.gradients]
 
     numbers, tangents = ([late[x] for x in side] for side in (objects, phases.tangents))
@@ -57,10 +57,12 @@ def split(prices: Prices, cut: Cut) -> tuple[Graph, Graph]:
     )
 
 
-def _extract(b: Builder, new: dict[Value, Value], nodes: Iterable[Node]) -> None:
+def _extract(b: Builder, new: dict[Value, Value], nodes: Iterable[Node], own: set[Node]) -> None:
+    """A node that is not the half's `own` is a repetition, which cannot fail."""
     for node in nodes:
-        b.loc = node.loc
+        b.loc, b.marks = node.loc, {"may_fail": None} if node.may_fail and node in own else {}
         new.update(zip(node.outputs, b.copy(node, [new[x] for x in node.inputs]), strict=True))
+    b.marks = {}
 
 
 def _unpacked(b: Builder, bits: Value, mask: Value, order: Sequence[int]) -> Value:

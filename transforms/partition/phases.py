@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ...dialects.diagnostics import Diagnostic
 from ...dialects.graph import Graph, Node, Value
+from ..analysis import effects
 
 
 @dataclass
@@ -36,14 +37,15 @@ def find_phases(graph: Graph) -> Phases:
     late, hidden = set(phases.tangents), graph.size_sources()
     for node in graph.nodes:
         is_late = node.attrs.get("phase") == "backward" and node.has_effects
+        is_late |= node.attrs.get("may_fail") == "backward"
         if is_late or late.intersection((*node.inputs, *hidden.get(node, ()))):
             phases.backward.add(node)
             late.update(node.outputs)
     if late.intersection(phases.results):
         raise Diagnostic("a result of the forward depends on a tangent", graph.loc)
-    effects = [node for node in graph.nodes if node.has_effects]
-    phases.forward = graph.needed(phases.results, (n for n in effects if n not in phases.backward))
-    phases.wanted = graph.needed(phases.gradients, (n for n in effects if n in phases.backward))
-    phases.overwritten = {node.inputs[0] for node in phases.forward if node.op == "store"}
+    kept = [node for node in graph.nodes if node.has_effects or node.may_fail]
+    phases.forward = graph.needed(phases.results, (n for n in kept if n not in phases.backward))
+    phases.wanted = graph.needed(phases.gradients, (n for n in kept if n in phases.backward))
+    phases.overwritten = set(filter(None, map(effects.overwritten, phases.forward)))
     phases.overwritten.update(graph.inputs[i] for i in graph.attrs.get("forward_overwrites", ()))
     return phases

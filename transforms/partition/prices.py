@@ -67,7 +67,7 @@ class Prices:
         if node.op == "collective":
             return "only a checkpoint repeats a collective"
         if node.has_effects:
-            return "its call draws random numbers or has effects"
+            return "it is drawn at random, or its call has effects"
         if node not in self.phases.forward or all(map(_is_free, node.outputs)):
             return None
         if self.protected.intersection(node.outputs):

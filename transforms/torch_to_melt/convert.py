@@ -1,6 +1,7 @@
 """The pass: applies rules, calls what no rule covers, and keeps eager's layouts at the boundary."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,9 @@ from ...dialects.diagnostics import Diagnostic
 from ...dialects.dtypes import DType
 from ...dialects.graph import Graph, Tagged, Value
 from ...dialects.sizes import Expr, Shape
+from ...dialects.target import Target
 from ...dialects.torch_graph import Function, Op, Var
-from .. import functionalize
+from .. import functionalize, layout, writes
 from ..base import Pass
 from . import (  # noqa: F401 (importing them registers their rules)
     activations,
@@ -30,6 +32,7 @@ from . import (  # noqa: F401 (importing them registers their rules)
     rules,
     special,
     strided,
+    twister,
     views,
 )
 from .rejections import is_rejected
@@ -68,6 +71,32 @@ class ConvertTorchToMelt(Pass):
             serialize.replace(function, _Converter(source).run())
 
 
+def _marks(function: Function) -> Iterator[dict[str, Any]]:
+    """For each operation, the attributes that the nodes of its expansion are to have.
+
+    A backward's indices have been checked by its forward. Its errors matter only if it has effects
+    that they must be in order with.
+    """
+    tangents = set(function.inputs[function.attrs.get("forward_inputs", len(function.inputs)) :])
+    has_late_effects = any(op.attrs.get("phase") == "backward" for op in function.ops)
+    phase = "forward"
+    for op in function.ops:
+        if not tangents.isdisjoint(torch_graph.vars_in(op.args)):
+            phase = "backward"
+        phase = op.attrs.get("phase", phase)
+        marks = {key: data for key, data in op.attrs.items() if key == "recompute"}
+        is_checked = not op.base_name.startswith("_unsafe_")
+        if is_checked and phase == "forward":
+            marks["may_fail"] = None
+        elif is_checked and has_late_effects:
+            marks["may_fail"] = "backward"
+        yield marks
+
+
+def _is_fence(op: Op) -> bool:
+    return "effects" in op.attrs and table.is_unknown(op.name)
+
+
 class _Converter:
     def __init__(self, source: Function) -> None:
         self.source = source
@@ -78,6 +107,9 @@ class _Converter:
         self.b = Builder(self.graph)
         self.arguments = set(source.inputs)
         self.owned: dict[Var, Value] = {}
+        self.owners = itertools.count()
+        fences = [i for i, op in enumerate(source.ops) if _is_fence(op)]
+        self.fenced = set(source.ops[: max(fences, default=0)])  # those that a fence follows
         self.aliases: dict[Var, Var] = {}
         self.holders: dict[Var, Var] = {}  # the 0-d tensor that a number was read from
         self.locations: dict[Var, ir.Location | None] = {}
@@ -86,9 +118,8 @@ class _Converter:
         self.facts: dict[tuple[str, Value], Any] = {}
 
     def run(self) -> Graph:
-        for op in self.source.ops:
-            self.b.loc = op.loc
-            self.b.marks = {key: data for key, data in op.attrs.items() if key == "recompute"}
+        for op, marks in zip(self.source.ops, _marks(self.source), strict=True):
+            self.b.loc, self.b.marks = op.loc, marks
             try:
                 results = self.convert(op)
                 for var, value in zip(op.results, results, strict=True):
@@ -98,8 +129,9 @@ class _Converter:
                 raise Diagnostic(f"cannot convert '{op.name}': {error}", op.loc) from error
         self.b.marks = {}
         self.graph.outputs = [self.output(data) for data in self.source.outputs]
-        self.graph.prune()
-        return self.graph
+        graph = writes.sink(self.graph)
+        graph.prune()
+        return graph
 
     def convert(self, op: Op) -> Sequence[Value | None]:
         types = [var.to_value() for var in op.results if var]
@@ -110,6 +142,13 @@ class _Converter:
         if "writes" in op.attrs:
             self.b.marks = {key: data for key, data in op.attrs.items() if key == "phase"}
             return self.b.add("store", [self.values[var] for var in op.args[:2]], [])
+        if op.name == table.ASSIGN_DATA:
+            attrs = {key: data for key, data in op.attrs.items() if key in ("effects", "phase")}
+            args = (op.args[0], Tagged("operand", 0))
+            self.b.marks = {}
+            return self.b.add(
+                "call", [self.output(op.args[1])], [], target=op.name, args=args, **attrs
+            )
         if (
             op.name in _ITEMS
             and isinstance(x := op.args[0], Var)
@@ -122,9 +161,19 @@ class _Converter:
             self.aliases[result] = op.args[0]
             return [self.alias(self.memory(op.args[0]), result)]
         try:
-            return [x.value if x is not None else None for x in self.expand(op)]
+            results = [x.value if x is not None else None for x in self.expand(op)]
         except Decline:
             return self.view_in_memory(op) if "aliases" in op.attrs else self.call(op)
+        if op in self.fenced and "aliases" not in op.attrs:
+            pairs = zip(results, op.results, strict=True)
+            return [self.apart(x, var) if x and var else None for x, var in pairs]
+        return results
+
+    def apart(self, value: Value, var: Var) -> Value:
+        """A copy that has folded to its source would show what a fence writes to that."""
+        if layout.under_views(value)[0].node:
+            return value
+        return self.b.place(value, var.strides, owner=next(self.owners))
 
     def collective(self, op: Op) -> list[Value]:
         x, (result,) = self.values[op.args[0]], filter(None, op.results)
@@ -142,12 +191,14 @@ class _Converter:
             flat = self.b.alias(memory, ((end - start) // old.bytes,), (1,), start // old.bytes)
             args = (Tagged("operand", 0), Tagged("dtype", new.torch))
             retyped = Value(((end - start) // new.bytes,), new)
-            (memory,) = self.b.add("call", [flat], [retyped], target="aten.view.dtype", args=args)
+            (memory,) = self.b.add("call", [flat], [retyped], target=table.RETYPE, args=args)
             offset -= start // new.bytes
         return self.b.alias(memory, view.shape, view.strides, offset)
 
     def expand(self, op: Op) -> Sequence[Tensor | None]:
-        rule = rules.find(op)
+        rule, wanted = rules.find(op), len(op.results)
+        if op.attrs.get("effects") == "random":
+            op, rule = self.random_rule(op)
         is_covered = "updates" not in op.attrs or op.base_name.startswith(_UPDATING)
         is_covered &= not is_rejected(op)
         is_covered &= all(var.is_generated for var in op.results if var)
@@ -164,7 +215,24 @@ class _Converter:
             return self.b.random(self.seed(op.attrs.get("phase")), self.streams - 1, shape, dtype)
 
         args = torch_graph.map_vars(op.args, self.tensor)
-        return rules.Context(self.b, op, draw, self.facts).apply(rule, args)
+        count, seeds = len(self.graph.nodes), dict(self.seeds)
+        try:
+            results = rules.Context(self.b, op, draw, self.facts).apply(rule, args)
+        except Decline:
+            self.b.discard(count)
+            self.seeds = seeds
+            raise
+        return [None] * (wanted - len(results)) + results
+
+    def random_rule(self, op: Op) -> tuple[Op, rules.Rule | None]:
+        """The rule of a pure form also serves the operator that fills its first operand."""
+        if op.attrs.get("updates") == (0,) and "pure" in op.attrs and len(op.results) == 2:
+            attrs = {key: data for key, data in op.attrs.items() if key != "updates"}
+            op = Op(op.attrs["pure"], op.args, op.results[1:], attrs, op.loc)
+        self.b.marks |= {key: data for key, data in op.attrs.items() if key == "phase"}
+        if Target.of(self.graph.attrs).is_gpu:
+            return op, rules.find(op)
+        return op, twister.RULES.get(op.name.removeprefix("aten."))
 
     def tensor(self, var: Var) -> Any:
         """An operand as rules see it."""
@@ -238,9 +306,9 @@ class _Converter:
         updates, keywords = op.attrs.get("updates", ()), op.attrs.get("keywords", ())
         args = [encode(arg, i in updates) for i, arg in enumerate(op.args)]
         if op.base_name.startswith("as_strided"):  # ATen counts offsets from the storage's start
-            layout = (Tagged("operand", 0), encode(inputs[0].strides, False))
+            copying = (Tagged("operand", 0), encode(inputs[0].strides, False))
             inputs[:1] = self.b.add(
-                "call", inputs[:1], [inputs[0].like()], target=table.COPY, args=layout
+                "call", inputs[:1], [inputs[0].like()], target=table.COPY, args=copying
             )
         count = len(args) - len(keywords)
         attrs = {key: data for key, data in op.attrs.items() if key in ("effects", "phase")}
@@ -275,5 +343,5 @@ class _Converter:
         if var in self.arguments or not var.is_tensor or var.device:
             return value
         if var not in self.owned:
-            self.owned[var] = self.b.place(value, var.strides, owner=len(self.owned))
+            self.owned[var] = self.b.place(value, var.strides, owner=next(self.owners))
         return self.owned[var]

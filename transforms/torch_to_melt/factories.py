@@ -1,11 +1,14 @@
-"""Tensors made from nothing: constants, ranges and random numbers."""
+"""Tensors made from nothing: constants, ranges and, on a GPU, random numbers."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ...dialects import dtypes
 from ...dialects.sizes import Expr, Size
+from ...dialects.target import Target
 from .rules import Context, Results, rule
 from .tensor import Decline, Operand, Tensor, clamp, dim, exp, fma, fn, log, where
 
@@ -158,9 +161,14 @@ def _dropout(c: Context, x: Tensor, p: float, train: bool | None) -> Results:
     if train is False or p == 0:
         return x, c.lift(True, dtypes.BOOL).broadcast(x.shape)
     kept = c.wrap(c.draw(c.shape, dtypes.F32)) >= p
-    return _dropout_backward(c, x, kept, 1 / (1 - p) if p < 1 else 0), kept
+    return dropout_backward(c, x, kept, 1 / (1 - p) if p < 1 else 0), kept
 
 
 @rule("native_dropout_backward")
-def _dropout_backward(c: Context, grad: Tensor, kept: Tensor, scale: float) -> Tensor:
-    return c.lift(grad) * where(kept, c.lift(scale), 0)  # a dropped NaN stays one, as in eager
+def dropout_backward(c: Context, grad: Tensor, kept: Tensor, scale: Operand) -> Tensor:
+    factor = c.lift(scale)
+    if isinstance(scale, float) and scale and not Target.of(c.b.graph.attrs).is_gpu:
+        # Eager multiplies by a mask of the result's type, which it has divided by 1 - p.
+        kind = np.float64 if c.dtype is dtypes.F64 else np.float32
+        factor = c.lift(float(1 / kind(1 / scale)), c.dtype).widen()
+    return c.lift(grad) * where(kept, factor, 0)  # a dropped NaN stays one, as in eager

@@ -1,11 +1,12 @@
 """Maps loop nests onto vectors and the threads of torch's own OpenMP team.
 
 A kernel is `i64 kernel(i64 *arguments)`. The arguments are the number of threads, the address of
-each operand, and the sizes. It returns 0, or the code of a fault.
+each operand, and the sizes. It returns 0, or the code of a fault. One that draws also takes the
+addresses of the generator's state before and after.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch_mlir import ir
@@ -18,6 +19,7 @@ from .. import casts, control
 from ..lanes import Emitter, Lanes
 from ..loops import Nest
 from ..scope import Scope
+from . import twister
 from .memory import CpuMemory
 from .schedule import Schedule
 
@@ -32,8 +34,12 @@ class CpuKernels:
         self.i32, self.i64 = (ir.IntegerType.get_signless(bits) for bits in (32, 64))
         self.pointer = control.pointer_type()
         self.names: dict[int, str] = {}
+        self.is_declared = False
 
     def _declare(self) -> None:
+        if self.is_declared:
+            return
+        self.is_declared = True
         team = ir.FunctionType.get([self.pointer], [])
         declared = {
             op.attributes["sym_name"].value for op in self.body if "sym_name" in op.attributes
@@ -71,16 +77,41 @@ class CpuKernels:
 
         Returns what the launch must know besides: for the CPU, nothing.
         """
-        if not self.names:
-            self._declare()
+        self._declare()
         for number, (nest, _) in enumerate(nests):
             if id(nest) not in self.names:
                 self.names[id(nest)] = f"{name}.nest{number}"
                 self._nest(self.names[id(nest)], nest)
         self._share(name, nests, operands, symbols)
         self._team(name)
-        self._entry(name, [nest for nest, _ in nests], operands, symbols)
+
+        def is_large(memory: CpuMemory, word: Callable[[int], Lanes]) -> Lanes:
+            known = {symbol: word(1 + operands + i) for i, symbol in enumerate(symbols)}
+            work = sum((_work(nest) for nest, _ in nests), start=0)
+            return Scope(memory.emit, nests[0][0], memory, known).first(work, I64) >= PARALLEL_WORK
+
+        self._entry(name, is_large)
         return {}
+
+    def add_draw(self, name: str, is_mask: bool) -> None:
+        """Build the kernel `name`. It takes its result, a count and, for a mask, a threshold."""
+        self._declare()
+        with self._function(f"{name}.share", [self.pointer, self.i64, self.i64]) as (emit, given):
+            frame, *team = given
+            arguments = self._word(emit, frame, 1, self.pointer)
+            out, before, after = (
+                self._word(emit, arguments, i, self.pointer) for i in (1, 3 + is_mask, 4 + is_mask)
+            )
+            count = emit.wrap(self._word(emit, arguments, 2, self.i64), I64)
+            threshold = (
+                emit.wrap(self._word(emit, arguments, 3, self.i64), I64) if is_mask else None
+            )
+            share = twister.Twister(CpuMemory(emit, {}, frame), out, count, threshold)
+            share.build(before, after, *(emit.wrap(x, I64) for x in team))
+        self._team(name)
+        self._entry(
+            name, lambda _, word: twister.words_for(word(2), is_mask) >= twister.PARALLEL_WORDS
+        )
 
     def _nest(self, name: str, nest: Nest) -> None:
         types = [self.pointer] * (len(nest.buffers) + 1) + [self.i64] * (len(nest.symbols) + 2)
@@ -123,7 +154,10 @@ class CpuKernels:
             team = [casts.cast(emit.wrap(call.result, I32), I64).ir for call in asked]
             control.call(emit, f"{name}.share", [frame, *team])
 
-    def _entry(self, name: str, nests: list[Nest], operands: int, symbols: list[str]) -> None:
+    def _entry(
+        self, name: str, is_large: Callable[[CpuMemory, Callable[[int], Lanes]], Lanes]
+    ) -> None:
+        """`is_large` reads the arguments by position, and says if the work repays threads."""
         with self._function(name, [self.pointer], [self.i64]) as (emit, (arguments,)):
             memory = CpuMemory(emit, {}, arguments)
             frame, zero, one = memory.stack(16), emit.constant(0, I64), emit.constant(1, I64)
@@ -133,10 +167,8 @@ class CpuKernels:
             def word(position: int) -> Lanes:
                 return emit.wrap(self._word(emit, arguments, position, self.i64), I64)
 
-            known = {symbol: word(1 + operands + i) for i, symbol in enumerate(symbols)}
-            work = Scope(emit, nests[0], memory, known).first(sum(map(_work, nests), start=0), I64)
             # All the threads or one: libgomp would end those that a smaller team leaves out.
-            is_parallel = (word(0) > 1) & (work >= PARALLEL_WORK)
+            is_parallel = (word(0) > 1) & is_large(memory, word)
             with control.when(is_parallel):
                 team = func.ConstantOp(
                     ir.FunctionType.get([self.pointer], []), f"{name}.team"

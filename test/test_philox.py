@@ -1,4 +1,4 @@
-"""The generators depend on seed, stream and position alone, and look independent in each."""
+"""Philox depends on seed, stream and position alone, and looks independent in each."""
 
 import functools
 
@@ -7,29 +7,25 @@ import pytest
 import torch
 
 from remelt.dialects.dtypes import BF16, F16, F32, F64, I32, I64, U32
-from remelt.dialects.target import Target
 from remelt.transforms.kernels import random
 
 COUNT = 1 << 18
 POSITIONS = torch.arange(COUNT)
-GENERATORS = pytest.mark.parametrize("gpu", [False, True], ids=["hash", "philox"])
 
 
 @functools.cache
-def kernel(gpu, stream, dtype, index, width, consecutive):
+def kernel(stream, dtype, index, width, consecutive):
     def body(seed, position):
-        if gpu:  # Philox is integer arithmetic, which the CPU can run as well
-            seed.emit.target = Target("cuda", "sm_90", 128)
         seed = seed.emit.extract(seed, 0) if consecutive else seed
         return random.uniform(seed, stream, position, dtype, consecutive)
 
     return lanewise.compile_kernel(body, [I64, index], width)
 
 
-def draw(gpu, seed=1, positions=POSITIONS, stream=0, dtype=F32, width=1, consecutive=False):
+def draw(seed=1, positions=POSITIONS, stream=0, dtype=F32, width=1, consecutive=False):
     seeds = torch.as_tensor(seed).expand(len(positions))
     index = lanewise.dtype_of(positions)
-    return kernel(gpu, stream, dtype, index, width, consecutive)(seeds, positions)
+    return kernel(stream, dtype, index, width, consecutive)(seeds, positions)
 
 
 def assert_uniform(cells, count):
@@ -44,41 +40,37 @@ def assert_independent(a, b):
         assert_uniform((a * scale).long() % 32 * 32 + (b * scale).long() % 32, 1024)
 
 
-@GENERATORS
 @pytest.mark.parametrize("dtype", [F16, BF16, F32, F64], ids=str)
-def test_uniform_below_one(gpu, dtype):
-    x = draw(gpu, dtype=dtype).double()
+def test_uniform_below_one(dtype):
+    x = draw(dtype=dtype).double()
     assert x.min() >= 0 and x.max() < 1
     assert_uniform((x * 256).long(), 256)
     digits = {F16: 11, BF16: 8, F32: 24, F64: 53}[dtype]
     assert_uniform((x * 2.0**digits).long() % 256, 256)
 
 
-@GENERATORS
 @pytest.mark.parametrize("width", [1, 2, 4, 16])
-def test_only_the_position_matters(gpu, width):
+def test_only_the_position_matters(width):
     positions = POSITIONS[:256] + 2**31 - 256
-    expected = draw(gpu, positions=positions)
+    expected = draw(positions=positions)
     for index, consecutive in (I32, False), (I32, True), (I64, True):
         narrowed = positions.to(lanewise.torch_dtype(index))
-        assert torch.equal(draw(gpu, 1, narrowed, width=width, consecutive=consecutive), expected)
+        assert torch.equal(draw(1, narrowed, width=width, consecutive=consecutive), expected)
 
 
-@GENERATORS
-def test_positions_are_independent(gpu):
+def test_positions_are_independent():
     for stride in 1, 3, 768, *(2**k for k in range(1, 40, 2)), 2**16, 2**32:
         first = POSITIONS // stride * 2 * stride + POSITIONS % stride  # pairs do not overlap
-        assert_independent(draw(gpu, positions=first), draw(gpu, positions=first + stride))
+        assert_independent(draw(positions=first), draw(positions=first + stride))
 
 
-@GENERATORS
-def test_streams_and_seeds_are_independent(gpu):
-    x = draw(gpu, seed=0)
-    for other in draw(gpu, 0, stream=1), draw(gpu, 1), draw(gpu, 2**32), draw(gpu, -(2**63)):
+def test_streams_and_seeds_are_independent():
+    x = draw(seed=0)
+    for other in draw(0, stream=1), draw(1), draw(2**32), draw(-(2**63)):
         assert_independent(x, other)
-    assert_independent(draw(gpu, 1), draw(gpu, 0, stream=1))
+    assert_independent(draw(1), draw(0, stream=1))
     one_place = torch.zeros_like(POSITIONS)
-    assert_independent(draw(gpu, 2 * POSITIONS, one_place), draw(gpu, 2 * POSITIONS + 1, one_place))
+    assert_independent(draw(2 * POSITIONS, one_place), draw(2 * POSITIONS + 1, one_place))
 
 
 def test_philox_gives_the_published_answer():

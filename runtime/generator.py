@@ -1,0 +1,41 @@
+"""Lends the state of torch's default CPU generator to a kernel that draws from it."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+
+import torch
+
+_STATE_BYTES = 5056  # a state of any other size has another layout than the kernel knows
+_lock = threading.Lock()
+
+
+def _unlock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock)
+
+
+def advance(draw: Callable[[int, int], None]) -> None:
+    """`draw` takes the addresses of the state, and of a copy in which it is to leave the next one.
+
+    Torch's own lock is out of reach. So if another thread has drawn meanwhile, this draws again.
+    """
+    generator = torch.default_generator
+    with _lock:
+        while True:
+            before, after = generator.get_state(), generator.get_state()
+            seen = _contents(before)
+            draw(before.data_ptr(), after.data_ptr())
+            if _contents(generator.get_state()) == seen:
+                generator.set_state(after)
+                return
+
+
+def _contents(state: torch.Tensor) -> bytes:
+    if state.nbytes != _STATE_BYTES:
+        raise RuntimeError(f"kernels cannot draw from the generator of torch {torch.__version__}")
+    return ctypes.string_at(state.data_ptr(), _STATE_BYTES)

@@ -1,0 +1,125 @@
+"""Puts a function's writes where they are cheapest, among the places where they are right."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..dialects import table
+from ..dialects.graph import Graph, Node, Tagged, Value
+from . import layout
+from .analysis import effects
+
+
+def sink(graph: Graph) -> Graph:
+    """Delay each write until something could see it, and drop it if another has replaced it.
+
+    The caller sees it when the function ends or raises. Until then the function has the value.
+    """
+    nodes: list[Node] = []
+    pending: dict[tuple[Value | int, Any], Node] = {}
+    for node in graph.nodes:
+        if (place := effects.written_place(node)) is not None:
+            pending[place, node.attrs.get("phase")] = node
+            continue
+        if effects.may_raise(node):
+            nodes += pending.values()
+            pending = {}
+        nodes.append(node)
+    return replace(graph, nodes=[*nodes, *pending.values()])
+
+
+def keep_old_values(graph: Graph) -> Graph:
+    """Copy, before an argument changes, what later operations would compute from its old elements.
+
+    Views and cheap values are not held in memory: each kernel that needs one reads what it is
+    made of. So in `y = x * 2; store x; use y`, `y` has to be put into memory before the store.
+    A fence may change any argument. The graph's places must be resolved, and stay so.
+    """
+    changing = [node for node in graph.nodes if effects.overwritten(node) or effects.is_fence(node)]
+    return _OldValues(graph).run() if changing else graph
+
+
+class _OldValues:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.nodes: list[Node] = []
+        self.positions = {node: i for i, node in enumerate(graph.nodes)}
+        # The arguments that using a value reads, and the values for which that is still right.
+        self.reads = {value: frozenset([value]) for value in graph.inputs}
+        self.dependents = {value: [value] for value in graph.inputs}
+        self.computed: list[Value] = []
+        self.spoilers: dict[Value, Node] = {}  # the node after which a value reads wrongly
+        self.copies: dict[Node, dict[Value, Node]] = {}  # to make before that node
+
+    def run(self) -> Graph:
+        for node in self.graph.nodes:
+            if node.role == "view" or node.op == "alias":
+                self._note_view(node)
+            else:
+                first = len(node.inputs) - len(effects.operands_read(node))
+                if node.op != "wait":
+                    node.inputs[first:] = map(self._intact, node.inputs[first:])
+                if node.role == "compute":
+                    self._note(node)
+                    self.computed.append(node.output)
+            self._spoil(node)
+            self.nodes.append(node)
+        nodes = [new for node in self.nodes for new in (*self.copies.get(node, {}).values(), node)]
+        result = replace(self.graph, nodes=nodes)
+        result.prune()
+        return result
+
+    def _note(self, node: Node) -> None:
+        reads = frozenset[Value]().union(*(self.reads.get(x, ()) for x in node.inputs))
+        if reads:
+            self.reads[node.output] = reads
+        for argument in reads:
+            self.dependents[argument].append(node.output)
+
+    def _note_view(self, node: Node) -> None:
+        """An alias is of memory, which only an argument shares with an argument."""
+        if node.op == "alias" and layout.under_aliases(node.output).node:
+            return
+        (base,) = node.inputs
+        self._note(node)
+        if base in self.spoilers:
+            self.spoilers[node.output] = self.spoilers[base]
+        elif node.role == "view" and layout.under_views(base)[0].node:
+            self.computed.append(node.output)
+
+    def _spoil(self, node: Node) -> None:
+        spoilt: list[Value] = []
+        if argument := effects.overwritten(node):
+            spoilt, self.dependents[argument] = self.dependents.get(argument, []), []
+        elif effects.is_fence(node):  # a view of an argument is to show what the fence has written
+            spoilt, self.computed = [x for x in self.computed if x in self.reads], []
+        for value in spoilt:
+            self.spoilers.setdefault(value, node)
+
+    def _intact(self, value: Value) -> Value:
+        """The same elements, from memory that has not changed."""
+        spoiler, node = self.spoilers.get(value), value.node
+        if spoiler is None:
+            return value
+        if node and (node.op == "alias" or node.role == "view") and not self._is_part(node):
+            view = Node(
+                node.op, [self._intact(node.inputs[0])], [value.like()], node.attrs, node.loc
+            )
+            self.nodes.append(view)
+            return view.output
+        copies = self.copies.setdefault(spoiler, {})
+        if value not in copies:
+            copies[value] = _copy(value, node.loc if node else spoiler.loc)
+        return copies[value].output
+
+    def _is_part(self, view: Node) -> bool:
+        """Whether it is smaller than its operand, and was there in time to be copied."""
+        if view.op == "alias" or self.graph.bytes(view.output) >= self.graph.bytes(view.inputs[0]):
+            return False
+        return self.positions[view] < self.positions[self.spoilers[view.output]]
+
+
+def _copy(value: Value, loc: Any) -> Node:
+    if value.dtype.is_generated:
+        return Node("place", [value], [value.like()], {}, loc)
+    args = (Tagged("operand", 0), tuple(Tagged("size", str(n)) for n in value.strides))
+    return Node("call", [value], [value.like()], {"target": table.COPY, "args": args}, loc)
