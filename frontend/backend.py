@@ -4,15 +4,16 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 from torch.autograd import forward_ad
 
 from ..pipelines import progress
-from ..runtime import overwrites
-from . import aot, cache, dynamo, overlaps
+from ..runtime import calls, overwrites
+from . import aot, cache, dynamo, fallback, overlaps, regions
 from .aot.traced import Traced
 from .options import Options
-from .report import Fallback, Report, announce
+from .report import Report
 
 
 def backend(
@@ -24,60 +25,78 @@ def backend(
 ) -> Callable[..., Any]:
     if mode not in (None, "default"):
         raise ValueError(f"mode={mode!r} belongs to Inductor; Remelt takes only `options`")
-    parsed, report, arguments = Options.parse(options), Report(), _arguments(gm, example_inputs)
-    compile_ = functools.partial(_compile, gm, arguments, parsed, report)
-    return _guarded(cache.load_or_compile(gm, arguments, parsed, report, compile_), gm, report)
+    return compile_dynamo_graph(gm, example_inputs, Options.parse(options), Report(), caches=True)
 
 
 def compile_dynamo_graph(
-    gm: fx.GraphModule, example_inputs: Sequence[Any], options: Options, report: Report
+    gm: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Options,
+    report: Report,
+    *,
+    caches: bool = False,
 ) -> Callable[..., Any]:
-    """Compile `gm` afresh, and add to `report` what became of it."""
-    _, function = _compile(gm, _arguments(gm, example_inputs), options, report)
-    return _guarded(function, gm, report)
-
-
-def _arguments(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> list[Any]:
-    return [*dynamo.held(gm).values(), *example_inputs]
+    """Compile `gm`, afresh unless it `caches`, and add to `report` what became of it."""
+    regions.inline(gm)
+    eager = fallback.Eager(gm, options, report)
+    # DDP gives fake examples for real arguments. Otherwise Dynamo guards that they stay fake.
+    if any(map(fallback.is_fake, example_inputs)) and not dynamo.is_split_by_ddp():
+        eager.accept("an argument is a fake tensor", takes_memory=False)
+        return eager.function
+    arguments = [*dynamo.held(gm).values(), *example_inputs]
+    compile_ = functools.partial(_compile, gm, arguments, options, report, eager)
+    if caches and not dynamo.has_ragged_sizes():
+        function = cache.load_or_compile(gm, arguments, options, report, compile_)
+    else:
+        _, function = compile_()
+    return _guarded(function, gm, eager) if function else eager.function
 
 
 def _compile(
-    gm: fx.GraphModule, arguments: Sequence[Any], options: Options, report: Report
+    gm: fx.GraphModule,
+    arguments: Sequence[Any],
+    options: Options,
+    report: Report,
+    eager: fallback.Eager,
 ) -> tuple[Traced | None, Callable[..., Any] | None]:
     """Both are None if the graph must run in eager."""
     from . import graphs
     from .aot import tracing
 
+    own = Report()  # a graph may yet be refused once it is compiled
+
     def compile_(graph: fx.GraphModule, forward_outputs: int | None) -> graphs.Result:
-        device = graphs.device_of(graph)
-        try:
-            target = options.target_for(device)
-            result = graphs.compile_graph(graph, forward_outputs, options, target, device)
-        except NotImplementedError as error:
-            raise aot.Refused(str(error)) from error
-        report._extend(result.report)
+        result = graphs.compile_or_refuse(graph, forward_outputs, options)
+        own._extend(result.report)
         return result
 
     try:
         with progress.shown("tracing"), graphs.without_collection():
-            return tracing.trace(gm, arguments, compile_)
+            found = tracing.trace(gm, arguments, compile_)
     except aot.Refused as refusal:
-        _fall_back(str(refusal), report)
+        eager.accept(str(refusal))
         return None, None
+    report._extend(own)
+    return found
 
 
 def _guarded(
-    function: Callable[..., Any] | None, gm: fx.GraphModule, report: Report
+    function: Callable[..., Any], gm: fx.GraphModule, eager: fallback.Eager
 ) -> Callable[..., Any]:
     """Look after what Dynamo does not guard. Some calls must run in eager."""
-    if function is None:
-        return gm.forward
     if held := dynamo.held(gm):
         function = functools.partial(function, *held.values())
+    writes_inference_tensor = fallback.inference_check(gm)
+    dispatch_modes = torch._C._len_torch_dispatch_stack
 
     def call(*arguments: Any) -> Any:
+        if dispatch_modes() and (mode := fallback.intercepting_mode()):
+            reason = f"it is called under a {type(mode).__name__}"
+            return eager.run(reason, arguments, takes_memory=not mode.is_infra_mode())
         if forward_ad._current_level >= 0:
-            _fall_back("kernels have no forward-mode derivative", report)
+            reason = "kernels have no forward-mode derivative"
+        elif writes_inference_tensor and writes_inference_tensor(arguments):
+            reason = "it overwrites an inference tensor outside inference mode"
         else:
             try:
                 if hooks := overwrites.active_hooks(False):
@@ -85,14 +104,9 @@ def _guarded(
                         return function(*arguments)
                 return function(*arguments)
             except overlaps.Overlap:
-                _fall_back("it overwrites an argument that overlaps another", report)
-        return gm.forward(*arguments)
+                reason = "it overwrites an argument that overlaps another"
+            except calls.EarlyMismatch as mismatch:
+                reason = mismatch.reason
+        return eager.run(reason, arguments)
 
     return call
-
-
-def _fall_back(reason: str, report: Report) -> None:
-    fallback = Fallback(f"a whole graph: {reason}", "forward", "")
-    if fallback not in report.fallbacks:
-        report.fallbacks.append(fallback)
-        announce(fallback)

@@ -1,6 +1,7 @@
 """What Dynamo knows of the graph that it is having compiled."""
 
 import contextlib
+import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,7 +15,9 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySource
 from torch._guards import ChainedSource, TracingContext
 from torch._subclasses import FakeTensor
+from torch.autograd import grad_mode
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.singleton_int import SingletonInt
 
 from ..runtime.checks import PLAIN
 
@@ -26,6 +29,56 @@ def held(gm: fx.GraphModule) -> dict[str, torch.Tensor]:
     """The graph's own tensors, such as an optimizer's state. They come before its arguments."""
     parameters = gm.named_parameters(remove_duplicate=False)
     return dict([*parameters, *gm.named_buffers(remove_duplicate=False)])
+
+
+def attribute(gm: fx.GraphModule, node: Any) -> Any:
+    """What a `get_attr` or `call_module` node names."""
+    return operator.attrgetter(node.target)(gm)
+
+
+def is_plain(x: Any) -> bool:
+    """Whether it is a tensor that ATen reads as it lies. Dynamo inlines `__torch_function__`."""
+    if type(x) in TENSORS:
+        return True
+    return isinstance(x, torch.Tensor) and (
+        type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+
+
+def overwritten(gm: fx.GraphModule) -> tuple[list[int], list[torch.Tensor]]:
+    """The positions of the arguments whose versions the graph advances, and such held tensors."""
+
+    def is_written(node: fx.Node) -> bool:
+        x = example(node)
+        return isinstance(x, torch.Tensor) and not x.is_inference() and x._version > 0
+
+    inputs, own = (gm.graph.find_nodes(op=op) for op in ("placeholder", "get_attr"))
+    positions = [i for i, node in enumerate(inputs) if is_written(node)]
+    return positions, [attribute(gm, node) for node in own if is_written(node)]
+
+
+def is_all_in_inference_mode(gm: fx.GraphModule) -> bool:
+    """Whether the graph enters that mode itself, around all that it does."""
+    entered: list[Any] = []
+    for node in gm.graph.nodes:
+        if node.target is grad_mode._enter_inference_mode:
+            entered.append(node.args[0])
+        elif node.target is grad_mode._exit_inference_mode:
+            del entered[-1:]
+        elif node.op.startswith("call_") and entered[-1:] != [True]:
+            return False
+    return True
+
+
+def has_backward(gm: fx.GraphModule) -> bool:
+    values = pytree.tree_leaves([example(node) for node in gm.graph.nodes if "call" in node.op])
+    return any(isinstance(x, torch.Tensor) and x.grad_fn is not None for x in values)
+
+
+def has_ragged_sizes() -> bool:
+    """Whether a symbol stands for the lengths in a jagged tensor, and so for no one number."""
+    env = shape_env()
+    return bool(env) and any(isinstance(n, SingletonInt) for n in env.backed_var_to_val.values())
 
 
 def shape_env() -> Any:

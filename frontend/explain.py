@@ -29,11 +29,14 @@ def explain(
     def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         own = Report()
         function = compile_dynamo_graph(gm, inputs, parsed, own)
+        compiled = replace(own, fallbacks=list(own.fallbacks))
 
         def counted(*arguments: Any) -> Any:
+            before = own._in_eager.copy()
             results = function(*arguments)
             if dynamo.shape_env() is None:  # or else DDP is trying it on fake tensors
-                report._extend(own)
+                declined = list(own._in_eager - before)  # then none of its kernels has run
+                report._extend(Report(fallbacks=declined) if declined else compiled)
             return results
 
         return counted

@@ -18,8 +18,15 @@ from ..transforms.base import Pass
 from ..transforms.collectives import LowerCollectives, OverlapCollectives
 from ..transforms.lower_kernels import LowerKernels
 from ..transforms.partition import Partition
-from . import describe, importer, report
+from . import aot, describe, importer, report, wrapped_numbers
 from .options import Options
+
+_ABOUT_OPTIONS = ("memory budget", "index width")  # as the passes' diagnostics word them
+_QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+
+
+class Rejected(ValueError):
+    """A pass does not accept the graph, whatever the options are."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,29 @@ def device_of(gm: fx.GraphModule) -> torch.device:
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
+def _quantises(node: fx.Node) -> bool:
+    """Tracing takes a quantised tensor for an ordinary one, so only its making shows."""
+    types = (x for x in (*node.args, *node.kwargs.values()) if isinstance(x, torch.dtype))
+    return any(dtype in _QUANTISED for dtype in types) or "_quantized_tensor" in str(node.target)
+
+
+def compile_or_refuse(gm: fx.GraphModule, forward_outputs: int | None, options: Options) -> Result:
+    """Raises `Refused` if the graph is to run in eager. Errors in the options stay errors.
+
+    So does a fault of the compiler's, for whoever is testing or debugging it.
+    """
+    device = device_of(gm)
+    try:
+        return compile_graph(gm, forward_outputs, options, options.target_for(device), device)
+    except NotImplementedError as error:
+        raise aot.Refused(str(error)) from error
+    except (InternalError, Rejected) as error:
+        if compiler.VERIFY or options.check or options.dump:
+            raise
+        report.log.error("remelt: %s", error)
+        raise aot.Refused(str(error).partition("\n")[0]) from error
+
+
 def compile_graph(
     gm: fx.GraphModule,
     forward_outputs: int | None,
@@ -64,9 +94,12 @@ def compile_graph(
     """`forward_outputs` is None unless the graph is joint. `stride_orders` go by FX output."""
     if any(x.layout != torch.strided for x in _tensors(gm)):
         raise NotImplementedError("it has a sparse tensor")
+    if any(map(_quantises, gm.graph.nodes)):
+        raise NotImplementedError("it has a quantised tensor")
     dump = options.new_dump_folder()
     with melt.new_context(), without_collection(), progress.shown("compiling"):
         try:
+            wrapped_numbers.wrap(gm)
             imported = importer.import_graph(gm, target, device, forward_outputs)
         except NotImplementedError:
             raise
@@ -84,7 +117,9 @@ def compile_graph(
             raise
         except Diagnostic as error:
             where = plans.source_of(error.loc)
-            raise ValueError(f"{where}: {error}" if where else str(error)) from error
+            is_about_options = any(words in str(error) for words in _ABOUT_OPTIONS)
+            kind = ValueError if is_about_options else Rejected
+            raise kind(f"{where}: {error}" if where else str(error)) from error
         summary = describe.describe(compiled)
         if options._is_explained:
             summary._details[describe.details(compiled, summary, device)] = 1

@@ -67,7 +67,7 @@ def sharing(arguments: Sequence[Any]) -> list[list[tuple[int, int]]]:
     """For each storage that several arguments have, their positions and offsets."""
     groups: dict[int, list[tuple[int, int]]] = {}
     for position, x in enumerate(arguments):
-        if type(x) in dynamo.TENSORS:
+        if dynamo.is_plain(x):
             offset = x.storage_offset()
             offset = offset.node.hint if isinstance(offset, torch.SymInt) else offset
             groups.setdefault(_storage(x), []).append((position, offset))

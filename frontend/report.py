@@ -32,7 +32,10 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Fallback:
-    """A call that runs through ATen. Matrix products, convolutions and attention are not listed."""
+    """A call that runs through ATen. Matrix products, convolutions and attention are not listed.
+
+    For a graph that runs in eager, `op` is "a whole graph: " and the reason.
+    """
 
     op: str
     phase: str
@@ -134,6 +137,7 @@ class Report:
     peak: int = 0
     _library: Counter[str] = field(default_factory=Counter, repr=False)
     _details: Counter[Details] = field(default_factory=Counter, repr=False)  # with their runs
+    _in_eager: Counter[Fallback] = field(default_factory=Counter, repr=False)  # calls, by reason
     _title: str = field(default="", repr=False)
 
     def _extend(self, other: "Report") -> None:

@@ -23,6 +23,14 @@ _QUICK = ("mm", "addmm", "bmm", "baddbmm")  # their own bindings are quicker tha
 NAMED = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "memory_format"}
 
 
+class EarlyMismatch(RuntimeError):
+    """A call's result is not what tracing saw, and the plan has not had any effect yet."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
 def resolve(target: str) -> Callable[..., Any]:
     """The function that a call names. A plan cannot reach anything else in the process."""
     space, _, rest = target.partition(".")

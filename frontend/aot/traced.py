@@ -30,6 +30,7 @@ class Traced:
     tangents: int = 0
     overwritten: Sequence[int] = ()  # the arguments that the wrappers overwrite
     reach: Reach | None = None
+    saves_subclasses: bool = False
     caller: Direct | Wrapped | None = None  # None if it cannot be made again without tracing
 
     def load(self) -> tuple[Function, Function | None]:
@@ -40,6 +41,8 @@ class Traced:
         if "backward" not in plans:
             return forward, None
         backward = _spread(functions["backward"], self.gradients, len(plans["backward"]["outputs"]))
+        if self.saves_subclasses:
+            backward = _without_torch_function(backward)
         if self.reach:
             backward = self.reach.without_unused(backward, plans["backward"])
         return forward, gradients.unbatched(_gathered(backward, self.saved), self.tangents)
@@ -47,6 +50,16 @@ class Traced:
     def function(self) -> Callable[..., Any]:
         assert self.caller is not None
         return self.caller.function(*self.load())
+
+
+def _without_torch_function(function: Function) -> Function:
+    """Autograd's own derivatives do not reach `__torch_function__` either."""
+
+    def run(arguments: list[Any]) -> list[Any]:
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(arguments)
+
+    return run
 
 
 def _spread(function: Function, slots: Slots, count: int) -> Function:

@@ -10,20 +10,23 @@ from unittest import mock
 
 import torch
 from torch import fx
+from torch._dynamo import exc
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 from torch._functorch._aot_autograd import graph_compile
 from torch.utils import _pytree as pytree
 
 from ...runtime.plan import Function
-from .. import decompositions, dynamo, overlaps
+from .. import decompositions, dynamo, modes, overlaps
 from ..graphs import Result
+from ..report import log
 from . import Refused, direct, empties, scalar_indices, shells, unused, wrapped
 from .traced import Slots, Traced
 
 Compile = Callable[[fx.GraphModule, int | None], Result]
 
-_ORDINARY = (*dynamo.TENSORS, int, torch.SymInt)
+# These are no failures: they tell Dynamo how to go on.
+_SIGNALS = (exc.RestartAnalysis, exc.SkipFrame)
 
 # AOTAutograd's analysis runs torch's functionalization, which rejects some valid programs.
 _UNTRACEABLE = (
@@ -44,7 +47,7 @@ def trace(
     tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
     if any(x.is_neg() or x.is_conj() or x._is_zerotensor() for x in tensors):
         raise Refused("an argument's memory does not hold its values, as in a conjugated view")
-    hooks = _Hooks(compile_)
+    hooks = _Hooks(compile_, tensors)
     with _settings(bool(overlaps.sharing(arguments))):
         function, record = _run_aot_autograd(gm, arguments, hooks)
     traced = hooks.traced
@@ -53,7 +56,8 @@ def trace(
         raise Refused("AOTAutograd takes a copy of an overwritten tensor for a view of it")
     if record.merges_inputs:
         return traced, overlaps.pin_sharing(function, arguments)
-    if not record.is_plain or not all(type(x) in _ORDINARY for x in arguments):
+    is_ordinary = all(dynamo.is_plain(x) or type(x) in (int, torch.SymInt) for x in arguments)
+    if not record.is_plain or not is_ordinary:
         return traced, function
     caller = direct.describe(record.analysis, traced.gradients, hooks.tensors, record.takes_none)
     if not dynamo.is_split_by_ddp():
@@ -81,17 +85,29 @@ def _run_aot_autograd(
     scalar_indices.rewrite(gm)
     try:
         with (
+            modes.restored_on_error(),
             hooks.noting_overwritten(),
             empties.tying(),
             unused.gating(),
             wrapped.recording(lambda: bool(hooks.traced and hooks.traced.reach)) as records,
         ):
             function = backend(gm, list(map(dynamo.stand_in, arguments[skipped:])))
-    except RuntimeError as error:
-        if not hooks.traced and any(complaint in str(error) for complaint in _UNTRACEABLE):
-            raise Refused("AOTAutograd cannot analyse one of its writes or views") from error
+    except (Refused, *_SIGNALS):
         raise
+    except Exception as error:
+        if error is hooks.error:
+            raise
+        raise Refused(_reason(error)) from error
     return (lambda *given: function(*given[skipped:])) if skipped else function, records[-1]
+
+
+def _reason(error: Exception) -> str:
+    """If the program is at fault, eager will raise that in its own words and at its own time."""
+    log.debug("remelt: tracing failed", exc_info=error)
+    if any(complaint in str(error) for complaint in _UNTRACEABLE):
+        return "AOTAutograd cannot analyse one of its writes or views"
+    headline = str(error).strip().partition("\n")[0]
+    return f"AOTAutograd cannot trace it: {type(error).__name__}: {headline}"
 
 
 class _Hooks:
@@ -100,8 +116,11 @@ class _Hooks:
     forward: Function
     backward: Function | None
 
-    def __init__(self, compile_: Compile) -> None:
+    def __init__(self, compile_: Compile, arguments: Sequence[torch.Tensor]) -> None:
         self.compile = compile_
+        self.error: Exception | None = None  # of compiling or loading, and so none of tracing's
+        self.has_inference_tensor = any(x.is_inference() for x in arguments)
+        self.has_subclass = any(type(x) not in dynamo.TENSORS for x in arguments)
         self.traced: Traced | None = None
         self.overwritten: Sequence[int] = ()
         self.inputs: list[Any] = []  # examples of the graph's inputs
@@ -120,19 +139,31 @@ class _Hooks:
 
         return mock.patch.object(graph_compile, name, note)
 
+    @contextlib.contextmanager
+    def noting_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.error = error
+            raise
+
     def inference(self, graph: fx.GraphModule, _: Any) -> Function:
-        result = self.compile(graph, None)
+        with self.noting_error():
+            result = self.compile(graph, None)
         self.finish(graph, result, result.imported.slots)
         return self.forward
 
     def partition(self, joint: fx.GraphModule, _: Any, *, num_fwd_outputs: int, **__: Any) -> Any:
         if self.is_under_compiled_autograd:
             raise Refused("compiled autograd cannot look into a backward that is compiled already")
+        if self.has_inference_tensor:  # eager raises if it saves one, and we save other tensors
+            raise Refused("it has a backward, and an argument was made in inference mode")
         inputs = joint.graph.find_nodes(op="placeholder")
         for position in self.overwritten:
             inputs[position].meta["is_overwritten"] = True
         reach = unused.lift_gates(joint, num_fwd_outputs)
-        result = self.compile(joint, num_fwd_outputs)
+        with self.noting_error():
+            result = self.compile(joint, num_fwd_outputs)
         saved = shells.Saved.of(result, inputs)
         slots, primals = result.imported.slots, len(result.compiled.hosts["forward"].inputs)
         self.tensors = len(saved.tensors)
@@ -145,6 +176,7 @@ class _Hooks:
             tangents=len(inputs) - primals,
             overwritten=self.overwritten,
             reach=reach,
+            saves_subclasses=self.has_subclass,
         )
         return shells.build(joint, inputs, num_fwd_outputs, saved, result)
 
@@ -155,7 +187,8 @@ class _Hooks:
         shells.guard_sizes(result)
         program, constants = result.compiled.program, result.imported.constants
         self.traced = Traced(program, constants, result.device, results, **joint)
-        self.forward, self.backward = wrapped.boxed(*self.traced.load())
+        with self.noting_error():
+            self.forward, self.backward = wrapped.boxed(*self.traced.load())
 
 
 @contextlib.contextmanager

@@ -1,0 +1,79 @@
+"""When a whole graph runs in eager, and how that is made known."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses import FakeTensor
+from torch.utils import _python_dispatch
+
+from ..transforms.budget import Budget
+from . import dynamo, eager
+from .options import Options
+from .report import Fallback, Report, announce
+
+
+class Eager:
+    """Runs one graph in eager, for all of its calls or for some."""
+
+    def __init__(self, gm: fx.GraphModule, options: Options, report: Report) -> None:
+        self.function = eager.function(gm)
+        self.report = report
+        self.budget = options.memory_budget if _is_binding(options, gm) else None
+
+    def accept(self, reason: str, *, takes_memory: bool = True) -> None:
+        """Report that the graph falls back, or raise if the options rule that out."""
+        if self.budget is not None and takes_memory:
+            raise ValueError(
+                f"memory_budget={self.budget!r} cannot be kept by a graph that runs in eager, "
+                f"as this one must: {reason}"
+            )
+        fallback = Fallback(f"a whole graph: {reason}", "forward", "")
+        if fallback not in self.report.fallbacks:
+            self.report.fallbacks.append(fallback)
+            announce(fallback)
+        self.report._in_eager[fallback] += 1
+
+    def run(self, reason: str, arguments: tuple[Any, ...], *, takes_memory: bool = True) -> Any:
+        self.accept(reason, takes_memory=takes_memory)
+        return self.function(*arguments)
+
+
+def _is_binding(options: Options, gm: fx.GraphModule) -> bool:
+    """A fraction only chooses what to save, so 1 asks for nothing, nor any without a backward."""
+    if options.memory_budget is None:
+        return False
+    budget = Budget.parse(options.memory_budget)
+    return budget.bytes is not None or (budget.fraction < 1 and dynamo.has_backward(gm))
+
+
+def intercepting_mode() -> Any:
+    """The dispatch mode, if any, that must see each operator. Kernels would go past it."""
+    if dynamo.is_split_by_ddp():  # AOTAutograd answers DDP's trial call without running a kernel
+        return None
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return next((m for m in modes if m.is_infra_mode() or not m.ignore_compile_internals()), None)
+
+
+def is_fake(x: Any) -> bool:
+    """Whether it is, or wraps, a tensor that only pretends to have memory."""
+    if _python_dispatch.is_traceable_wrapper_subclass(x):
+        return any(is_fake(getattr(x, name)) for name in x.__tensor_flatten__()[0])
+    return isinstance(x, FakeTensor)
+
+
+def inference_check(gm: fx.GraphModule) -> Callable[[tuple[Any, ...]], bool] | None:
+    """A test of whether a call would write to an inference tensor where eager forbids that.
+
+    None if no call can. Dynamo's guards do not tell such a call from one in inference mode.
+    """
+    if dynamo.is_all_in_inference_mode(gm):
+        return None
+    positions, held = dynamo.overwritten(gm)
+    is_inference, is_allowed = torch.Tensor.is_inference, torch.is_inference_mode_enabled
+    if any(map(is_inference, held)):
+        return lambda _: not is_allowed()
+    if not positions:
+        return None
+    return lambda given: not is_allowed() and any(map(is_inference, [given[i] for i in positions]))

@@ -1,0 +1,82 @@
+"""Leaves the modes that a graph entered before it raised.
+
+Dynamo turns a `with` block into one node that enters the mode and one that leaves it, so an
+exception between the two would leave the thread without autograd, say, or under autocast.
+"""
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+_C: Any = torch._C
+_AUTOCAST = (
+    (torch.is_autocast_enabled, torch.set_autocast_enabled),
+    (torch.get_autocast_dtype, torch.set_autocast_dtype),
+)
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def _leave_autocast(depth: int) -> None:
+    while _autocast_depth() > depth:
+        if not torch.autocast_decrement_nesting():
+            torch.clear_autocast_cache()
+
+
+def _leave_dual_levels(level: int) -> None:
+    while forward_ad._current_level > level:
+        forward_ad.exit_dual_level()  # type: ignore[no-untyped-call]
+
+
+def _forbid_hooks(message: str | None) -> None:
+    if message is None:
+        _C._autograd._saved_tensors_hooks_enable()
+    else:
+        _C._autograd._saved_tensors_hooks_disable(message)
+
+
+# Each is a function that reads a mode, and one that sets it to what was read.
+_MODES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    (
+        _C._functorch.get_dynamic_layer_stack_depth,
+        _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth,
+    ),
+    (lambda: forward_ad._current_level, _leave_dual_levels),
+    (_C._autograd._saved_tensors_hooks_get_disabled_error_message, _forbid_hooks),
+    (torch.is_grad_enabled, _C._set_grad_enabled),
+    (_C._is_fwd_grad_enabled, _C._set_fwd_grad_enabled),
+    (_autocast_depth, _leave_autocast),
+    (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+    *(
+        (functools.partial(read, device), functools.partial(write, device))
+        for read, write in _AUTOCAST
+        for device in ("cpu", "cuda")
+    ),
+    *(
+        (getattr(_C, f"_get_{kernel}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{kernel}"))
+        for kernel in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+    ),
+]
+
+
+@contextlib.contextmanager
+def restored_on_error() -> Iterator[None]:
+    was_inference = torch.is_inference_mode_enabled()
+    states = [read() for read, _ in _MODES]
+    try:
+        yield
+    except BaseException as error:
+        if torch.is_inference_mode_enabled() != was_inference:
+            traceback.clear_frames(error.__traceback__)  # it lasts as long as the graph's guard
+        for (read, write), state in zip(_MODES, states, strict=True):
+            if read() != state:
+                write(state)
+        raise
