@@ -12,6 +12,7 @@ import torch
 
 from ..dialects.target import Target
 from ..pipelines import targets
+from ..runtime import native
 from ..transforms.budget import Budget
 
 
@@ -59,7 +60,7 @@ class Options:
         return options
 
     def target_for(self, device: torch.device) -> Target:
-        """The target follows the tensors' device. One that is asked for must suit it."""
+        """The target follows the tensors' device. One that is asked for must run there."""
         if device.type not in ("cpu", "cuda"):
             raise NotImplementedError(f"cannot compile for tensors on '{device}'")
         if self.target is None and device.type == "cuda":
@@ -69,7 +70,15 @@ class Options:
         if text.startswith("cuda") != (device.type == "cuda"):
             hint = "; 'emulate:sm_90' runs GPU code on them" if device.type == "cpu" else ""
             raise ValueError(f"target {text!r} cannot run on tensors on '{device}'{hint}")
-        return targets.resolve(text)
+        target = targets.resolve(text)
+        if not target.is_gpu:
+            machine, features = targets.architecture(target), targets.features(target)
+            if problem := native.mismatch(text, machine, features):
+                raise ValueError(
+                    f"the code that is asked for {problem}: leave the target out, or use "
+                    "remelt.export to compile for another machine"
+                )
+        return target
 
     def new_dump_folder(self) -> Path | None:
         """A subfolder for one graph, which no other graph or process has."""

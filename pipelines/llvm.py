@@ -2,7 +2,6 @@
 
 import functools
 import re
-import threading
 
 import llvmlite.binding as llvm
 from torch_mlir import ir
@@ -12,8 +11,9 @@ from ..dialects.target import Target
 from ..transforms.kernels import machines
 from . import literals, targets
 
-# A target machine serves one compilation at a time.
-LOCK = threading.RLock()
+# A target machine serves one compilation at a time. This is the lock of `runtime.native`, which a
+# fork waits for; importing that here would have `remelt-opt` wait for torch.
+LOCK = llvm.ffi.lib._lock
 
 _TRANSLATED = ("llvm.", "nvvm.", "builtin.module", "gpu.module")
 _DEFINITION = re.compile(r"^(define .*?)((?: !\S+ !\d+)* \{)$", re.MULTILINE)

@@ -63,6 +63,11 @@ def features(target: Target) -> list[str]:
     return [] if target.is_gpu else list(machines.CPUS[target.arch])
 
 
+def architecture(target: Target) -> str:
+    """As `platform.machine()` names a CPU's."""
+    return triple(target).partition("-")[0]
+
+
 def triple(target: Target) -> str:
     if target.is_gpu:
         return "nvptx64-nvidia-cuda"

@@ -1,10 +1,12 @@
 """Loads object code into this process."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
+import os
+import platform
 import struct
-import threading
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,8 +14,15 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import torch
 
+from . import forks
+
+# The lock that llvmlite takes for each call. It is re-entrant, which lets the collector free a
+# library during a load, and a second lock could be taken in either order with it.
+LOCK = llvm.ffi.lib._lock
+forks.wait_for(LOCK)
+
+_PAUSE_SOFT = 1  # omp_pause_soft
 _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
-_lock = threading.RLock()  # re-entrant, as the collector may free a library during a load
 _serial = itertools.count()
 
 
@@ -39,8 +48,18 @@ def load(object_code: bytes, names: Iterable[str]) -> Library:
         builder.import_symbol(name, symbol(name))
     for name in names:
         builder.export_symbol(name)
-    with _lock:
+    with LOCK:
         return Library(builder.link(_jit(), f"remelt{next(_serial)}"), names)
+
+
+def mismatch(target: str, machine: str, features: Iterable[str]) -> str | None:
+    """Why this processor cannot run code for `target`, which has these features of LLVM's."""
+    if machine != platform.machine():
+        return f"is for {machine}, but this machine is {platform.machine()}"
+    present = llvm.get_host_cpu_features()
+    if missing := [name for name in features if not present.get(name)]:
+        return f"is for {target}, but this CPU lacks {', '.join(missing)}"
+    return None
 
 
 @functools.cache
@@ -67,11 +86,23 @@ def _libraries() -> list[ctypes.CDLL]:
 def _jit() -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(suppress_errors=True)
+    os.register_at_fork(before=_end_team)
+    # JITLink keeps an object's sections in one mapping. The older linker maps each by itself, and
+    # they may then lie beyond the 2 GiB that the code's references to its constants can span.
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+
+
+def _end_team() -> None:
+    """End this thread's OpenMP workers, for which a forked child would wait forever.
+
+    Kernels start them for less work than ATen does. The next parallel region starts new ones.
+    """
+    with contextlib.suppress(LookupError):  # this runtime is older than OpenMP 5
+        ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(symbol("omp_pause_resource_all"))(_PAUSE_SOFT)
 
 
 def _unload(code: llvm.ResourceTracker) -> None:
-    with _lock:
+    with LOCK:
         code.close()
 
 
