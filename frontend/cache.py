@@ -12,9 +12,11 @@ from unittest import mock
 
 import torch
 from torch import fx
+from torch._dynamo.convert_frame import compile_lock
 from torch._guards import TracingContext
 
 from ..pipelines import cache as disk
+from ..runtime import floats, forks
 from ..runtime.program import launches
 from . import cache_key, dynamo, sources
 from .aot.traced import Traced
@@ -26,6 +28,9 @@ Compile = Callable[[], tuple[Traced | None, Callable[..., Any] | None]]
 
 log = logging.getLogger("remelt.cache")
 
+# A child that was forked in the middle of another thread's compile could never compile itself.
+forks.wait_for(compile_lock, is_outermost=True)
+
 
 @dataclass(frozen=True)
 class _Entry:
@@ -35,6 +40,7 @@ class _Entry:
     lines: list[str]  # of the graph's nodes, as they were then
 
 
+@floats.default_mode()
 def load_or_compile(
     gm: fx.GraphModule,
     arguments: Sequence[Any],

@@ -9,7 +9,7 @@ import torch
 from .. import __version__
 from ..dialects.target import Target
 from ..pipelines import ptx, targets
-from ..runtime import bundle, files
+from ..runtime import bundle, files, floats
 from ..runtime.plan import Data
 from ..runtime.program import Program
 from ..runtime.signature import condition_text, symbol_place
@@ -48,14 +48,16 @@ def export(
     machine = targets.resolve(given["target"])
     files.destination(path)
     source = export_source.read(fn, args, dynamic_shapes)
-    trace, shapes = export_trace.trace(source, training, machine.is_gpu, orders)
+    with floats.default_mode():
+        trace, shapes = export_trace.trace(source, training, machine.is_gpu, orders)
     device = graphs.device_of(trace.gm)
     if device.type != "cpu" and not machine.is_gpu:
         raise ValueError(f"the program uses '{device}', but the target is {given['target']!r}")
     if machine.is_gpu:
         _check_portable(trace)
     count = trace.count if training else None
-    result = graphs.compile_graph(trace.gm, count, parsed, machine, device, trace.orders)
+    with floats.default_mode():
+        result = graphs.compile_graph(trace.gm, count, parsed, machine, device, trace.orders)
     program = result.compiled.program
 
     signature = _signature(trace, shapes, device)
@@ -76,7 +78,7 @@ def export(
     manifest = {
         "producer": {"remelt": __version__, "torch": str(torch.__version__)},
         "target": program.target,
-        "machine": None if machine.is_gpu else targets.triple(machine).partition("-")[0],
+        "machine": None if machine.is_gpu else targets.architecture(machine),
         "features": targets.features(machine),
         "signature": signature,
         "plans": {name: _without_folders(plan) for name, plan in program.plans.items()},

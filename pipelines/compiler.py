@@ -12,6 +12,7 @@ from ..dialects import serialize
 from ..dialects.diagnostics import Diagnostic
 from ..dialects.graph import Graph
 from ..dialects.target import Target
+from ..runtime import floats
 from ..runtime.plan import Data
 from ..runtime.program import Program, launches
 from ..transforms.base import Pass
@@ -33,6 +34,7 @@ class Compiled:
     stages: dict[str, str]  # the text of each, under the name of its dump, if it was asked for
 
 
+@floats.default_mode()
 def compile_module(
     module: ir.Module,
     target: Target,
