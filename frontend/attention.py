@@ -13,6 +13,8 @@ from unittest import mock
 import torch
 from torch import Tensor, fx
 
+from .export_isolation import for_this_thread
+
 _NAME = "scaled_dot_product_attention"
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? mask"
 
@@ -114,8 +116,9 @@ def kept_whole() -> Iterator[None]:
     """
     op = torch.ops.aten.scaled_dot_product_attention.default
     keys = (torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.AutogradCUDA)
+    attend = for_this_thread(_attend, op.decompose)
     try:
-        with mock.patch.dict(op.py_kernels, dict.fromkeys(keys, _attend)):
+        with mock.patch.dict(op.py_kernels, dict.fromkeys(keys, attend)):
             op._dispatch_cache.clear()
             yield
     finally:

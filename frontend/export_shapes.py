@@ -1,7 +1,7 @@
 """A bundle's dynamic sizes: fake arguments that have them, and what a call must then satisfy.
 
-`torch.export` says which sizes are dynamic, but reasons as if none could be 1, which would let a
-kernel read `x[1]` of a single row. So we trace with symbols of our own, whose ranges are true.
+An `ExportedProgram` says which sizes are dynamic, but reasons as if none could be 1, which would
+let a kernel read `x[1]` of a single row. So we trace with our own symbols, whose ranges are true.
 """
 
 from collections.abc import Sequence
@@ -13,13 +13,20 @@ from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, has_guarding_hint
+from torch.utils._sympy.numbers import int_oo
 
 from ..pipelines.plans import plain
 from ..runtime.plan import Data
+from .export_dims import Free
 from .symbols import Symbols
 
 _JOINERS = {sympy.And: "and", sympy.Or: "or"}
+_SQUEEZES = {
+    getattr(op, overload)
+    for op in (torch.ops.aten.squeeze, torch.ops.aten.squeeze_, torch.ops.aten.squeeze_copy)
+    for overload in ("default", "dim", "dims")
+}
 
 
 class _Mode(FakeTensorMode):  # type: ignore[no-untyped-call]
@@ -36,17 +43,33 @@ class _Mode(FakeTensorMode):  # type: ignore[no-untyped-call]
 
         if func not in self.lift_fns and args and isinstance(args[0], torch.Tensor):
             args = (fake(args[0]), *args[1:])
+        if func in _SQUEEZES:
+            _settle_squeezed(*args, **(kwargs or {}))
         return super().dispatch(func, types, args, kwargs or {})
 
 
+def _settle_squeezed(tensor: torch.Tensor, dim: int | Sequence[int] | None = None) -> None:
+    """A dynamic axis stays in place, so a call must check that eager would not have removed it."""
+    axes = range(tensor.dim()) if dim is None else [dim] if isinstance(dim, int) else dim
+    for size in (tensor.shape[axis] for axis in axes if -tensor.dim() <= axis < tensor.dim()):
+        if has_guarding_hint(size):
+            bool(size != 1)  # which adds the guard
+        else:
+            torch._check(size != 1)  # type: ignore[no-untyped-call]
+
+
 class Shapes:
-    def __init__(self, program: ExportedProgram | None, count: int) -> None:
-        """`count` is the number of the arguments' leaves."""
+    def __init__(
+        self, program: ExportedProgram | None, dims: list[dict[int, Free]] | None, count: int
+    ) -> None:
+        """`count` is the number of the arguments' leaves, for each of which there are `dims`."""
+        self.dims = dims or [{}] * count
         self.env = ShapeEnv(specialize_zero_one=False, duck_shape=False, allow_scalar_outputs=True)
         self.mode = _Mode(shape_env=self.env, allow_non_fake_inputs=True)
         self.ranges = program.range_constraints if program else {}
         self.traced: list[Any] = [None] * count
-        self.symbols: dict[Any, Any] = {}  # ours, by the program's
+        self.symbols: dict[Any, Any] = {}  # ours, by the program's or by the names of `dims`
+        self.optional: set[Any] = set()  # those that the program may fix
         if program:
             nodes = program.graph.find_nodes(op="placeholder")
             pairs = zip(nodes, program.graph_signature.input_specs, strict=True)
@@ -56,6 +79,8 @@ class Shapes:
 
     def argument(self, position: int, example: Any, is_training: bool) -> Any:
         """What stands for a leaf: a fake tensor, a symbolic integer, or the constant itself."""
+        if axes := self.dims[position]:
+            return self._freed(example, axes, is_training)
         traced = self.traced[position]
         if isinstance(traced, torch.SymInt):
             return self._size(traced)
@@ -78,6 +103,36 @@ class Shapes:
         shown = {n.node.expr for n in sizes if isinstance(n, torch.SymInt)}
         return [self._symint(symbol) for symbol in self.symbols.values() if symbol not in shown]
 
+    def _freed(self, example: Any, axes: dict[int, Free], is_training: bool) -> Any:
+        if not isinstance(example, torch.Tensor):
+            return self._free_size(axes[0])
+        sizes, steps = example.shape, example.stride()
+        shape = [self._free_size(axes[i]) if i in axes else n for i, n in enumerate(sizes)]
+        # A stride that spans a faster axis follows that axis. Any other leaves gaps, and is free.
+        spans: dict[int, Any] = {0: 0, 1: 1}
+        strides: list[Any] = [None] * len(shape)
+        is_after_free = False
+        for i in sorted(range(len(shape)), key=lambda i: (steps[i], sizes[i] != 1, -i)):
+            if steps[i] in spans:
+                strides[i] = spans[steps[i]]
+            elif is_after_free and sizes[i] != 1:
+                gap = Free(None, steps[i], 1, int_oo, is_optional=True)
+                strides[i] = self._free_size(gap)
+            else:
+                strides[i] = steps[i]
+            if steps[i]:
+                spans[steps[i] * sizes[i]] = strides[i] * shape[i]
+                is_after_free |= i in axes
+        return self.tensor(example, is_training, (shape, strides))
+
+    def _free_size(self, free: Free) -> Any:
+        key = free.name or len(self.symbols)
+        if key not in self.symbols:
+            self.symbols[key] = self._new_symbol(free.hint, free.low, free.high)
+        if free.is_optional:
+            self.optional.add(self.symbols[key])
+        return self._symint(free.scale * self.symbols[key] + free.offset)
+
     def _size(self, size: int | torch.SymInt) -> Any:
         if not isinstance(size, torch.SymInt):
             return size
@@ -98,9 +153,12 @@ class Shapes:
         is_named = any(source.name in old.source_name_to_debug_name for source in sources)
         low = 1 if bounds.lower < 2 + (not is_named) else int(bounds.lower)
         hint = int(old.backed_var_to_val.get(symbol, max(low, 2)))
+        return self._new_symbol(hint, low, bounds.upper)
+
+    def _new_symbol(self, hint: int, low: int, high: Any) -> Any:
         source = ConstantSource(f"size{len(self.symbols)}")
         ours: Any = self.env.create_symbol(hint, source, DimDynamic.DYNAMIC)
-        self.env.constrain_symbol_range(ours, low, bounds.upper)
+        self.env.constrain_symbol_range(ours, low, high)
         return ours
 
     def describe(self, fakes: Sequence[Any], names: Sequence[str]) -> tuple[list[Data], Data]:
@@ -118,7 +176,8 @@ class Shapes:
         ]
         for found, place in sorted(places, key=lambda pair: not pair[0].node.expr.is_Symbol):
             node = found.node
-            if node.expr.is_Integer and place["field"] != "strides":
+            is_required = place["field"] != "strides" and node._expr not in self.optional
+            if node.expr.is_Integer and is_required:
                 raise ValueError(
                     f"size {place['axis']} of '{names[place['input']]}' is dynamic, but the "
                     f"program or its backward works only where it is {node.expr}"

@@ -1,15 +1,15 @@
 """What is to be exported: a callable, the state that it reads, and stand-ins for its arguments."""
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
+
+from . import export_dims
 
 Home = tuple[dict[str, Any], str]  # a module's table of tensors, and a key in it
 
@@ -36,6 +36,7 @@ class Source:
     names: list[str]
     keywords: int = 0
     program: ExportedProgram | None = None  # it knows which sizes are dynamic
+    dims: list[dict[int, export_dims.Free]] | None = None  # or else these do
 
     def call(self, arguments: Sequence[Any]) -> Any:
         count = len(arguments) - self.keywords
@@ -65,19 +66,6 @@ class Source:
                     if table is vars(module) or name in module._non_persistent_buffers_set:
                         state.transient.append(path)
         return sorted(found.values(), key=lambda state: state.role != "parameter")
-
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        """Undo whatever tracing assigns to the modules' attributes."""
-        tables = [table for module in self.root.modules() for table in _tables(module)]
-        copies = [dict(table) for table in tables]
-        try:
-            yield
-        finally:
-            for table, copy in zip(tables, copies, strict=True):
-                table.update(copy)
-                for name in table.keys() - copy.keys():
-                    del table[name]
 
 
 def _tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
@@ -117,23 +105,8 @@ def read(fn: Any, args: Any, dynamic_shapes: Any) -> Source:
         fn = fn._torchdynamo_orig_callable
     root = _root(fn)
     names = _names(fn.forward if isinstance(fn, nn.Module) else fn, len(args))
-    source = Source(fn, root, tuple(args), names)
-    if dynamic_shapes is None:
-        return source
-    source.state()  # our errors are plainer than those of torch.export
-    # One tensor given twice would be traced as having one set of sizes.
-    apart = pytree.tree_map_only(torch.Tensor, _twin, tuple(args))
-    with source.restored():
-        module = fn if isinstance(fn, nn.Module) else _Function(fn, root)
-        if inspect.isbuiltin(fn) and isinstance(dynamic_shapes, tuple | list):
-            dynamic_shapes = (tuple(dynamic_shapes),)  # all its arguments are `*args`
-        program = torch.export.export(module, apart, dynamic_shapes=dynamic_shapes, strict=False)
-    return Source(fn, root, tuple(args), names, program=program)
-
-
-def _twin(tensor: torch.Tensor) -> torch.Tensor:
-    twin = tensor.detach().requires_grad_(tensor.requires_grad)
-    return twin if tensor.is_leaf else twin.clone()
+    dims = export_dims.read(fn, tuple(args), dynamic_shapes)
+    return Source(fn, root, tuple(args), names, dims=dims)
 
 
 def _from_program(program: ExportedProgram, args: Sequence[Any]) -> Source:
@@ -152,21 +125,6 @@ def _from_program(program: ExportedProgram, args: Sequence[Any]) -> Source:
     names = names if len(names) == len(args) else [f"arg{i}" for i in range(len(args))]
     arguments = (*args, *(keywords[name] for name in named.context))
     return Source(module, module, arguments, [*names, *named.context], len(keywords), program)
-
-
-class _Function(nn.Module):
-    """For `torch.export`, which takes only modules, and reads the names of their arguments."""
-
-    def __init__(self, function: Callable[..., Any], root: nn.Module) -> None:
-        super().__init__()
-        self.root = root
-
-        def forward(*args: Any) -> Any:
-            return function(*args)
-
-        with contextlib.suppress(ValueError):  # a builtin has none
-            forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-        self.forward = forward
 
 
 def _root(fn: Any) -> nn.Module:

@@ -9,21 +9,18 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.utils.checkpoint
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export import non_strict_utils
-from torch._export.utils import _compiling_state_context
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import proxy_tensor
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils import _pytree as pytree
 
 from ..runtime.plan import Data
-from . import attention, decompositions, export_source, export_trees
+from . import attention, decompositions, export_isolation, export_source, export_trees
 from .export_shapes import Shapes
 from .export_source import Source, State
 
@@ -74,26 +71,10 @@ def _contexts(source: Source, is_training: bool, is_for_gpu: bool) -> Iterator[A
     yield torch.inference_mode(False)
     yield torch.set_grad_enabled(is_training)
     yield torch.autograd.set_multithreading_enabled(False)
-    yield _compiling_state_context()
+    yield export_isolation.tracing(has_symbols=bool(source.program or source.dims))
     yield shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-    # We choose what to recompute ourselves. A traced recomputation would draw dropout anew.
-    checkpoint = torch.utils.checkpoint
-    generator = "_checkpoint_without_reentrant_generator"
-    if hasattr(checkpoint, f"{generator}_impl"):  # torch 2.14 leaves a shim under the old name
-        generator += "_impl"
-    yield mock.patch.object(checkpoint, generator, _run_once)
-    yield mock.patch.object(checkpoint.CheckpointFunction, "apply", lambda f, _, *args: f(*args))
-    # These would bring in operators of their own, and guards such as on a batch of 16.
-    yield torch.backends.mkldnn.flags(False, None, None, None)
-    yield torch.backends.nnpack.flags(False)
-    if source.program:
-        yield non_strict_utils._override_builtin_ops()
     if is_for_gpu:
         yield attention.kept_whole()
-
-
-def _run_once(*args: Any, **kwargs: Any) -> Iterator[None]:
-    yield
 
 
 class _Reassigned(Exception):
@@ -111,18 +92,19 @@ class _Interior(torch.autograd.Function):
 class _Tracer:
     def __init__(self, source: Source, is_training: bool, orders: Orders) -> None:
         self.source, self.is_training, self.orders = source, is_training, orders
-        self.state = source.state()
-        self.reassigned: set[State] = set()
+        self.reassigned: set[str] = set()  # by their first paths
 
     def run(self) -> Trace:
+        with export_isolation.private_attributes(self.source.root.modules()):
+            return self._run()
+
+    def _run(self) -> Trace:
         self.trace, self.results = Trace(), list[Any]()
         self.captured = 0
         self._make_inputs()
         own = [each.fake for each in self.trace.inputs]
-        tracing = proxy_tensor.make_fx(
-            lambda _: self._joint(), decompositions.table(), record_stack_traces=True
-        )
-        with self.source.restored(), self.shapes.mode, enable_python_dispatcher():
+        tracing = proxy_tensor.make_fx(lambda _: self._joint(), decompositions.table())
+        with self.shapes.mode, enable_python_dispatcher():
             self.trace.gm = gm = tracing(own)
         gm.graph.set_codegen(fx.graph.CodeGen())
         self._lift_captured()
@@ -139,7 +121,7 @@ class _Tracer:
     def _make_inputs(self) -> None:
         source, inputs = self.source, self.trace.inputs
         with_paths, spec = pytree.tree_flatten_with_path(source.arguments)
-        self.shapes = shapes = Shapes(source.program, len(with_paths))
+        self.shapes = shapes = Shapes(source.program, source.dims, len(with_paths))
         fakes = []
         for i, (path, example) in enumerate(with_paths):
             if isinstance(example, torch.Tensor):
@@ -161,7 +143,7 @@ class _Tracer:
             tree = export_trees.describe(argument, name, leaf)
             self.trace.arguments.append({"name": name, "tree": tree})
         inputs += (Input("", size) for size in shapes.hidden([each.fake for each in inputs]))
-        for state in self.state:
+        for state in source.state():
             fake = shapes.tensor(state.tensor, self.is_training)
             inputs.append(Input(state.paths[0], fake, state))
 
@@ -202,7 +184,9 @@ class _Tracer:
         before = outline()
         yield
         for name, now in outline().items():
-            if now != before[name]:
+            # As text, since comparing symbolic sizes would install guards. Both are spelled only
+            # now, as tracing may have found two symbols to be equal.
+            if repr(now) != repr(before[name]):
                 raise NotImplementedError(
                     f"the program changes '{name}' other than by writing to a tensor's elements"
                 )
@@ -210,7 +194,9 @@ class _Tracer:
     def _call(self) -> Any:
         pairs = zip(self.trace.inputs, _tracer().graph.find_nodes(op="placeholder"), strict=True)
         held = [(each.state, each.fake, node) for each, node in pairs if each.state]
-        given = {state: x.clone() if state in self.reassigned else x for state, x, _ in held}
+        given = {
+            state: x.clone() if state.paths[0] in self.reassigned else x for state, x, _ in held
+        }
         for state, fake in given.items():
             for table, name in state.homes:
                 table[name] = fake
@@ -230,7 +216,7 @@ class _Tracer:
                     f"the program replaces '{state.paths[0]}' by a value of another shape or "
                     "dtype, but a bundle's state keeps its own"
                 )
-            self.reassigned.add(state)
+            self.reassigned.add(state.paths[0])
             with torch.no_grad():
                 fake.copy_(new)
         if len(self.reassigned) > known:
@@ -343,10 +329,9 @@ class _Tracer:
             graph.erase_node(node)
 
 
-def _whereabouts(tensor: torch.Tensor) -> str:
-    """As text, since comparing symbolic sizes would install guards."""
+def _whereabouts(tensor: torch.Tensor) -> tuple[Any, ...]:
     storage = tensor.untyped_storage()._cdata
-    return repr((storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype))
+    return storage, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
 def _edge(tensor: torch.Tensor) -> Any:
