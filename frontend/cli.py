@@ -64,8 +64,10 @@ def _inspect(options: argparse.Namespace) -> int:
 
 def _clear_cache(options: argparse.Namespace) -> int:
     from ..pipelines import cache
+    from ..runtime import files
 
     entries, size = cache.clear()
     noun = "entry" if entries == 1 else "entries"
-    print(f"Removed {entries} {noun} ({size / 2**20:.1f} MiB) from {cache.folder()}")
+    folder = files.printable(cache.folder())
+    print(f"Removed {entries} {noun} ({size / 2**20:.1f} MiB) from {folder}")
     return 0

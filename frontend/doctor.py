@@ -136,12 +136,14 @@ def _found(path: object, consequence: str) -> str:
 
 def _cache() -> str:
     from ..pipelines import cache
+    from ..runtime import files
 
     folder = cache.folder().absolute()
+    name = files.printable(folder)
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise OSError(f"cannot write to '{folder}', so each process compiles anew")
-    return str(folder)
+        raise OSError(f"cannot write to '{name}', so each process compiles anew")
+    return name
 
 
 def _self_test(device: str, target: str | None) -> str:

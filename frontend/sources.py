@@ -8,8 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
+from ..runtime import files
+
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
+_paths: dict[str, str] = {}  # by their printable names
 
 
 def line_of(node: fx.Node) -> tuple[str, int] | None:
@@ -22,6 +25,16 @@ def _line(trace: str) -> tuple[str, int] | None:
 
 
 def innermost(frames: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
-    """The last file and line outside torch itself, or else the last of all."""
+    """The last file and line outside torch itself, or else the last of all, made printable."""
+    if not frames:
+        return None
     outside = [frame for frame in frames if not frame[0].startswith(TORCH_FOLDER)]
-    return (outside or frames)[-1] if frames else None
+    path, line = (outside or frames)[-1]
+    name = files.printable(path)
+    _paths[name] = path
+    return name, line
+
+
+def path_of(name: str) -> str:
+    """The file to open for a name that `innermost` gave."""
+    return _paths.get(name, name)

@@ -8,6 +8,7 @@ from pathlib import Path
 from torch_mlir import ir
 
 from ..dialects.diagnostics import Diagnostic
+from ..runtime import files
 
 MAX_BYTES = 256 << 20
 MAX_NESTING = 1000  # brackets of any kind, counted through aliases; MLIR recurses on them
@@ -55,7 +56,7 @@ def read(path: str) -> Source:
     """Read a file, or standard input for "-". Raises OSError or ValueError."""
     with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
         data = file.read(MAX_BYTES + 1)
-    name = "<stdin>" if path == "-" else path.encode(errors="replace").decode()
+    name = "<stdin>" if path == "-" else files.printable(path)
     if len(data) > MAX_BYTES:
         raise ValueError(f"'{name}' is larger than the limit of {MAX_BYTES >> 20} MiB")
     if data.startswith(_BYTECODE):

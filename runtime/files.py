@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all."""
+"""Writes a file whole or not at all, and spells its path."""
 
 import contextlib
 import os
@@ -32,6 +32,11 @@ def write(path: FilePath, chunks: Iterable[bytes]) -> None:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def printable(path: FilePath) -> str:
+    """With escapes for the bytes that are not UTF-8, which neither MLIR nor a stream takes."""
+    return os.fsencode(path).decode(errors="backslashreplace")
 
 
 def destination(path: FilePath) -> Path:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .. import sources
+
 CONTEXT = 1  # lines on either side
 
 
@@ -35,7 +37,7 @@ class Listing:
         self.anchors: dict[str, str] = {}
         for index, (path, marks) in enumerate(places.items()):
             near = {n + step for n in marks for step in range(-CONTEXT, CONTEXT + 1)}
-            texts = {n: linecache.getline(path, n).rstrip() for n in near}
+            texts = {n: linecache.getline(sources.path_of(path), n).rstrip() for n in near}
             shown = {n for n in near if n in marks or texts[n] or {n - 1, n + 1} <= marks.keys()}
             self.files[path] = [
                 Line(n, texts[n], f"line-{index}-{n}", n - 1 not in shown, marks.get(n, []))
