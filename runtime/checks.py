@@ -54,6 +54,26 @@ def tensor(
         raise ValueError(f"'{name}' has no memory behind it")
 
 
+def tied(
+    first: Any, other: Any, name: str, other_name: str, is_written: bool, is_trained: bool
+) -> None:
+    """The code reads only `first`. A copy can stand for `other` unless the two would part."""
+    if isinstance(first, torch.Tensor) and isinstance(other, torch.Tensor):
+        is_alike = (first.dtype, first.device) == (other.dtype, other.device)
+        is_constant = not is_written and not (is_trained and torch.is_grad_enabled())
+        if is_alike and (first.is_set_to(other) or (is_constant and first.equal(other))):
+            return
+    raise ValueError(
+        f"'{name}' and '{other_name}' were one tensor when the bundle was exported, but are now "
+        "two: assign the same one to both"
+    )
+
+
+def no_fake_mode() -> None:
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+        raise RuntimeError("a bundle's kernels need memory, which FakeTensorMode does not give")
+
+
 def not_an_integer(value: Any, name: str) -> None:
     raise TypeError(f"'{name}' is a {type(value).__name__}, but the bundle takes an int")
 

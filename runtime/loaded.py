@@ -1,18 +1,21 @@
 """`remelt.runtime.load`."""
 
+import logging
 import platform
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
-import llvmlite.binding as llvm
 import torch
 from torch import nn
 
-from . import bundle, driver, gradients, overwrites, signature
+from . import bundle, checks, driver, floats, gradients, holders, native, overwrites, signature
 from .bundle import BundleError
 from .files import FilePath
 from .plan import Data, Function
 from .program import Program
+
+log = logging.getLogger("remelt")
+_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def load(path: FilePath, *, emulate: bool = False) -> nn.Module:
@@ -22,6 +25,7 @@ def load(path: FilePath, *, emulate: bool = False) -> nn.Module:
     device, or with `emulate` runs its PTX on CPU tensors. A bundle holds machine code, so load
     only one that you would trust as a program.
     """
+    checks.no_fake_mode()
     contents = bundle.read(path)
     manifest = contents.manifest
     with bundle.interpreting(path), torch.inference_mode(False):
@@ -30,7 +34,8 @@ def load(path: FilePath, *, emulate: bool = False) -> nn.Module:
         weights |= {name: weights[name].cpu() for name in manifest["on_host"]}
         constants = {key: weights[name] for key, name in manifest["constants"].items()}
         plans, interface = manifest["plans"], manifest["signature"]
-        functions = Program(manifest["target"], code, plans).load(constants, device)
+        with floats.default_mode():
+            functions = Program(manifest["target"], code, plans).load(constants, device)
         run, backward = (
             _shielded(functions[name], plans[name]) if name in plans else None
             for name in ("forward", "backward")
@@ -42,21 +47,26 @@ def load(path: FilePath, *, emulate: bool = False) -> nn.Module:
                 raise ValueError("its signature has more results than its plan")
             backward = gradients.unbatched(backward, len(interface["backward"]["tangents"]))
             run = _versioned(gradients.differentiable(run, backward, interface["backward"]))
-        forward = signature.build(interface, run, set(plans["forward"]["overwritten"]), device)
+            if rewritten := interface["backward"]["rewritten"]:
+                run = _with_views_of_arguments(run, rewritten)
+        with floats.default_mode():
+            forward = signature.build(interface, run, set(plans["forward"]["overwritten"]), device)
         module: _Loaded = type("Bundle", (_Loaded,), {"forward": forward})()
         module._adopt(interface["inputs"], weights)
-        module._target, module.training = manifest["target"], backward is not None
+        module._target = manifest["target"]
+        nn.Module.train(module, backward is not None)
     return module
 
 
 class _Loaded(nn.Module):
-    """Its children only hold state. Each call reads that afresh, so it may be replaced."""
+    """Its children only hold state. Each call reads that afresh, so tensors may be replaced."""
 
     _target = ""
+    _has_warned = False
 
     def _adopt(self, inputs: list[Data], weights: Mapping[str, torch.Tensor]) -> None:
-        self._homes: dict[int, Any] = {}
-        for i, value in enumerate(inputs):
+        places: list[tuple[nn.Module, str]] = []
+        for value in inputs:
             if "paths" not in value:
                 continue
             tensor = weights[value["paths"][0]]
@@ -66,12 +76,24 @@ class _Loaded(nn.Module):
                 *parents, name = path.split(".")
                 owner: Any = self
                 for parent in parents:
-                    owner = owner._modules.setdefault(parent, nn.Module())
-                home = owner._parameters if value["role"] == "parameter" else owner._buffers
-                home[name] = tensor
-                self._homes.setdefault(i, home)
+                    owner = owner._modules.setdefault(parent, holders.Holder())
+                table = "_parameters" if value["role"] == "parameter" else "_buffers"
+                getattr(owner, table)[name] = tensor
+                places.append((owner, table))
                 if path in value["transient"]:
                     owner._non_persistent_buffers_set.add(name)
+        holders.seal(self)
+        self._homes = [getattr(*place) for place in places]
+
+    def train(self, mode: bool = True) -> Self:
+        """The file does not say whether the program looks at the mode, so this cannot refuse."""
+        if mode != self.training and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "remelt: train() and eval() do not change what a bundle computes: dropout and "
+                "BatchNorm stay as they were exported. For the other mode, export the model in it"
+            )
+        return super().train(mode)
 
     def extra_repr(self) -> str:
         return self._target
@@ -88,6 +110,27 @@ def _versioned(function: Function) -> Function:
             with overwrites.with_versions(*hooks):
                 return function(arguments)
         return function(arguments)
+
+    return run
+
+
+def _with_views_of_arguments(function: Function, rewritten: list[list[int]]) -> Function:
+    """Under autograd the plan overwrites a copy of an argument. Move its views to the argument."""
+
+    def run(arguments: list[Any]) -> list[Any]:
+        if not torch.is_grad_enabled():
+            return function(arguments)
+        originals = [arguments[source] for source, _ in rewritten]
+        results = list(function(arguments))
+        for original, (_, position) in zip(originals, rewritten, strict=True):
+            copy = results[position]
+            for i, x in enumerate(results):
+                is_view = isinstance(x, torch.Tensor) and _is_alias_of(x, copy)
+                if is_view and x.dtype is copy.dtype:
+                    base = original if x.requires_grad else original.detach()
+                    offset = base.storage_offset() + x.storage_offset() - copy.storage_offset()
+                    results[i] = base.as_strided(x.shape, x.stride(), offset)
+        return results
 
     return run
 
@@ -127,13 +170,9 @@ def gpu_code(arch: str, capability: int, has_cubin: bool, path: FilePath) -> str
 
 
 def _check_cpu(manifest: Data, path: FilePath) -> None:
-    target, machine = manifest["target"], manifest["machine"]
-    if machine != platform.machine():
-        raise BundleError(f"'{path}' is for {machine}, but this machine is {platform.machine()}")
-    present = llvm.get_host_cpu_features()
-    if missing := [name for name in manifest["features"] if not present.get(name)]:
-        portable = "generic" if machine == "aarch64" else "x86-64"
+    if problem := native.mismatch(manifest["target"], manifest["machine"], manifest["features"]):
+        portable = "generic" if platform.machine() == "aarch64" else "x86-64"
         raise BundleError(
-            f"'{path}' is for {target}, but this CPU lacks {', '.join(missing)}: export it on this "
-            f"machine, or for a portable target such as 'cpu:{portable}'"
+            f"'{path}' {problem}: export it on this machine, or for a portable target such as "
+            f"'cpu:{portable}'"
         )

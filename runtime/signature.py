@@ -26,14 +26,17 @@ COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 def build(
     signature: Data, run: Function, written: set[int], device: torch.device
 ) -> Callable[..., Any]:
-    """A `forward` method for a module whose `_homes` are the tables that hold its state."""
+    """A `forward` method for a module whose `_homes` are the tables of its state, path by path."""
     writer = _Writer(signature, device)
     # Dynamo must not trace through the addresses that kernels are given.
     is_traced, hide = map(
         writer.known, (torch.compiler.is_dynamo_compiling, torch.compiler.disable)
     )
     writer.line(f"if {is_traced}(): return {hide}(forward)(self, *args, **kwargs)")
+    has_modes, refuse = map(writer.known, (torch._C._len_torch_dispatch_stack, checks.no_fake_mode))
+    writer.line(f"if {has_modes}(): {refuse}()")
     writer.arguments()
+    writer.state(written)
     writer.sizes()
     writer.tensors()
     writer.writes(written)
@@ -82,11 +85,20 @@ class _Writer(Script):
         bind = self.call(structure.bind, "args, kwargs", [each["name"] for each in arguments])
         self.line(f"if kwargs or len(args) != {len(arguments)}: args = {bind}")
         self.unpack("args", [(each["tree"], each["name"]) for each in arguments])
-        state = [(i, value["paths"][0]) for i, value in enumerate(self.inputs) if "paths" in value]
-        if state:
+
+    def state(self, written: set[int]) -> None:
+        paths = [(i, path) for i, x in enumerate(self.inputs) for path in x.get("paths", ())]
+        if paths:
             self.line("homes = self._homes")
-        for i, path in state:
-            self.line(f"x{i} = homes[{i}][{self.known(path.rpartition('.')[2])}]")
+        for home, (i, path) in enumerate(paths):
+            read = f"homes[{home}][{self.known(path.rpartition('.')[2])}]"
+            first = self.inputs[i]["paths"][0]
+            if path == first:
+                self.line(f"x{i} = {read}")
+            else:
+                changes = i in written, bool(self.inputs[i]["requires_grad"])
+                check = self.call(checks.tied, f"x{i}, {read}", first, path, *changes)
+                self.line(f"if {read} is not x{i}: {check}")
 
     def unpack(self, code: str, children: list[tuple[Data, str]]) -> None:
         variables = [
@@ -182,10 +194,9 @@ class _Writer(Script):
             return
         followed = {i for i, _ in self.signature.get("backward", {}).get("rewritten", ())}
         for i in sorted(written):
-            if "paths" not in self.inputs[i]:
-                self.line(
-                    self.call(checks.writable, f"x{i}", self.inputs[i]["name"], i in followed)
-                )
+            check = self.call(checks.writable, f"x{i}", self.inputs[i]["name"], i in followed)
+            is_state = "paths" in self.inputs[i]  # which keeps no history
+            self.line(f"if x{i}.is_inference(): {check}" if is_state else check)
         tensors = {i: value for i, value in enumerate(self.inputs) if "dtype" in value}
         spans = []
         for value in tensors.values():

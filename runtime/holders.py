@@ -1,0 +1,79 @@
+"""The modules that hold a loaded bundle's state, and refuse any change that its code would miss.
+
+A bundle records its tensors' paths but not its modules' classes, so it cannot tell whether another
+module computes the same. The refusals come where the change is made, and so cost a call nothing.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+from torch import nn
+
+_ADVICE = (
+    "a bundle's code is fixed, and only the tensors that it has can be replaced, as by "
+    "load_state_dict: for any other change, export the changed model"
+)
+
+
+class Tensors(dict[str, Any]):
+    """A module's parameters or its buffers. It takes only the names that it started with."""
+
+    def __init__(
+        self, prefix: str, items: Mapping[str, Any], names: Iterable[str] | None = None
+    ) -> None:
+        super().__init__(items)
+        self.prefix, self.names = prefix, frozenset(items if names is None else names)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.prefix, dict(self), self.names)
+
+    def __setitem__(self, name: str, tensor: Any) -> None:
+        if name not in self.names:
+            raise RuntimeError(f"cannot add '{self.prefix}{name}': {_ADVICE}")
+        super().__setitem__(name, tensor)
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise RuntimeError(f"'{self.prefix}{name}' has been removed, but {_ADVICE}")
+
+
+class Children(dict[str, Any]):
+    """A module's children. Even a new name is refused: it may be that of a child without state."""
+
+    def __init__(self, prefix: str, items: Mapping[str, Any]) -> None:
+        super().__init__(items)
+        self.prefix = prefix
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.prefix, dict(self))
+
+    def __setitem__(self, name: str, child: Any) -> None:
+        if name not in self or self[name] is not child:
+            raise RuntimeError(f"cannot set the module '{self.prefix}{name}': {_ADVICE}")
+
+    def __delitem__(self, name: str) -> NoReturn:
+        raise RuntimeError(f"cannot remove the module '{self.prefix}{name}': {_ADVICE}")
+
+    def pop(self, name: str, default: Any = None) -> NoReturn:
+        self.__delitem__(name)
+
+
+class Holder(nn.Module):
+    """Stands where the exported model had a module with state. It is never called."""
+
+    def _refuse_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(f"a hook on a child of a bundle would never run: {_ADVICE}")
+
+    register_forward_hook = register_forward_pre_hook = _refuse_hook
+    register_backward_hook = register_full_backward_hook = _refuse_hook
+    register_full_backward_pre_hook = _refuse_hook
+
+
+def seal(root: nn.Module) -> None:
+    """Fix the children of `root` and of those below it, and the names of their tensors."""
+    for path, module in list(root.named_modules()):
+        prefix = f"{path}." if path else ""
+        vars(module).update(
+            _parameters=Tensors(prefix, module._parameters),
+            _buffers=Tensors(prefix, module._buffers),
+            _modules=Children(prefix, module._modules),
+        )
