@@ -67,11 +67,11 @@ func.func @product_of_no_elements_is_a_fill(%x: !torch.vtensor<[0,6],f32>) -> !t
   return %y : !torch.vtensor<[6],f32>
 }
 
-// CHECK-LABEL: func.func @dropouts_share_one_seed
-// CHECK: %[[SEED:.*]] = "melt.call"() {{.*}}effects = "random"
-// CHECK: "melt.random"(%[[SEED]]) {stream = 0 : i64}
-// CHECK: "melt.random"(%[[SEED]]) {stream = 1 : i64}
-func.func @dropouts_share_one_seed(%x: !torch.vtensor<[4],f32>) -> !torch.vtensor<[4],f32> {
+// CHECK-LABEL: func.func @each_dropout_draws_its_mask
+// CHECK-NOT: melt.call
+// CHECK: "melt.draw"() {count = 4 : i64
+// CHECK: "melt.draw"() {count = 4 : i64
+func.func @each_dropout_draws_its_mask(%x: !torch.vtensor<[4],f32>) -> !torch.vtensor<[4],f32> {
   %f0_5 = torch.constant.float 0.5
   %true = torch.constant.bool true
   %y, %a = torch.operator "aten.native_dropout.default"(%x, %f0_5, %true) {effects = "random"} : (!torch.vtensor<[4],f32>, !torch.float, !torch.bool) -> (!torch.vtensor<[4],f32>, !torch.vtensor<[4],i1>)
@@ -81,7 +81,7 @@ func.func @dropouts_share_one_seed(%x: !torch.vtensor<[4],f32>) -> !torch.vtenso
 
 // CHECK-LABEL: func.func @call_gets_the_strides_of_eager
 // CHECK: %[[X:.*]] = "melt.place"(%{{.*}}) : (tensor<4x4xf32>) -> tensor<4x4xf32, {strides = [1, 4]}>
-// CHECK: "melt.call"(%[[X]]) {args = [{torch.operand = 0 : i64}], kwargs = {k = 2 : i64}, target = "demo.top.default"}
+// CHECK: "melt.call"(%[[X]]) {args = [{torch.operand = 0 : i64}], kwargs = {k = 2 : i64}, may_fail, target = "demo.top.default"}
 func.func @call_gets_the_strides_of_eager(%x: !torch.vtensor<[4,4],f32>) -> !torch.vtensor<[2],f32> {
   %y = torch.operator "aten.sin.default"(%x) {layouts = [{strides = [1, 4]}]} : (!torch.vtensor<[4,4],f32>) -> !torch.vtensor<[4,4],f32>
   %c2 = torch.constant.int 2
