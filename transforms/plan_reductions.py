@@ -39,7 +39,7 @@ class PlanReductions(GraphPass):
     """Decide how many sweeps and stages each reduction takes.
 
     It needs layouts. Welford's variance and the online softmax stay for long rows; over a short
-    row they become two plain reductions. A reduction with few results, or across the slow axes
+    row they become two plain sweeps. A reduction with few results, or across the slow axes
     of its operand, is split into a `partial` one that runs in parallel and a small one that
     finishes it:
 
@@ -108,11 +108,23 @@ def _centred(b: Builder, x: Value, centre: Value) -> Value:
 
 
 def _variance_in_two(b: Builder, x: Value, axes: Sequence[int], length: Size) -> list[Value]:
+    """The corrected two-pass algorithm: the gaps add up to what rounding took from the mean.
+
+    In a constant row they are equal and have few bits, so the correction is exact.
+    """
     (total,) = b.reduce("sum", x, axes)
     count = _count(b, length, total)
-    mean = b.elementwise("div", total, count)
-    gap = _centred(b, x, mean)
-    return [mean, *b.reduce("sum", b.elementwise("mul", gap, gap), axes), count]
+    rough = b.elementwise("div", total, count)
+    gap = _centred(b, x, rough)
+    (excess,) = b.reduce("sum", gap, axes)
+    (squares,) = b.reduce("sum", b.elementwise("mul", gap, gap), axes)
+    error = b.elementwise("div", excess, count)
+    # The gap from an infinite mean is NaN, and that mean needs no correction.
+    is_number = b.elementwise("eq", error, error)
+    mean = b.elementwise("where", is_number, b.elementwise("add", rough, error), rough)
+    squares = b.elementwise("fma", b.elementwise("neg", excess), error, squares)
+    is_negative = b.elementwise("lt", squares, 0)  # where the squares have underflowed
+    return [mean, b.elementwise("where", is_negative, 0, squares), count]
 
 
 def _softmax_in_two(b: Builder, x: Value, axes: Sequence[int], length: Size) -> list[Value]:
@@ -128,10 +140,12 @@ def _finish_alike(b: Builder, kind: str, parts: list[Value], length: Size) -> li
 
 
 def _finish_variance(b: Builder, kind: str, parts: list[Value], length: Size) -> list[Value]:
+    """The means are averaged as distances from the first, so that equal ones are kept exactly."""
     means, squares, counts = parts
-    (total,) = b.reduce("sum", b.elementwise("mul", means, counts), [0])
+    first = b.slice(means, 0, 0, 1)
+    (total,) = b.reduce("sum", b.elementwise("mul", _centred(b, means, first), counts), [0])
     count = _count(b, length, total)
-    mean = b.elementwise("div", total, count)
+    mean = b.elementwise("add", first, b.elementwise("div", total, count))
     gap = _centred(b, means, mean)
     spread = b.elementwise("fma", b.elementwise("mul", gap, counts), gap, squares)
     return [mean, *b.reduce("sum", spread, [0]), count]

@@ -80,6 +80,8 @@ class Welford(Folding):
             count = state[2] + 1
             return [*self.step(state, xs[0], 1 / count), count]
         mean = _sum(xs) * (1 / len(xs))
+        if len(xs).bit_count() > 1:  # equal elements add up exactly only by doubling
+            mean += _sum([x - mean for x in xs]) * (1 / len(xs))
         gaps = [x - mean for x in xs]
         squares = gaps[0] * gaps[0]
         for gap in gaps[1:]:
@@ -94,7 +96,9 @@ class Welford(Folding):
         count = _sum(_masked([emit.constant(1, xs[0].dtype)] * len(xs), masks, 0))
         mean = _sum(_masked(xs, masks, 0))
         if len(xs) > 1:
-            mean *= 1 / emit.select(count > 0, count, 1)
+            share = 1 / emit.select(count > 0, count, 1)
+            mean *= share
+            mean += _sum(_masked([x - mean for x in xs], masks, 0)) * share  # as in `add`
         gaps = _masked([x - mean for x in xs], masks, 0)
         return self.merge(state, [mean, _sum([gap * gap for gap in gaps]), count])
 
