@@ -20,7 +20,7 @@ from ...runtime.plan import Function
 from .. import decompositions, dynamo, modes, overlaps
 from ..graphs import Result
 from ..report import log
-from . import Refused, direct, empties, scalar_indices, shells, unused, wrapped
+from . import Refused, adam, direct, empties, scalar_indices, shells, unused, wrapped
 from .traced import Slots, Traced
 
 Compile = Callable[[fx.GraphModule, int | None], Result]
@@ -83,6 +83,7 @@ def _run_aot_autograd(
     )
     skipped = len(dynamo.held(gm))
     scalar_indices.rewrite(gm)
+    adam.rewrite(gm)
     try:
         with (
             modes.restored_on_error(),
