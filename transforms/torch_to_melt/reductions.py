@@ -1,22 +1,47 @@
 """Reductions, statistics and softmax."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 from ...dialects import dtypes, sizes
+from ...dialects.target import Target
 from .pointwise import power
 from .rules import Context, Results, rule
 from .tensor import INF, NAN, Decline, Operand, Tensor, dim, exp, fma, fn, log, positions, where
 
 Axes = int | Sequence[int] | None
 _LARGEST_SCAN = 1 << 16  # elements; beyond that, ATen's sequential scan is quicker
+_SHORT_SCAN = 16  # an axis along which each element can afford to fold all those before it
 _SCAN_BLOCK = 32
+_SEQUENTIAL_PRODUCT = 15  # factors; eager spreads more over the lanes of its vectors
 _LARGEST_SQUARE = 1 << 18  # elements that a scan of any length may be spread over
+
+
+def _factors(x: Tensor, axis: int, limit: int) -> list[Tensor]:
+    """The elements along an axis, for a product of floats that is formed in eager's order.
+
+    In another order a partial product may overflow where eager's is 0 already, and give NaN.
+    """
+    length = x.shape[axis]
+    if not isinstance(length, int) or length > limit:
+        raise Decline
+    return [x.slice(axis, k, 1) for k in range(length)]
+
+
+def _product(x: Tensor, axes: Sequence[int]) -> Tensor:
+    axes = [axis for axis in axes if x.shape[axis] != 1]
+    if len(axes) > 1:
+        raise Decline
+    return functools.reduce(operator.mul, _factors(x, axes[0], _SEQUENTIAL_PRODUCT)) if axes else x
 
 
 def _register_fold(whole: str, along: str, kind: str) -> None:
     def fold(c: Context, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
         x = x.to(c.dtype).widen()
+        if kind == "prod" and x.dtype.is_float and 0 not in x.shape:
+            return _product(x, x.axes(axes))
         total = x.reduce("sum" if kind == "mean" else kind, x.axes(axes))
         return total / x.count(x.axes(axes)) if kind == "mean" else total
 
@@ -153,11 +178,18 @@ def _scan(c: Context, x: Tensor, axis: int, dtype: Any = None) -> Tensor:
     x = x.to(c.dtype).widen()
     if not x.rank or 0 in x.shape:
         return x
-    length = x.shape[x.axis(axis)]
-    is_short = isinstance(length, int) and length <= 16
+    kind, axis = c.op.base_name.removeprefix("cum"), x.axis(axis)
+    if c.dtype is dtypes.F32 and not Target.of(c.b.graph.attrs).is_gpu:
+        x = x.to(dtypes.F64)  # as in eager, whose running total may leave f32's range and return
+    if kind == "prod" and x.dtype.is_float:
+        position = positions(c.b, dim(axis), x.shape)
+        factors = enumerate(_factors(x, axis, _SHORT_SCAN))
+        return functools.reduce(operator.mul, (where(position >= k, y, 1) for k, y in factors))
+    length = x.shape[axis]
+    is_short = isinstance(length, int) and length <= _SHORT_SCAN
     if not is_short and c.b.graph.estimate(x.value.numel) > _LARGEST_SCAN:
         raise Decline
-    return _blocked_scan(x, c.op.base_name[3:], x.axis(axis))
+    return _blocked_scan(x, kind, axis)
 
 
 def _exponentials(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
