@@ -5,6 +5,7 @@ from typing import Any
 
 from ...dialects import dtypes, sizes
 from ...dialects.sizes import Shape, Size
+from . import scalars
 from .rules import Context, rule
 from .tensor import Decline, Operand, Tensor, broadcast_shape, where
 
@@ -108,7 +109,7 @@ def _index_add(
     c: Context, x: Tensor, axis: int, index: Tensor, source: Tensor, alpha: Operand = 1
 ) -> Tensor:
     lookup = _along(x, axis, index)
-    return lookup.write(source.reshape(lookup.shape).widen() * alpha, "add")
+    return lookup.write(source.reshape(lookup.shape).widen() * scalars.rounded(c, alpha), "add")
 
 
 @rule("index_fill")

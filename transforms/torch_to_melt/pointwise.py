@@ -6,19 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 from ...dialects import dtypes
-from ...dialects.dtypes import DType
 from ...dialects.sizes import Expr
 from ...dialects.torch_graph import Op
+from . import scalars
 from .rules import Context, Results, find, rule
 from .tensor import INF, Decline, Operand, Tensor, clamp, exp, fma, fn, lift, log, promote, where
 
 Formula = Callable[..., Tensor]
 
 
-def _operand(c: Context, x: Any, common: DType) -> Any:
-    if isinstance(x, Tensor) and x.rank:
-        return x.to(common).widen()
-    return c.lift(x, common.computed_in) if isinstance(x, Operand) else x
+def _operand(c: Context, x: Any, position: int) -> Any:
+    if not isinstance(x, Operand):
+        return x
+    return scalars.rounded(c, x) if scalars.is_rounded(c, x, position) else c.lift(x)
 
 
 def formulas(rows: dict[str, Formula]) -> None:
@@ -27,7 +27,7 @@ def formulas(rows: dict[str, Formula]) -> None:
     def register(names: str, formula: Formula) -> None:
         @rule(names)
         def apply(c: Context, *args: Any) -> Tensor:
-            return formula(*(_operand(c, x, c.dtype) for x in args)).broadcast(c.shape)
+            return formula(*(_operand(c, x, i) for i, x in enumerate(args))).broadcast(c.shape)
 
     for names, formula in rows.items():
         register(names, formula)
@@ -195,6 +195,15 @@ formulas(
         "_neg_view": lambda x: -x,
     }
 )
+
+
+@rule("div.Tensor_mode")
+def _divide_and_round(c: Context, x: Operand, y: Operand, mode: str | None) -> Tensor:
+    dividend, divisor = _operand(c, x, 0), _operand(c, y, 1)
+    if mode == "trunc" and c.dtype.is_float and isinstance(y, Tensor) and y.value.numel != 1:
+        # Eager truncates the 16-bit quotient, which may have been rounded up to a whole number.
+        return fn("trunc", (dividend / divisor).to(c.dtype).widen())
+    return _divide(dividend, divisor, mode).broadcast(c.shape)
 
 
 def _predicates(rows: dict[str, Formula], logical: bool = False) -> None:
