@@ -7,7 +7,7 @@ import numpy as np
 
 from .pointwise import formulas
 from .series import fitted, polynomial
-from .tensor import INF, Tensor, exp, fma, fn, log, where
+from .tensor import INF, Decline, Tensor, exp, fma, fn, log, where
 
 _TERMS = 30
 _NEAR_I, _NEAR_K, _NEAR_J = 8, 2, 3  # how far each series is used
@@ -85,7 +85,14 @@ def _waves(x: Tensor, n: int) -> tuple[Tensor, Tensor]:
     return (p * cosine - q * sine) * scale, (p * sine + q * cosine) * scale
 
 
+def _decline_f64(x: Tensor) -> None:
+    """Eager's J_n and Y_n have only about six digits, so in f64 only its own kernels match them."""
+    if x.dtype.bits == 64:
+        raise Decline
+
+
 def _j(x: Tensor, n: int) -> Tensor:
+    _decline_f64(x)
     far = _waves(abs(x), n)[0]
     return where(
         abs(x) <= _NEAR_J, _series(x, n, -1, _NEAR_J), where(x < 0, -far, far) if n else far
@@ -93,6 +100,7 @@ def _j(x: Tensor, n: int) -> Tensor:
 
 
 def _y(x: Tensor, n: int) -> Tensor:
+    _decline_f64(x)
     return where(x <= _NEAR_J, _logarithmic(x, n, -1, _NEAR_J) * (2 / math.pi), _waves(x, n)[1])
 
 
