@@ -166,6 +166,7 @@ CONVOLUTIONS = frozenset(["aten.convolution.default", "aten.convolution_backward
 COND = "higher_order.cond"  # takes a predicate, two functions, and their arguments
 SEED = "aten.randint.low"  # draws the seed of `melt.random`
 SCALAR = "remelt.scalar"  # brings a Python number or a 0-d host tensor to the device
+CHECK = "remelt.check_"  # how the calls start that raise where eager would, and do nothing else
 COPY = "remelt.copy"  # into new memory, with given strides
 RETYPE = "aten.view.dtype"  # the same memory, as another type
 ASSIGN_DATA = "remelt.assign_data.default"  # `x.data = value`, for the caller's tensor in a slot
@@ -181,7 +182,7 @@ def is_unknown(target: str) -> bool:
 def may_fail(target: str) -> bool:
     """Whether a call might raise for some values of its operands, as a factorisation does."""
     is_ours = target.startswith(("remelt.", "builtins.", "math.", "operator.", "torch.", RETYPE))
-    return not is_ours and not is_library(target)
+    return target.startswith(CHECK) or not (is_ours or is_library(target))
 
 
 def is_library(target: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import attention, collectives
+from . import attention, collectives, preconditions
 
 _SCALAR_FUNCTIONS: dict[str, tuple[Any, str]] = {
     "operator": (
@@ -128,6 +128,7 @@ def _cond(
 _HELPERS: dict[str, Callable[..., Any]] = {
     "higher_order.cond": _cond,
     **collectives.HELPERS,
+    **preconditions.HELPERS,
     "remelt.copy": copy,
     "remelt.scalar": _scalar,
     "remelt.scaled_dot_product_attention.default": attention.forward,

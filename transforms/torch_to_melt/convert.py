@@ -35,7 +35,7 @@ from . import (  # noqa: F401 (importing them registers their rules)
     twister,
     views,
 )
-from .rejections import is_rejected
+from .rejections import RunTimeChecks, is_rejected
 from .tensor import Decline, Tensor
 
 _TARGET = Tagged("device", "target")
@@ -116,6 +116,7 @@ class _Converter:
         self.seeds: dict[str | None, Value] = {}
         self.streams = 0
         self.facts: dict[tuple[str, Value], Any] = {}
+        self.checks = RunTimeChecks(self.b, self.values, self.holders)
 
     def run(self) -> Graph:
         for op, marks in zip(self.source.ops, _marks(self.source), strict=True):
@@ -222,6 +223,7 @@ class _Converter:
             self.b.discard(count)
             self.seeds = seeds
             raise
+        self.checks.add(op)
         return [None] * (wanted - len(results)) + results
 
     def random_rule(self, op: Op) -> tuple[Op, rules.Rule | None]:
