@@ -20,7 +20,7 @@ from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils import _pytree as pytree
 
 from ..runtime.plan import Data
-from . import attention, decompositions, export_isolation, export_source, export_trees
+from . import attention, decompositions, export_isolation, export_source, export_trees, undecomposed
 from .export_shapes import Shapes
 from .export_source import Source, State
 
@@ -104,7 +104,7 @@ class _Tracer:
         self._make_inputs()
         own = [each.fake for each in self.trace.inputs]
         tracing = proxy_tensor.make_fx(lambda _: self._joint(), decompositions.table())
-        with self.shapes.mode, enable_python_dispatcher():
+        with self.shapes.mode, enable_python_dispatcher(), undecomposed.keeping():
             self.trace.gm = gm = tracing(own)
         gm.graph.set_codegen(fx.graph.CodeGen())
         self._lift_captured()

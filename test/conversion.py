@@ -10,7 +10,7 @@ from torch_mlir import ir
 
 from remelt.dialects import melt, serialize, table, verifiers
 from remelt.dialects.target import Target
-from remelt.frontend import decompositions, describe, importer
+from remelt.frontend import decompositions, describe, importer, undecomposed
 from remelt.transforms.functionalize import Functionalize
 from remelt.transforms.torch_to_melt import ConvertTorchToMelt
 
@@ -45,7 +45,7 @@ def trace(fn, args, dynamic=False, decompose=True):
         tracing_mode=mode,
         _allow_non_fake_inputs=True,
     )
-    with enable_python_dispatcher():  # as AOTAutograd traces
+    with enable_python_dispatcher(), undecomposed.keeping():  # as AOTAutograd traces
         return flat(*map(duplicate, args))
 
 

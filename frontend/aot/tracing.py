@@ -17,7 +17,7 @@ from torch._functorch._aot_autograd import graph_compile
 from torch.utils import _pytree as pytree
 
 from ...runtime.plan import Function
-from .. import decompositions, dynamo, modes, overlaps
+from .. import decompositions, dynamo, modes, overlaps, undecomposed
 from ..graphs import Result
 from ..report import log
 from . import Refused, adam, direct, empties, scalar_indices, shells, unused, wrapped
@@ -88,6 +88,7 @@ def _run_aot_autograd(
         with (
             modes.restored_on_error(),
             hooks.noting_overwritten(),
+            undecomposed.keeping(),
             empties.tying(),
             unused.gating(),
             wrapped.recording(lambda: bool(hooks.traced and hooks.traced.reach)) as records,

@@ -29,6 +29,7 @@ from . import (  # noqa: F401 (importing them registers their rules)
     pointwise,
     pooling,
     reductions,
+    resizing,
     rules,
     special,
     strided,

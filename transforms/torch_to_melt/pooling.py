@@ -1,4 +1,4 @@
-"""Pooling and nearest-neighbour resampling.
+"""Pooling.
 
 A window is unrolled into shifted reads. Each gradient is written as a gather: a position of the
 input looks at the few windows that hold it, so nothing is scattered.
@@ -170,7 +170,7 @@ def _avg_pool_backward(c: Context, grad: Tensor, x: Tensor, *args: Any) -> Tenso
     return add_up(terms)
 
 
-def _block_sum(x: Tensor, factors: dict[int, Size], shape: Shape) -> Tensor:
+def block_sum(x: Tensor, factors: dict[int, Size], shape: Shape) -> Tensor:
     """Sum each block of `factors` neighbours into one element of `shape`."""
     split = [m for axis, n in enumerate(shape) for m in (n, factors.get(axis, 1))]
     kept = [i for i, n in enumerate(split) if n != 1]
@@ -178,7 +178,7 @@ def _block_sum(x: Tensor, factors: dict[int, Size], shape: Shape) -> Tensor:
     return blocks.sum([axis for axis, i in enumerate(kept) if i % 2]).reshape(shape)
 
 
-def _block_repeat(x: Tensor, factors: dict[int, Size], shape: Shape) -> Tensor:
+def block_repeat(x: Tensor, factors: dict[int, Size], shape: Shape) -> Tensor:
     return x.view(shape, x.index({a: sizes.floordiv(dim(a), n) for a, n in factors.items()}))
 
 
@@ -208,7 +208,7 @@ def _spans(c: Context, source: Tensor, axis: int, length: Size) -> tuple[Tensor,
 def _adaptive_pool(c: Context, x: Tensor, size: Any) -> Tensor:
     x = c.lift(x)
     if factors := _factors(c, x.shape, c.shape):
-        return _block_sum(x, factors, c.shape).over(sizes.product(factors.values()))
+        return block_sum(x, factors, c.shape).over(sizes.product(factors.values()))
     for axis in _spatial(c, x.rank):
         total, count = _spans(c, x, axis, c.shape[axis])
         x = total / count
@@ -219,29 +219,8 @@ def _adaptive_pool(c: Context, x: Tensor, size: Any) -> Tensor:
 def _adaptive_pool_backward(c: Context, grad: Tensor, x: Tensor) -> Tensor:
     grad = c.lift(grad)
     if factors := _factors(c, x.shape, grad.shape):
-        return _block_repeat(grad.over(sizes.product(factors.values())), factors, x.shape)
+        return block_repeat(grad.over(sizes.product(factors.values())), factors, x.shape)
     for axis in _spatial(c, x.rank):  # a span touches an element exactly if the converse holds
         count = _spans(c, x, axis, grad.shape[axis])[1]
         grad = _spans(c, grad / count, axis, x.shape[axis])[0]
     return grad
-
-
-def _scale_factors(
-    c: Context, large: Shape, small: Shape, scales: Sequence[Any]
-) -> dict[int, Size]:
-    factors = _factors(c, large, small)
-    if not factors or any(
-        s not in (None, n) for s, n in zip(scales, factors.values(), strict=True)
-    ):
-        raise Decline
-    return factors
-
-
-@rule(" ".join(f"upsample_nearest{n}d.default" for n in (1, 2, 3)))
-def _upsample(c: Context, x: Tensor, size: Any, *scales: Any) -> Tensor:
-    return _block_repeat(x, _scale_factors(c, c.shape, x.shape, scales), c.shape)
-
-
-@rule(" ".join(f"upsample_nearest{n}d_backward" for n in (1, 2, 3)))
-def _upsample_backward(c: Context, grad: Tensor, large: Any, small: Any, *scales: Any) -> Tensor:
-    return _block_sum(grad.widen(), _scale_factors(c, grad.shape, c.shape, scales), c.shape)
