@@ -9,6 +9,8 @@ import torch
 from torch._decomp import get_decompositions
 from torch._ops import OpOverload
 
+from . import result_strides
+
 _NAMES = """
     addr binary_cross_entropy_backward
     binary_cross_entropy_with_logits block_diag channel_shuffle count_nonzero cudnn_batch_norm
@@ -17,16 +19,16 @@ _NAMES = """
     log_sigmoid_forward log_sigmoid_backward multi_margin_loss
     native_channel_shuffle pixel_shuffle pixel_unshuffle _prelu_kernel _prelu_kernel_backward
     rot90 soft_margin_loss soft_margin_loss_backward trace _unsafe_masked_index
-    _unsafe_masked_index_put_accumulate upsample_bilinear2d upsample_linear1d upsample_trilinear3d
-    _weight_norm_interface
+    _unsafe_masked_index_put_accumulate _weight_norm_interface
 """
 
 
 @functools.cache
 def table() -> dict[OpOverload, Callable[..., Any]]:
     found = get_decompositions([getattr(torch.ops.aten, name) for name in _NAMES.split()])
-    return {
+    pure = {
         op: decomposition
         for op, decomposition in found.items()
         if isinstance(op, OpOverload) and not op._schema.is_mutable
     }
+    return result_strides.corrected(pure)
