@@ -196,7 +196,11 @@ class Graph:
     hints                 the value of each size symbol when the graph was traced
     forward_inputs        in a joint graph, how many arguments are not tangents
     forward_outputs       in a joint graph, how many results are not gradients
-    forward_overwrites    the arguments that the caller may overwrite between forward and backward
+    forward_overwrites    the arguments that the caller will overwrite between forward and backward
+    forward_exposed       the arguments that eager does not save, so that the caller may do so
+    forward_exposes       likewise, the results
+    forward_replays       the caller may want to run the forward again, for a second derivative
+    forward_weights       the arguments that outlive the step in any case
     branch                it is one side of a `torch.cond`
     deterministic         its threads may not race for an element, as a GPU's do in a scatter
     peak_limit            the most bytes that the step may need, if it has collectives and a budget

@@ -168,6 +168,7 @@ SEED = "aten.randint.low"  # draws the seed of `melt.random`
 SCALAR = "remelt.scalar"  # brings a Python number or a 0-d host tensor to the device
 CHECK = "remelt.check_"  # how the calls start that raise where eager would, and do nothing else
 COPY = "remelt.copy"  # into new memory, with given strides
+SNAPSHOT = "remelt.snapshot"  # a copy that shares its memory until either is written
 RETYPE = "aten.view.dtype"  # the same memory, as another type
 ASSIGN_DATA = "remelt.assign_data.default"  # `x.data = value`, for the caller's tensor in a slot
 RESIZE_STORAGE = "inductor.resize_storage_bytes_.default"  # of an argument

@@ -34,6 +34,7 @@ from .sizes import Shape, Size
 CONSTANT = "remelt.constant"  # the tensor that the runtime knows by the name in its operand
 ALIAS = "remelt.alias"  # a result of the function that shares its operand's memory
 COLLECTIVE = "remelt.collective"  # with the attributes of `melt.collective`
+RECOMPUTE = "remelt.recompute"  # here eager's backward repeats the collectives that give these
 WRITE_BACK = "aten.copy_.default"
 LITERAL = "remelt.literal"  # an argument for which the dialect has no constant
 

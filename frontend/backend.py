@@ -9,8 +9,8 @@ from torch import fx
 from torch.autograd import forward_ad
 
 from ..pipelines import progress
-from ..runtime import calls, overwrites
-from . import aot, cache, dynamo, fallback, overlaps, regions
+from ..runtime import assignments, calls
+from . import aot, cache, dynamo, fallback, overlaps, regions, replay
 from .aot.traced import Traced
 from .options import Options
 from .report import Report
@@ -44,12 +44,16 @@ def compile_dynamo_graph(
         eager.accept("an argument is a fake tensor", takes_memory=False)
         return eager.function
     arguments = [*dynamo.held(gm).values(), *example_inputs]
-    compile_ = functools.partial(_compile, gm, arguments, options, report, eager)
+    source = replay.Source(eager, len(arguments) - len(example_inputs))
+    assigns_data = bool(dynamo.data_assignments(gm))
+    compile_ = functools.partial(_compile, gm, arguments, options, report, source)
     if caches and not dynamo.has_ragged_sizes():
-        function = cache.load_or_compile(gm, arguments, options, report, compile_)
+        function = cache.load_or_compile(gm, arguments, options, report, compile_, source)
     else:
         _, function = compile_()
-    return _guarded(function, gm, eager) if function else eager.function
+    if function is None:
+        return eager.function
+    return _guarded(assignments.applied(function) if assigns_data else function, gm, eager)
 
 
 def _compile(
@@ -57,7 +61,7 @@ def _compile(
     arguments: Sequence[Any],
     options: Options,
     report: Report,
-    eager: fallback.Eager,
+    source: replay.Source,
 ) -> tuple[Traced | None, Callable[..., Any] | None]:
     """Both are None if the graph must run in eager."""
     from . import graphs
@@ -72,9 +76,9 @@ def _compile(
 
     try:
         with progress.shown("tracing"), graphs.without_collection():
-            found = tracing.trace(gm, arguments, compile_)
+            found = tracing.trace(gm, arguments, compile_, source)
     except aot.Refused as refusal:
-        eager.accept(str(refusal))
+        source.eager.accept(str(refusal))
         return None, None
     report._extend(own)
     return found
@@ -99,9 +103,6 @@ def _guarded(
             reason = "it overwrites an inference tensor outside inference mode"
         else:
             try:
-                if hooks := overwrites.active_hooks(False):
-                    with overwrites.with_versions(*hooks):
-                        return function(*arguments)
                 return function(*arguments)
             except overlaps.Overlap:
                 reason = "it overwrites an argument that overlaps another"

@@ -18,7 +18,7 @@ from torch._guards import TracingContext
 from ..pipelines import cache as disk
 from ..runtime import floats, forks
 from ..runtime.program import launches
-from . import cache_key, dynamo, sources
+from . import cache_key, dynamo, replay, sources
 from .aot.traced import Traced
 from .cache_key import Unkeyable
 from .options import Options
@@ -47,6 +47,7 @@ def load_or_compile(
     options: Options,
     report: Report,
     compile_: Compile,
+    source: replay.Source,
 ) -> Callable[..., Any] | None:
     """`compile_` is to add its fallbacks to `report`."""
     try:
@@ -58,9 +59,10 @@ def load_or_compile(
         return compile_()[1]
     if data := disk.read(key):
         log.info("hit: %s", key)
-        return _revive(pickle.loads(data), gm)
+        return _revive(pickle.loads(data), gm, source)
     log.info("miss: %s", key)
 
+    lines = list(_lines(gm))  # tracing adds nodes
     guards = TracingContext.get().guards_context
     others, known = len(guards.aotautograd_guards), set(dynamo.conditions())
     symbols = set(dynamo.shape_env().backed_var_to_val)
@@ -74,7 +76,7 @@ def load_or_compile(
     elif not all(each.free_symbols <= symbols for each in conditions):
         log.info("not kept: a guard has a symbol that only tracing makes")
     else:
-        _keep(key, _Entry(traced, conditions, report.fallbacks, list(_lines(gm))))
+        _keep(key, _Entry(traced, conditions, report.fallbacks, lines))
     return function
 
 
@@ -90,7 +92,7 @@ def _keep(key: str, entry: _Entry) -> None:
         disk.write(key, data)
 
 
-def _revive(entry: _Entry, gm: fx.GraphModule) -> Callable[..., Any]:
+def _revive(entry: _Entry, gm: fx.GraphModule, source: replay.Source) -> Callable[..., Any]:
     for condition in entry.conditions:
         dynamo.shape_env().evaluate_expr(condition)  # which adds the guard
     moved = dict(zip(entry.lines, _lines(gm), strict=True))
@@ -98,7 +100,7 @@ def _revive(entry: _Entry, gm: fx.GraphModule) -> Callable[..., Any]:
         step["source"] = moved.get(step["source"], step["source"])
     for fallback in entry.fallbacks:
         announce(replace(fallback, source=moved.get(fallback.source, fallback.source)))
-    return entry.traced.function()
+    return entry.traced.function(source)
 
 
 def _lines(gm: fx.GraphModule) -> Iterator[str]:

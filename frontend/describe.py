@@ -29,7 +29,7 @@ from .report import (
 # How the calls start that are no fallback: work on numbers, drawing a seed, choosing a branch.
 _OURS = (
     *("operator.", "math.", "builtins.", "torch.", "aten._assert_scalar.", table.CHECK),
-    *(table.SEED, table.COND, table.SCALAR, table.ASSIGN_DATA),
+    *(table.SEED, table.COND, table.SCALAR, table.ASSIGN_DATA, table.SNAPSHOT),
 )
 
 

@@ -36,6 +36,23 @@ def attribute(gm: fx.GraphModule, node: Any) -> Any:
     return operator.attrgetter(node.target)(gm)
 
 
+def argument_nodes(gm: fx.GraphModule) -> dict[fx.Node, int]:
+    """For each node that reads an argument or a held tensor, the position of that."""
+    own = {name: i for i, name in enumerate(held(gm))}
+    found = {x: own[str(x.target)] for x in gm.graph.find_nodes(op="get_attr") if x.target in own}
+    inputs = gm.graph.find_nodes(op="placeholder")
+    return found | {node: i for i, node in enumerate(inputs, len(own))}
+
+
+def data_assignments(module: torch.nn.Module) -> list[tuple[fx.Node, fx.Node]]:
+    """For each `x.data = value`, a `set_` and the node that takes back its change of version."""
+    nodes = module.graph.nodes if isinstance(module, fx.GraphModule) else ()
+    lowering = (
+        x for x in nodes if getattr(x.target, "__name__", "") == "_lower_version_count_by_1"
+    )
+    return [(node.all_input_nodes[0], node) for node in lowering]
+
+
 def is_plain(x: Any) -> bool:
     """Whether it is a tensor that ATen reads as it lies. Dynamo inlines `__torch_function__`."""
     if type(x) in TENSORS:

@@ -132,6 +132,7 @@ def _backward(trace: Trace, result: graphs.Result) -> Data:
         "tangents": trace.tangents,
         "gradients": [None if slot is None else slot - trace.count for slot in slots],
         "rewritten": trace.rewritten,
+        "reach": trace.reach,
     }
 
 

@@ -5,7 +5,9 @@ An `ExportedProgram` would have lost them.
 """
 
 import contextlib
+import functools
 import operator
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +22,16 @@ from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils import _pytree as pytree
 
 from ..runtime.plan import Data
-from . import attention, decompositions, export_isolation, export_source, export_trees, undecomposed
+from . import (
+    attention,
+    decompositions,
+    export_isolation,
+    export_source,
+    export_trees,
+    gates,
+    graphs,
+    undecomposed,
+)
 from .export_shapes import Shapes
 from .export_source import Source, State
 
@@ -53,6 +64,7 @@ class Trace:
     orders: dict[int, Sequence[int]] = field(default_factory=dict)
     tangents: list[int] = field(default_factory=list)
     rewritten: list[tuple[int, int]] = field(default_factory=list)
+    reach: Data = field(default_factory=dict)  # as `runtime.derivative` describes it
 
 
 def trace(
@@ -262,10 +274,14 @@ class _Tracer:
                 edges.append((self._capture(data), data))
         outputs = [self.results[i] for i in self.trace.tangents]
         tangents = [self._tangent(i) for i in self.trace.tangents]
+        ends, masks = [x for _, x in edges], [1 << i for i in range(len(outputs))]
+        grad = functools.partial(torch.autograd.grad, outputs, ends, tangents, allow_unused=True)
         with torch._C._DisableAutocast():
-            found = torch.autograd.grad(outputs, [x for _, x in edges], tangents, allow_unused=True)
+            found, self.trace.reach = gates.differentiate(tracer.graph, outputs, ends, masks, grad)
         gradients: dict[Input, Any] = {}
-        for (each, _), gradient in zip(edges, found, strict=True):
+        self.reached: dict[Input, int] = defaultdict(int)
+        for (each, _), gradient, mask in zip(edges, found, self.trace.reach["inputs"], strict=True):
+            self.reached[each] |= mask
             if gradient is not None:
                 if gradient.layout != torch.strided:
                     raise NotImplementedError(f"cannot export the sparse gradient of '{each.name}'")
@@ -327,6 +343,8 @@ class _Tracer:
         for i, node in enumerate(tangents):
             node.replace_all_uses_with(_placeholder(graph, f"tangents_{i}", node.meta["val"]))
             graph.erase_node(node)
+        trace.reach["inputs"] = [self.reached[each] for each in trace.inputs]
+        trace.reach |= gates.lift(graph, graphs.device_of(trace.gm))
 
 
 def _whereabouts(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -1,5 +1,9 @@
-"""Finds the arguments of a joint graph that may change before its backward runs."""
+"""Finds the arguments and results of a joint graph that eager does not save.
 
+The caller may change those before the backward runs. A set of tangents is a bit mask.
+"""
+
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,26 +11,67 @@ import torch
 from torch import fx
 
 
-def positions(graph: fx.Graph, primals: Sequence[fx.Node]) -> tuple[int, ...]:
-    """Those that AOTAutograd's wrappers overwrite, and those whose clones eager saves.
+def attributes(
+    graph: fx.Graph, primals: Sequence[fx.Node], results: Sequence[Any]
+) -> dict[str, Any]:
+    """Those that tell `partition` of it. The graph's other arguments are its tangents."""
+    tangents = graph.find_nodes(op="placeholder")[len(primals) :]
+    saved = _saved_by_eager(graph, tangents)
+    given = set(map(_storage, primals))
 
-    A program that clones what its backward needs, as MoCo does its queue, means to overwrite it.
-    """
-    late = (x for x in graph.nodes if x.meta.get("partitioner_tag", "").endswith("backward"))
-    read = {_storage(x) for node in late for x in node.all_input_nodes}
-    clones = graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default)
-    cloned = {_storage(x.args[0]) for x in clones if _is_the_users(x) and _storage(x) in read}
-    marked = (x.meta.get("is_overwritten") or _storage(x) in cloned for x in primals)
-    return tuple(i for i, is_marked in enumerate(marked) if is_marked)
+    def unsaved(nodes: Sequence[Any]) -> tuple[int, ...]:
+        storages = enumerate(map(_storage, nodes))
+        return tuple(i for i, storage in storages if storage is not None and storage not in saved)
+
+    def marked(key: str) -> tuple[int, ...]:
+        return tuple(i for i, node in enumerate(primals) if node.meta.get(key))
+
+    found = {
+        "forward_overwrites": marked("is_overwritten"),
+        "forward_weights": marked("is_weight"),
+        "forward_exposed": unsaved(primals),
+        "forward_exposes": tuple(i for i in unsaved(results) if _storage(results[i]) not in given),
+    }
+    return {key: positions for key, positions in found.items() if positions}
 
 
-def _is_the_users(clone: fx.Node) -> bool:
-    """Rather than what `contiguous`, `reshape` or an idle dropout traces to."""
-    if not (stack := clone.meta.get("source_fn_stack")):  # an export has none
-        return clone.kwargs.get("memory_format") in (None, torch.preserve_format)
-    return stack[-1][1] in ("clone", torch.clone)
+def _saved_by_eager(graph: fx.Graph, tangents: Sequence[fx.Node]) -> set[Any]:
+    """The storages that eager's backward reads, for every tangent to which their values matter."""
+    carried = {node: 1 << i for i, node in enumerate(tangents)}
+    for node in graph.nodes:
+        for operand in operands_read(node):
+            carried[node] = carried.get(node, 0) | carried.get(operand, 0)
+    matters: dict[fx.Node, int] = defaultdict(int)
+    matters_for: dict[Any, int] = defaultdict(int)
+    read_for: dict[Any, int] = defaultdict(int)
+    for node in reversed(graph.nodes):
+        mask = carried.get(node) or matters[node]
+        for operand in operands_read(node):
+            matters[operand] |= mask
+            matters_for[_storage(operand)] |= mask
+            if is_backward(node) or _is_checkpointed(node):
+                read_for[_storage(operand)] |= mask
+    return {storage for storage, mask in read_for.items() if mask and mask == matters_for[storage]}
+
+
+def is_backward(node: fx.Node) -> bool:
+    return bool(node.meta.get("partitioner_tag", "").endswith("backward"))
+
+
+def _is_checkpointed(node: fx.Node) -> bool:
+    """Eager's backward runs it again, and so reads its operands."""
+    return "ac_graph_id" in node.meta
+
+
+def operands_read(node: fx.Node) -> list[fx.Node]:
+    """Of some, it takes only the sizes."""
+    if node.op != "call_function":
+        return []
+    name = getattr(node.target, "__name__", "").partition(".")[0]
+    is_by_sizes = name.startswith(("sym_", "new_")) or name.endswith("_like")
+    return [] if is_by_sizes else node.all_input_nodes
 
 
 def _storage(node: Any) -> Any:
-    x = node.meta.get("val")
+    x = node.meta.get("val") if isinstance(node, fx.Node) else None
     return x.untyped_storage() if isinstance(x, torch.Tensor) else None

@@ -15,7 +15,7 @@ from ..dialects.target import Target
 from ..pipelines import check, compiler, plans, progress
 from ..pipelines.failures import InternalError
 from ..transforms.base import Pass
-from ..transforms.collectives import LowerCollectives, OverlapCollectives
+from ..transforms.collectives import LowerCollectives, NumberCollectives, OverlapCollectives
 from ..transforms.lower_kernels import LowerKernels
 from ..transforms.partition import Partition
 from . import aot, describe, importer, report, wrapped_numbers
@@ -133,6 +133,7 @@ def compile_graph(
 def _settings(options: Options) -> list[Pass]:
     budget = None if options.memory_budget is None else str(options.memory_budget)
     return [
+        NumberCollectives(bucket=options.bucket_collectives),
         Partition(budget, bucket=options.bucket_collectives),
         LowerCollectives(bucket=options.bucket_collectives),
         OverlapCollectives(enabled=options.overlap_collectives),

@@ -19,7 +19,7 @@ from ..dialects.target import Target
 from ..dialects.torch_graph import Function, Op, Var
 from ..runtime import calls
 from ..transforms.torch_to_melt import views
-from . import dynamo, exposed, schemas, sources
+from . import checkpoints, dynamo, exposed, schemas, sources
 from .pure_forms import PureForms, outgrow
 from .symbols import Symbols
 
@@ -55,17 +55,21 @@ def import_graph(
     tangents = [n for n in placeholders if importer.is_joint and "tangents" in str(n.target)]
     primals = placeholders[: len(placeholders) - len(tangents)]
     importer.arguments(primals)
+    repetitions = checkpoints.repetitions(gm.graph) if importer.is_joint else {}
     for node in gm.graph.nodes:
         if node.op in ("get_attr", "call_function"):
             # A tangent's size may be one that only the forward reveals, so it is read late.
             if tangents and not set(node.all_input_nodes) <= importer.values.keys():
                 importer.arguments(tangents)
                 tangents = []
+            if repeated := repetitions.get(node):
+                importer.recompute(repeated)
             importer.node(node)
     importer.arguments(tangents)
 
     slots: list[int | None] = []
-    for output in pytree.tree_leaves(gm.graph.output_node().args[0]):
+    outputs = pytree.tree_leaves(gm.graph.output_node().args[0])
+    for output in outputs:
         data = importer.argument(output)
         slots.append(None if data is None else len(function.outputs))
         function.outputs += [] if data is None else [data]
@@ -74,10 +78,11 @@ def import_graph(
         if target.is_gpu and torch.are_deterministic_algorithms_enabled():
             each.attrs["deterministic"] = None
     if forward_outputs is not None:
-        function.attrs["forward_inputs"] = len(primals)
-        if later := exposed.positions(gm.graph, primals):
-            function.attrs["forward_overwrites"] = later
-        function.attrs["forward_outputs"] = sum(s is not None for s in slots[:forward_outputs])
+        results = [x for x in outputs[:forward_outputs] if x is not None]
+        function.attrs |= {"forward_inputs": len(primals), "forward_outputs": len(results)}
+        function.attrs |= exposed.attributes(gm.graph, primals, results)
+        if gm.meta.get("may_be_replayed"):
+            function.attrs["forward_replays"] = None
     module = ir.Module.create()
     for each in (*importer.branches, function):
         torch_serialize.write(each, ir.InsertionPoint(module.body), mutable=True)
@@ -212,6 +217,12 @@ class _Importer:
             module = str(target.__module__).lstrip("_").partition(".")[0]
             name = f"{module}.{getattr(target, '__name__', target)}"
             self.emit(node, name, self.argument(node.args), example, {})
+
+    def recompute(self, collectives: list[fx.Node]) -> None:
+        results = tuple(calls.leaves(self.argument(collectives)))
+        attrs = {"effects": "ordered", "phase": "backward"}
+        loc = _location("checkpoint", collectives[0])
+        self.function.ops.append(Op(torch_graph.RECOMPUTE, results, [], attrs, loc))
 
     def known(self, node: fx.Node) -> Any:
         """The value of arithmetic on sizes, if it takes no call to compute."""

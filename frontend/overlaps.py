@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..runtime import checks
+from ..runtime import checks, snapshots
 from ..runtime.plan import Data, Function
 from . import dynamo
 
@@ -37,7 +37,7 @@ def refuse_overlap(function: Function, plan: Data, later: Sequence[int]) -> Func
     def guarded(arguments: list[Any]) -> list[Any]:
         nonlocal known, passed
         tensors = [arguments[i] for i in inputs]
-        places: list[Any] = list(map(torch.Tensor.data_ptr, tensors))
+        places: list[Any] = list(map(snapshots.address, tensors))
         if not is_static:
             places += [(x.shape, x.stride()) for x in tensors]
         if places != passed:

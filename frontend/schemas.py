@@ -8,7 +8,7 @@ import torch
 from torch._higher_order_ops.effects import _get_effect
 from torch._ops import OpOverload
 
-from ..dialects import dtypes
+from ..dialects import dtypes, table
 
 # Views of their first argument, whatever the schema says.
 _HIDDEN_VIEWS = frozenset(
@@ -24,7 +24,6 @@ _BATCH_NORMS = frozenset(
         "miopen_batch_norm",
     )
 )
-_COLLECTIVES = frozenset(["c10d", "_c10d_functional", "c10d_functional", "_dtensor"])
 
 
 def dtype(given: torch.dtype) -> dtypes.DType:
@@ -79,12 +78,9 @@ def effects(op: OpOverload, args: Sequence[Any]) -> str | None:
         is_attention_gradient = "attention" in op.__name__ and "backward" in op.__name__
         is_idle = is_attention_gradient or _named(op, args).get("dropout_p") == 0
         return None if is_idle else "random"
-    schema = op._schema
-    if op.namespace in _COLLECTIVES or _get_effect(op) is not None:
+    if table.is_unknown(str(op)) or _get_effect(op) is not None:
         return "ordered"
-    if schema.is_mutable:
-        return None if op.namespace in ("aten", "prims") else "ordered"
-    return None if schema.returns else "ordered"
+    return None if op._schema.is_mutable or op._schema.returns else "ordered"
 
 
 def rejects_overlap(op: OpOverload) -> bool:

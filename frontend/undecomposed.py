@@ -1,7 +1,8 @@
-"""Keeps the resizing operators whole while a graph is traced.
+"""Keeps some operators, chiefly those that resize, as eager has them while a graph is traced.
 
 Torch's Python dispatcher decomposes them before any table of decompositions is asked, and not
 faithfully: it picks other pixels than eager, rounds bytes otherwise, and makes NaN of an infinity.
+An idle dropout becomes a copy, where eager gives the very tensor.
 Eager code does not go through that dispatcher, and any other tracer still gets torch's kernels.
 """
 
@@ -51,6 +52,9 @@ def _install() -> None:
             _divert(packet.vec, key, functools.partial(_resize, op))
         if DispatchKey.Meta not in backward.py_kernels:
             _divert(backward, DispatchKey.Meta, _gradient)
+    dropout = torch.ops.aten.dropout.default
+    for key in (_AUTOGRAD, _COMPOSITE):
+        _divert(dropout, key, functools.partial(_dropout, dropout.py_kernels[key]))
 
 
 def _divert(op: OpOverload, key: DispatchKey, ours: Callable[..., Any]) -> None:
@@ -68,6 +72,10 @@ def _resize(op: OpOverload, x: torch.Tensor, size: Sequence[int] | None, *rest: 
     *align_corners, scales = rest
     size = upsample_compute_output_size(x.shape, size, scales)  # type: ignore[no-untyped-call]
     return op(x, size, *align_corners, *(scales or ()))
+
+
+def _dropout(decomposition: Callable[..., Any], x: torch.Tensor, p: float, train: bool) -> Any:
+    return decomposition(x, p, train) if train and p != 0 else x
 
 
 def _gradient(grad: torch.Tensor, new: Any, old: Sequence[int], *_: Any, **__: Any) -> torch.Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..dialects import sizes
 from ..dialects.graph import Graph, Node
-from ..runtime import faults, plan
+from ..runtime import faults, plan, snapshots
 from ..runtime.gpu import GpuKernels
 from ..runtime.program import Program, launches
 from . import enclosures, generators, reference
@@ -70,7 +70,7 @@ class _Watched:
 
         def launch(context: Any, *arguments: Any) -> None:
             tensors, numbers = arguments[:count], arguments[count:]
-            operands = tensors if inner.takes_tensors else [x.data_ptr() for x in tensors]
+            operands = tensors if inner.takes_tensors else list(map(snapshots.address, tensors))
             with torch.no_grad(), torch._C._DisableAutocast(), torch.device("cpu"):
                 symbols = dict(zip(step["symbols"], numbers[own:], strict=True))
                 expected: list[Range] | Exception

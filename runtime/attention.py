@@ -77,16 +77,12 @@ def forward(
 
 def _released(tensor: Tensor, owned: Sequence[Tensor | None]) -> Tensor | int:
     """What to keep of `tensor`, given that the plan may reuse the memory of those `owned`."""
-    memory = tensor.untyped_storage().data_ptr()
-    sharing = {
-        i: x
-        for i, x in enumerate(owned)
-        if x is not None and x.untyped_storage().data_ptr() == memory
-    }
+    memory = tensor.untyped_storage()
+    sharing = {i: x for i, x in enumerate(owned) if x is not None and x.untyped_storage() is memory}
     for i, other in sharing.items():
         if tensor.dtype is other.dtype and tensor.is_set_to(other):
             return i
-    return tensor.clone() if sharing and memory else tensor
+    return tensor.clone() if sharing and memory.nbytes() else tensor
 
 
 def backward(recording: Recording, gradient: Tensor, *rest: Any) -> list[Tensor]:

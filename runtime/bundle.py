@@ -18,11 +18,11 @@ import safetensors
 import safetensors.torch
 import torch
 
-from . import calls, files
+from . import files, migrations, snapshots
 from .files import FilePath
 from .plan import Data
 
-FORMAT = 1
+FORMAT = 2
 MAGIC = b"\x89REMELT\n"
 HEADER = struct.Struct("<8sIQ32s")  # magic, format, the manifest's length and its SHA-256
 
@@ -72,6 +72,7 @@ def read(path: FilePath) -> Bundle:
         }
         if file.read(1):
             raise BundleError(f"'{path}' is damaged: it goes on after its last section")
+        manifest = migrations.migrated(manifest, version)
     return Bundle(manifest, sections)
 
 
@@ -126,7 +127,7 @@ def unpack_weights(
         tensor = dense.pop(key).to(device)
         try:
             tensor = torch.view_as_complex(tensor) if layout["is_complex"] else tensor
-            tensors[key] = calls.copy(tensor, layout["strides"])
+            tensors[key] = snapshots.copy(tensor, layout["strides"])
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

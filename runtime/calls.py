@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import attention, collectives, preconditions
+from . import assignments, attention, collectives, preconditions, snapshots
 
 _SCALAR_FUNCTIONS: dict[str, tuple[Any, str]] = {
     "operator": (
@@ -78,14 +78,6 @@ def multiply_by_columns(
     return out
 
 
-def copy(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """A copy with other strides, of which some may be 0."""
-    result = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
-    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
-    result[distinct].copy_(tensor[distinct])
-    return result
-
-
 def conform(
     tensor: torch.Tensor,
     shape: Sequence[int],
@@ -101,8 +93,8 @@ def conform(
     pairs = zip(shape, strides, tensor.stride(), strict=True)
     is_alike = 0 in shape or all(size == 1 or a == b for size, a, b in pairs)
     # A tensor of zeros has no memory, nor has a wrapper such as a collective's pending result.
-    is_lazy = tensor.is_neg() or (0 not in shape and not tensor.data_ptr())
-    return tensor if is_alike and not is_lazy else copy(tensor, strides)
+    is_lazy = tensor.is_neg() or (0 not in shape and not snapshots.address(tensor))
+    return tensor if is_alike and not is_lazy else snapshots.copy(tensor, strides)
 
 
 def _scalar(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -129,7 +121,9 @@ _HELPERS: dict[str, Callable[..., Any]] = {
     "higher_order.cond": _cond,
     **collectives.HELPERS,
     **preconditions.HELPERS,
-    "remelt.copy": copy,
+    "remelt.assign_data.default": assignments.assign,
+    "remelt.copy": snapshots.copy,
+    "remelt.snapshot": snapshots.take,
     "remelt.scalar": _scalar,
     "remelt.scaled_dot_product_attention.default": attention.forward,
     "remelt.scaled_dot_product_attention_backward.default": attention.backward,

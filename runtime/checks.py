@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from . import snapshots
+
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -50,7 +52,7 @@ def tensor(
         )
     if value.is_neg() or value.is_conj():
         raise ValueError(f"'{name}' is a lazily negated or conjugated view: clone it")
-    if not value.untyped_storage().nbytes() or not value.data_ptr():
+    if not value.untyped_storage().nbytes() or not snapshots.address(value):
         raise ValueError(f"'{name}' has no memory behind it")
 
 
@@ -120,7 +122,7 @@ def clash(
     tensors: Sequence[torch.Tensor], spans: Sequence[int], written: Container[int]
 ) -> tuple[int, int] | None:
     """The positions of a `written` tensor and of another that shares an element with it."""
-    starts = [tensor.data_ptr() for tensor in tensors]
+    starts = list(map(snapshots.address, tensors))
     reached, seen = 0, list[int]()
     for i in sorted(range(len(starts)), key=starts.__getitem__):
         if starts[i] >= reached:
@@ -149,7 +151,7 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     def outline(x: torch.Tensor) -> Any:
         interface = {
             "version": 3,
-            "data": (x.data_ptr(), True),
+            "data": (snapshots.address(x), True),
             "typestr": f"|V{x.itemsize}",
             "shape": tuple(x.shape),
             "strides": tuple(stride * x.itemsize for stride in x.stride()),

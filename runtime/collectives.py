@@ -5,7 +5,8 @@ where `direct` allows it, a small gloo group sends each peer just its share inst
 the tensors themselves. That takes about half the time.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -62,11 +63,18 @@ def wait(work: Work | None) -> None:
         work.wait()
 
 
+def settle(works: Iterable[Work | None]) -> None:
+    """Wait while another error is on its way. If a peer is gone, that is the one to report."""
+    with contextlib.suppress(RuntimeError):
+        for work in works:
+            wait(work)
+
+
 def assume(*, facts: list[int]) -> None:
     if min(facts) < 0:
         raise RuntimeError(
             "at these sizes other ranks may bucket their collectives differently: "
-            "compile for them, or with the option bucket_collectives=False"
+            "compile for them, or without the option bucket_collectives"
         )
 
 
@@ -119,7 +127,9 @@ class _Exchange:
             torch.add(self.total, term, out=self.total)  # type: ignore[arg-type]
 
 
+STARTS: tuple[Callable[..., Any], ...]
+STARTS = (all_reduce, broadcast, all_to_all, all_gather, reduce_scatter)
+WAIT = "remelt.wait"
 HELPERS: dict[str, Callable[..., Any]] = {
-    f"remelt.{function.__name__}": function
-    for function in (all_reduce, broadcast, all_to_all, all_gather, reduce_scatter, wait, assume)
+    f"remelt.{function.__name__}": function for function in (*STARTS, wait, assume)
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from . import faults, profiling
+from . import faults, profiling, snapshots
 from .driver import Driver, cuda_driver
 from .expressions import is_symbol, source
 from .script import Script
@@ -60,7 +60,7 @@ class GpuKernels:
             return f"(blocks := {blocks}) > 0 and {call}"
 
         for address, tensor in zip(addresses, tensors, strict=True):
-            script.line(f"{address} = {tensor}.data_ptr()")
+            script.line(f"{address} = {tensor}.{snapshots.ADDRESS}()")
         script.line("go = recorded if profiler._is_profiler_enabled else start")
         if "general" in step:
             script.names["general"] = driver.function(self.module, f"{name}_general")

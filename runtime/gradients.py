@@ -7,7 +7,8 @@ A signature's `backward` says how they fit, by positions among the plans' inputs
     tangents   the results whose gradients the backward takes
     gradients  for each input, which output of the backward is its gradient, if any; None if
                the backward gives them in order
-    takes_none whether the backward takes None for the gradient of a result that went unused
+    reach      which results lead to which inputs, as `derivative` describes it; without it, the
+               gradient of a result that goes unused counts as zeros
     rewritten  pairs of an input that is overwritten under autograd and the result that it becomes
 """
 
@@ -16,11 +17,11 @@ from typing import Any
 
 import torch
 
-from . import calls, overwrites
+from . import snapshots
+from .derivative import Derivative, Replay, keeps_graph
 from .plan import Data, Function
 
-_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
-_has_storage = torch._C._has_storage
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 def untracked(function: Function) -> Function:
@@ -39,21 +40,13 @@ def untracked(function: Function) -> Function:
     return run
 
 
-def refuse_second_derivative() -> None:
-    """In a backward. An error any later could go unraised, and a term of the gradient be lost."""
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            "code that Remelt compiled has no second derivative, as create_graph=True needs"
-        )
-
-
 def unbatched(backward: Function, count: int) -> Function:
     """Under `is_grads_batched=True`, run once for each member of the last `count` arguments."""
     places = range(-count, 0)
 
     def run(arguments: list[Any]) -> list[Any]:
         for i in places:
-            if isinstance(arguments[i], torch.Tensor) and not _has_storage(arguments[i]):
+            if isinstance(arguments[i], torch.Tensor) and _is_batched(arguments[i]):
                 return _one_by_one(backward, arguments)
         return backward(arguments)
 
@@ -61,16 +54,10 @@ def unbatched(backward: Function, count: int) -> Function:
 
 
 def _one_by_one(backward: Function, arguments: list[Any]) -> list[Any]:
-    stacks = {}
-    for i, x in enumerate(arguments):
-        if isinstance(x, torch.Tensor) and not _has_storage(x):
-            is_batched = torch._C._functorch.is_legacy_batchedtensor(x)
-            stacks[i] = torch._remove_batch_dim(x, 1, 0, 0) if is_batched else x
-    if not all(_has_storage(stack) and len(stack) for stack in stacks.values()):
-        raise RuntimeError(
-            "code that Remelt compiled cannot take a gradient that is sparse or under vmap; "
-            "a single is_grads_batched=True does work"
-        )
+    batched = (i for i, x in enumerate(arguments) if isinstance(x, torch.Tensor) and _is_batched(x))
+    stacks = {i: torch._remove_batch_dim(arguments[i], 1, 0, 0) for i in batched}
+    if not all(len(stack) and not _is_batched(stack) for stack in stacks.values()):
+        raise RuntimeError("code that Remelt compiled takes one batch of gradients, not empty")
     runs = [
         backward([stacks[i][member] if i in stacks else x for i, x in enumerate(arguments)])
         for member in range(len(next(iter(stacks.values()))))
@@ -83,28 +70,41 @@ def differentiable(
     forward: Function,
     backward: Function,
     layout: Data,
+    replay: Replay | None = None,
     on_backward: Callable[[Callable[..., Any]], None] | None = None,
 ) -> Function:
     """`on_backward` is shown the function that autograd will call."""
     count, tangents, slots = layout["results"], layout["tangents"], layout["gradients"]
     objects_from = count + layout["tensors"]
     rewritten = [(source, result) for source, result in layout["rewritten"]]
-    takes_none = layout.get("takes_none", False)
     fixed = [i for i in range(count) if i not in tangents]
+
+    def compiled(ctx: Any, gradients: list[Any]) -> list[Any]:
+        arguments = [*ctx.saved_tensors, *[gradients[i] for i in tangents]]
+        arguments[:0] = ctx.objects
+        gradients.clear()
+        if not keeps_graph():  # so that the backward frees memory as it goes
+            ctx.maybe_clear_saved_tensors()
+            ctx.objects = None
+        results = backward(arguments)
+        if slots is None:
+            return results
+        return [None if slot is None else results[slot] for slot in slots]
+
+    derivative = Derivative(compiled, count, tangents, layout.get("reach"), replay)
 
     class Remelt(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *inputs: Any) -> tuple[Any, ...]:
+            derivative.begin(ctx, inputs)
             arguments = list(inputs)
             for source, _ in rewritten:  # autograd itself makes the write, from this copy
-                arguments[source] = calls.copy(inputs[source], inputs[source].stride())
+                arguments[source] = snapshots.copy(inputs[source], inputs[source].stride())
             outputs = forward(arguments)
             # A view would keep its base alive, and with that perhaps this very node.
             saved = outputs[count:objects_from]
             ctx.save_for_backward(*[x.detach() if x._is_view() else x for x in saved])
             ctx.objects = outputs[objects_from:]
-            if takes_none:
-                ctx.set_materialize_grads(False)
             if fixed:
                 others = (outputs[i] for i in fixed)
                 ctx.mark_non_differentiable(*(x for x in others if isinstance(x, torch.Tensor)))
@@ -112,31 +112,17 @@ def differentiable(
 
         @staticmethod
         def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-            refuse_second_derivative()
-            try:
-                saved = ctx.saved_tensors
-            except RuntimeError as error:  # they have been freed or overwritten
-                overwrites.explain(error)
-                raise
-            arguments = [*ctx.objects, *saved, *[gradients[i] for i in tangents]]
-            del saved
-            if not _keeps_graph():  # so that the backward frees memory as it goes
-                ctx.maybe_clear_saved_tensors()
-                ctx.objects = None
-            results = backward(arguments)
-            if slots is None:
-                return tuple(results)
-            return tuple([None if slot is None else results[slot] for slot in slots])
+            return tuple(derivative.backward(ctx, list(gradients)))
 
     if on_backward:
         on_backward(Remelt.backward)
     # What `Function.apply` adds to this is for torch.func, whose tensors kernels cannot read.
     apply: Any = super(torch.autograd.Function, Remelt).apply
 
-    def run(inputs: list[Any]) -> list[Any]:
+    def run(inputs: list[Any]) -> Any:
         if not torch.is_grad_enabled():
             return forward(inputs)[:count]
-        results: list[Any] = apply(*inputs)
+        results = derivative.route(inputs, apply(*inputs))
         for source, result in rewritten:
             inputs[source].copy_(results[result])
         return results

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from . import bundle, checks, driver, floats, gradients, holders, native, overwrites, signature
+from . import bundle, checks, driver, floats, gradients, holders, native, signature, unused
 from .bundle import BundleError
 from .files import FilePath
 from .plan import Data, Function
@@ -45,8 +45,10 @@ def load(path: FilePath, *, emulate: bool = False) -> nn.Module:
         if backward:
             if interface["backward"]["results"] > len(plans["forward"]["outputs"]):
                 raise ValueError("its signature has more results than its plan")
+            if reach := interface["backward"].get("reach"):
+                backward = unused.gated(backward, plans["backward"], reach, device)
             backward = gradients.unbatched(backward, len(interface["backward"]["tangents"]))
-            run = _versioned(gradients.differentiable(run, backward, interface["backward"]))
+            run = gradients.differentiable(run, backward, interface["backward"])
             if rewritten := interface["backward"]["rewritten"]:
                 run = _with_views_of_arguments(run, rewritten)
         with floats.default_mode():
@@ -102,16 +104,6 @@ class _Loaded(nn.Module):
 def _shielded(function: Function, plan: Data) -> Function:
     has_calls = any(step["op"] in ("call", "view") for step in plan["steps"])
     return gradients.untracked(function) if has_calls else function
-
-
-def _versioned(function: Function) -> Function:
-    def run(arguments: list[Any]) -> list[Any]:
-        if hooks := overwrites.active_hooks(False):
-            with overwrites.with_versions(*hooks):
-                return function(arguments)
-        return function(arguments)
-
-    return run
 
 
 def _with_views_of_arguments(function: Function, rewritten: list[list[int]]) -> Function:

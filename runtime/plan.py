@@ -1,8 +1,9 @@
 """Turns a launch plan, which is plain data, into one straight-line Python function.
 
-A plan has `inputs`, `steps`, `outputs` and `overwritten`. Values are numbered. A tensor is
-described by `id`, `dtype`, `shape` and `strides`, and any other value by `id` and perhaps `size`.
-A size that is a symbol not seen before is read from the value that it describes.
+A plan has `inputs`, `steps`, `outputs` and `overwritten`. Autograd is not to notice a write to the
+inputs that it lists as `unversioned`. Values are numbered. A tensor is described by `id`, `dtype`,
+`shape` and `strides`, and any other value by `id` and perhaps `size`. A size that is a symbol not
+seen before is read from the value that it describes.
 
     empty    `out`, in new memory
     alias    `out`, in the memory of `of` from `offset` elements on
@@ -17,15 +18,16 @@ A size that is a symbol not seen before is read from the value that it describes
 No text of a plan reaches the source but checked size expressions.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Protocol
 
 import torch
 
-from . import calls, expressions, pages
+from . import calls, collectives, expressions, pages, snapshots
 from .expressions import source, tuple_source
 from .script import Script
 
@@ -69,13 +71,17 @@ def build(
         writer.bind(value)
     for position, value in enumerate(inputs):
         if value.get("is_checked"):
-            writer.check(value, f"argument {position} of the {plan['name']}")
+            writer.check(value, f"argument {position} of the {plan['name']}", snapshots.ADDRESS)
     writer.line(f"context = {writer.known(kernels.begin)}()")
     if overwritten := plan["overwritten"]:
         bump = writer.known(torch.autograd.graph.increment_version)
-        writer.line(f"{bump}([{', '.join(map(_name, overwritten))}])")
-    for step in plan["steps"]:
-        _STEPS[step["op"]](writer, step)
+        versioned = [number for number in overwritten if number not in plan.get("unversioned", ())]
+        writer.line(f"{bump}([{', '.join(map(_name, versioned))}])")
+        for number in overwritten:  # a snapshot that shares its memory must stop doing so
+            writer.line(f"{_name(number)}.data_ptr()")
+    with writer.settling_collectives(plan["steps"]):
+        for step in plan["steps"]:
+            _STEPS[step["op"]](writer, step)
     writer.line(f"return [{', '.join(map(_name, plan['outputs']))}]")
     return writer.define("run", "arguments", "launch plan")
 
@@ -122,18 +128,31 @@ class _Writer(Script):
                 self.bound.add(size)
                 self.line(f"{source(size)} = {read}")
 
-    def check(self, value: Data, what: str, is_trusted: bool = False) -> None:
-        """Only the strides of a library's result are in doubt."""
+    def check(self, value: Data, what: str, address: str | None) -> None:
+        """The method `address` finds its memory. Without one, only strides are in doubt."""
         if "dtype" not in value:
             return
         name, conform = _name(value["id"]), self.known(calls.conform)
         wanted = f"{_geometry(value)}, {self.dtype(value)}, {self.known(what)}"
         fix = f"{name} = {conform}({name}, {wanted})"
         doubts = [f"{name}.stride() != {tuple_source(value['strides'])}"]
-        if not is_trusted:
+        if address:
             doubts += [f"{name}.shape != {tuple_source(value['shape'])}", f"{name}.is_neg()"]
-            doubts += [f"{name}.dtype is not {self.dtype(value)}", f"not {name}.data_ptr()"]
+            doubts += [f"{name}.dtype is not {self.dtype(value)}", f"not {name}.{address}()"]
         self.line(f"if {' or '.join(doubts)}: {fix}")
+
+    @contextlib.contextmanager
+    def settling_collectives(self, steps: Sequence[Data]) -> Iterator[None]:
+        """If a step raises, wait for what has started: its peers count on it, and it writes."""
+        if not any(step.get("target") == collectives.WAIT for step in steps):
+            yield
+            return
+        self.line("pending = {}")
+        with self.block("try"):
+            yield
+        with self.block("except Exception"):
+            self.line(f"{self.known(collectives.settle)}(pending.values())")
+            self.line("raise")
 
     def empty(self, step: Data) -> None:
         out, device = step["out"], self.kernels.device
@@ -174,7 +193,7 @@ class _Writer(Script):
                 self.limits.add(limit)
                 complaint = f"{self.known(_too_large)}({self.known(step['kernel'])})"
                 self.line(f"if {source(limit)} >= {2**31}: {complaint}")
-        suffix = "" if self.kernels.takes_tensors else ".data_ptr()"
+        suffix = "" if self.kernels.takes_tensors else f".{snapshots.ADDRESS}()"
         operands = [_name(number) + suffix for number in step["operands"]]
         arguments = ", ".join(["context", *operands, *map(source, step["sizes"])])
         self.line(f"{self.known(self.kernels.launcher(step))}({arguments})")
@@ -184,7 +203,8 @@ class _Writer(Script):
         outs = [_name(out["id"]) for out in step["outs"]]
         count = len(outs) - len(step["writes"])
         for position, out in zip(step["writes"], step["outs"][count:], strict=True):
-            copy = f"{self.known(calls.copy)}({operands[position]}, {tuple_source(out['strides'])})"
+            strides = tuple_source(out["strides"])
+            copy = f"{self.known(snapshots.copy)}({operands[position]}, {strides})"
             operands[position] = _name(out["id"])
             self.line(f"{operands[position]} = {copy}")
         arguments = [self.argument(data, operands) for data in step["args"]]
@@ -194,6 +214,8 @@ class _Writer(Script):
             )
             arguments.append(f"**{{{', '.join(pairs)}}}")
         function = calls.resolve(target)
+        if target == collectives.WAIT:
+            self.line(f"del pending[{step['operands'][0]:d}]")
         if "columns" in step:
             function = functools.partial(calls.multiply_by_columns, step["columns"])
         text = f"{self.known(function)}({', '.join(arguments)})"
@@ -208,10 +230,14 @@ class _Writer(Script):
             for name, position in zip(outs[:count], step["results"], strict=True):
                 self.line(f"{name} = results[{position:d}]")
             self.line("del results")
+        if function in collectives.STARTS:
+            self.line(f"pending[{step['outs'][0]['id']:d}] = {outs[0]}")
         for out in step["outs"]:
             self.bind(out)
+        # A later kernel may write into a result, which therefore must not be copy-on-write.
+        is_trusted = step["is_library"] or function is snapshots.take
         for out in step["outs"]:
-            self.check(out, f"a result of '{target}'", step["is_library"])
+            self.check(out, f"a result of '{target}'", None if is_trusted else "data_ptr")
 
     def argument(self, data: Any, operands: Sequence[str]) -> str:
         if isinstance(data, list):

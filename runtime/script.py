@@ -1,6 +1,7 @@
 """Builds one Python function, line by line."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -10,9 +11,17 @@ class Script:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.names: dict[str, Any] = {}
+        self.depth = 0
 
     def line(self, text: str) -> None:
-        self.lines.append(text)
+        self.lines.append("    " * self.depth + text)
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(f"{header}:")
+        self.depth += 1
+        yield
+        self.depth -= 1
 
     def known(self, anything: Any) -> str:
         """The name under which the function sees a Python object."""

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from . import calls, checks, structure
+from . import calls, checks, snapshots, structure
 from .expressions import source, tuple_source
 from .plan import Data, Function
 from .script import Script
@@ -172,7 +172,7 @@ class _Writer(Script):
             f"type({x}) not in {self.known(checks.PLAIN)}",
             f"{x}.dtype is not {self.known(dtype)}",
             f"not {x}.is_cpu" if device.type == "cpu" else f"{x}.device != {self.known(device)}",
-            f"not {x}.data_ptr()",
+            f"not {x}.{snapshots.ADDRESS}()",
             f"{x}.shape != {shape}",
             f"{x}.stride() != {strides}",
             f"{x}.is_neg()",

@@ -5,6 +5,7 @@ import copy
 import torch
 from torch.utils import _pytree as pytree
 
+import remelt
 from remelt.frontend.backend import compile_dynamo_graph
 from remelt.frontend.options import Options
 from remelt.frontend.report import Report
@@ -102,3 +103,63 @@ def check(fn, *args, target="cpu", dynamic=False, fallbacks=(), **options):
     assert sorted({fallback.op for fallback in compiled.report.fallbacks}) == sorted(fallbacks)
     assert compiled.report.kernels, "nothing was generated"
     return compiled
+
+
+WAYS = ("direct", "wrapped", "bundle")  # in which a graph reaches autograd
+
+
+class Compiler:
+    """Compiles each function that a scenario gives it, in one of the `WAYS`."""
+
+    def __init__(self, way, folder, **options):
+        self.way, self.folder, self.options, self.made = way, folder, options, []
+
+    def __call__(self, fn):
+        if self.way == "bundle":
+            return self.bundled(fn)
+        if self.way == "direct":
+            self.made.append(Compiled(fn, **self.options))
+            return self.made[-1]
+        # A further result that is a view of an argument needs AOTAutograd's wrappers.
+        compiled = Compiled(lambda spare, *args: (fn(*args), spare[1:]), **self.options)
+        self.made.append(compiled)
+        return lambda *args: compiled(torch.zeros(2), *args)[0]
+
+    def bundled(self, fn):
+        loaded = []
+
+        def call(*args):
+            if not loaded:
+                remelt.export(fn, args, self.folder / "scenario.remelt", training=True)
+                loaded.append(remelt.runtime.load(self.folder / "scenario.remelt"))
+            return loaded[0](*args)
+
+        return call
+
+    @property
+    def fallbacks(self):
+        return sorted({each.op for made in self.made for each in made.report.fallbacks})
+
+    def check(self, scenario, *fallbacks):
+        """Assert that `scenario(compile_)` gives what it gives if nothing is compiled.
+
+        Each of the `fallbacks` is a part of the text of one that is to be reported.
+        """
+        torch.manual_seed(0)
+        expected = pytree.tree_leaves(scenario(lambda fn: fn))
+        torch.manual_seed(0)
+        got = pytree.tree_leaves(scenario(self))
+        assert expected
+        for a, b in zip(got, expected, strict=True):
+            if isinstance(b, torch.Tensor):
+                assert_close(a, b)
+            else:
+                assert a == b
+        assert len(self.fallbacks) == len(fallbacks), self.fallbacks
+        assert all(part in text for part, text in zip(fallbacks, self.fallbacks, strict=True))
+        assert all(made.report.kernels for made in self.made), "nothing was generated"
+        assert self.made or (self.folder / "scenario.remelt").exists()
+
+
+def gradients(loss, *leaves, **settings):
+    return torch.autograd.grad(loss, leaves, allow_unused=True, **settings)

@@ -2,7 +2,7 @@ import uuid
 
 import pytest
 import torch
-from compiled import TARGETS
+from compiled import TARGETS, WAYS, Compiler
 
 from remelt.pipelines import compiler
 
@@ -29,3 +29,18 @@ def fresh_compiler(monkeypatch, tmp_path_factory):
 @pytest.fixture(params=TARGETS)
 def target(request):
     return request.param
+
+
+@pytest.fixture(params=WAYS)
+def any_way(request, tmp_path):
+    return Compiler(request.param, tmp_path)
+
+
+@pytest.fixture(params=WAYS[:2])
+def jit(request, tmp_path):
+    return Compiler(request.param, tmp_path)
+
+
+@pytest.fixture
+def direct(tmp_path):
+    return Compiler("direct", tmp_path)

@@ -6,7 +6,7 @@ from torch.utils import _pytree as pytree
 from remelt.dialects import sizes
 from remelt.dialects.graph import Tagged
 from remelt.pipelines import reference
-from remelt.runtime import calls
+from remelt.runtime import calls, snapshots
 
 
 def evaluate(graph, arguments, constants):
@@ -57,7 +57,7 @@ class _Host(reference.Interpreter):
         strides = self.shape(value.strides)
         if x.layout != torch.strided or (x.stride() == strides and not fresh):
             return x
-        return calls.copy(x, strides)
+        return snapshots.copy(x, strides)
 
     def _place(self, node, x):
         return self.lay_out(x, node.output, fresh="owner" in node.attrs)

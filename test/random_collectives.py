@@ -79,9 +79,13 @@ def run(seed):
     own = torch.randn(private.choice([0, 1, 5]), size, dtype=torch.float64)
     options = {"memory_budget": private.choice([None, 0]), "dynamic": private.random() < 0.3}
     options["overlap_collectives"] = private.random() < 0.8
+    options["bucket_collectives"] = has_buckets = seed % 2 == 0
     torch._dynamo.reset()
     compiled = Compiled(program, **options)
-    agree(compiled, program, (*(x.requires_grad_(is_training) for x in (a, b, c)), own, state))
+    args = *(x.requires_grad_(is_training) for x in (a, b, c)), own, state
+    agree(compiled, program, args)
+    if not has_buckets:
+        agree(compiled if rank else program, program, args)
     assert compiled.graphs == 1 and not compiled.report.fallbacks, str(compiled.report)
     return sorted((c.phase, c.kind, c.bucket) for c in compiled.report.collectives)
 

@@ -49,15 +49,29 @@ def python(code, *args, cwd, **environment):
     assert done.returncode == 0, done.stderr.decode()
 
 
-@pytest.mark.parametrize("name", [pytest.param("v1-cpu", marks=on_x86), "v1-gpu"])
-def test_bundles_of_every_format_still_run(name):
-    module, model = load(FIXTURES / f"{name}.remelt", emulate="gpu" in name), Model()
+@pytest.mark.parametrize("version", range(1, bundle.FORMAT + 1))
+@pytest.mark.parametrize("kind", [pytest.param("cpu", marks=on_x86), "gpu"])
+def test_bundles_of_every_format_still_run(version, kind):
+    module, model = load(FIXTURES / f"v{version}-{kind}.remelt", emulate=kind == "gpu"), Model()
     x = torch.linspace(-2, 2, 28).view(7, 4).requires_grad_()
     found = []
     for each in (module, model):
         y = each(x)["y"]
         found.append((y, torch.autograd.grad(y.square().sum(), (x, each.weight)), each.calls))
     assert_close(*found)
+
+
+@on_x86
+def test_a_bundle_of_format_1_keeps_its_random_numbers_and_leaves_its_argument_free():
+    """The program is `F.dropout((x * 2).sin())`, and the mask is what format 1's release gave."""
+    x = torch.linspace(0.1, 1, 16).requires_grad_()
+    hidden = x * 1
+    torch.manual_seed(1)
+    y = load(FIXTURES / "v1-dropout.remelt")(hidden)
+    mask = torch.tensor([1, 0, 0, 1, 0, 1, 0, 1, 0, 1, 1, 1, 0, 1, 0, 1])
+    assert_close(y, (x * 2).sin() * mask * 2)
+    hidden += 1
+    assert_close(torch.autograd.grad(y.sum(), x)[0], (x * 2).cos() * mask * 4)
 
 
 def test_the_runtime_stands_alone(made, tmp_path):
@@ -142,9 +156,9 @@ def test_other_files_are_named_as_such(made, path, monkeypatch):
             load(other)
     contents = bundle.read(made)
     with monkeypatch.context() as patch:
-        patch.setattr(bundle, "FORMAT", 2)
+        patch.setattr(bundle, "FORMAT", 3)
         bundle.write(path, contents)
-    with pytest.raises(BundleError, match=r"in bundle format 2, .* only up to format 1"):
+    with pytest.raises(BundleError, match=r"in bundle format 3, .* only up to format 2"):
         load(path)
 
 

@@ -1,10 +1,12 @@
 """Collectives on real gloo groups, against eager. Each `on_...` function is the body of a rank."""
 
+import contextlib
 import datetime
 import importlib
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +16,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
-from compiled import Compiled, agree, assert_close, check
+from compiled import Compiled, agree, assert_close, check, tensors
 from ranks import Ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
@@ -25,6 +27,8 @@ from remelt.frontend import graphs
 from remelt.frontend.backend import compile_dynamo_graph
 from remelt.frontend.options import Options
 from remelt.frontend.report import Report
+
+BUCKETS = {"bucket_collectives": True}
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +111,7 @@ def on_buckets(target):
         told = [funcol.broadcast(x.detach(), 1, world) for x in (kept, a)]
         return [x.sin() for x in (*reduced, *gathered, *scattered, *told)], kept * told[0]
 
-    return wire(check(fn, local(5, 3), local(7), local(4, 6), target=target))
+    return wire(check(fn, local(5, 3), local(7), local(4, 6), target=target, **BUCKETS))
 
 
 @pytest.mark.parametrize("size, target", [(2, "emulate:sm_90"), (3, "cpu")])
@@ -173,7 +177,7 @@ def on_uneven_shards():
         sums = [funcol.all_reduce(v * 2, "sum", world) + 1 for v in (a, b)]
         return spread.sqrt(), sums, unread * 2 if rank else None
 
-    compiled, seen = Compiled(fn, dynamic=rank == 1), []
+    compiled, seen = Compiled(fn, dynamic=rank == 1, **BUCKETS), []
     for width in (10, 11, 70_000):  # the last is too large for a bucket
         x, a, b = (local(*shape, grad=False) for shape in ((4 * rank, 3), (width,), (20,)))
         before = len(wire(compiled))
@@ -198,7 +202,7 @@ def on_empty_gradients():
         joined = torch.cat([x * scale, (x * scale).repeat(2)])
         return funcol.all_reduce(joined.sin().sum(), "sum", dist.group.WORLD) * 2
 
-    return wire(check(fn, local(3 * dist.get_rank()), local(1)))
+    return wire(check(fn, local(3 * dist.get_rank()), local(1), **BUCKETS))
 
 
 def test_an_empty_shard_keeps_the_dependences_of_its_backward(ranks):
@@ -233,7 +237,7 @@ def on_one_rank_warm(folder):
         torch._dynamo.reset()
         os.environ["REMELT_CACHE_DIR"] = f"{folder}/{round_ * dist.get_rank()}"
         with mock.patch.object(graphs, "compile_graph", wraps=graphs.compile_graph) as spy:
-            agree(torch.compile(fn, backend="remelt"), fn, args)
+            agree(torch.compile(fn, backend="remelt", options=BUCKETS), fn, args)
         compiles.append(spy.call_count)
     return compiles
 
@@ -309,17 +313,109 @@ def test_overlap_stays_within_the_budget(ranks):
     assert 0 == off < tight < on
 
 
-def on_one_rank_eager():
-    def fn(a, b):
-        return [funcol.all_gather_single(x * 2, 0, dist.group.WORLD).sin() for x in (a, b)]
+def summed(x):
+    return funcol.all_reduce(x, "sum", dist.group.WORLD)
 
-    ours = Compiled(fn, bucket_collectives=False)
-    agree(fn if dist.get_rank() else ours, fn, (local(3), local(4)))
+
+def small_ones(a, b, c):
+    gathered = [funcol.all_gather_single(x * 2, 0, dist.group.WORLD).sin() for x in (a, b)]
+    return gathered, [x + 1 for x in funcol.all_reduce_coalesced([a, c], "sum", dist.group.WORLD)]
+
+
+def with_a_break(a, b, c):
+    a = summed(a.sin()) + 1
+    if dist.get_rank():
+        torch._dynamo.graph_break()
+    return a, summed(b.cos()) * 2, summed(c) + 1
+
+
+def under_checkpoints(**settings):
+    def region(a, b):
+        unneeded = summed(b * 2) + 1
+        return summed((summed(a) * b[0]).sin() + unneeded.sum()) + 1
+
+    def fn(a, b, c):
+        y = checkpoint(region, a * 1, b * 1, **settings)
+        return summed(checkpoint(region, y.tanh(), c * 1, **settings)).exp()
+
+    return fn
+
+
+UNLIKE_RANKS = {
+    "small ones": small_ones,
+    "a graph break": with_a_break,
+    "checkpoints": under_checkpoints(use_reentrant=False),
+    "whole checkpoints": under_checkpoints(use_reentrant=False, early_stop=False),
+    "reentrant checkpoints": under_checkpoints(use_reentrant=True),
+}
+
+
+def on_one_rank_eager(name):
+    """Gloo aborts or hangs if ranks differ in the sizes or the number of their messages."""
+    fn, found = UNLIKE_RANKS[name], []
+    ours = Compiled(fn)
+    for run in (fn, fn if dist.get_rank() == 2 else ours):
+        args = local(3), local(4), local(5)
+        results = [x * 1 for x in tensors(run(*args))]
+        sum(x.sum() for x in results).backward()
+        found.append([*results, *(x.grad for x in args)])
+    for expected, got in zip(*found, strict=True):
+        assert_close(got, expected)
     return len(wire(ours))
 
 
-def test_without_buckets_a_compiled_rank_can_talk_to_an_eager_one(ranks):
-    assert ranks.run(2, on_one_rank_eager) == [4, 0]
+@pytest.mark.parametrize("name", UNLIKE_RANKS)
+def test_compiled_ranks_agree_with_each_other_and_with_an_eager_one(ranks, name):
+    first, second, eager = ranks.run(3, on_one_rank_eager, name, timeout=60)
+    assert first == second > eager == 0
+
+
+def on_an_error_halfway(options):
+    def fn(x, table, index):
+        gathered = funcol.all_gather_single(x, 0, dist.group.WORLD)
+        dist.all_reduce(x)
+        return table[index].sum(), gathered + 1, summed(x * 2) + 1
+
+    compiled, rank = Compiled(fn, **options), dist.get_rank()
+    for step, index in enumerate([1, 99, 2]):
+        x = torch.full((1 << 16,), 10.0 * step + rank)
+        time.sleep(0.3 * rank * (index == 99))
+        with pytest.raises(IndexError) if index == 99 else contextlib.nullcontext():
+            _, gathered, _ = compiled(x, torch.ones(9), torch.tensor([index]))
+            assert gathered[[0, -1]].tolist() == [10 * step + 1, 10 * step + 2]
+        assert x[-1] == 20 * step + 1
+    assert wire(compiled)
+
+
+@pytest.mark.parametrize("options", [{}, BUCKETS])
+def test_ranks_go_on_after_an_error_that_all_catch(ranks, options):
+    ranks.run(2, on_an_error_halfway, options, timeout=60)
+
+
+def on_a_second_derivative():
+    x = local(3)
+    with pytest.raises(RuntimeError, match="collectives a second time"):
+        torch.autograd.grad(Compiled(lambda x: summed(x).sin().sum())(x), x, create_graph=True)
+
+
+def test_a_graph_with_collectives_is_not_replayed(ranks):
+    ranks.run(2, on_a_second_derivative)
+
+
+def on_an_unused_dtensor():
+    mesh = init_device_mesh("cpu", (2,))
+
+    def fn(x):
+        x = DTensor.from_local(x, mesh, [Shard(0)])
+        return (x * 0).sqrt(), x.sin()
+
+    x = local(4, 6)
+    Compiled(fn)(x)[1].to_local().sum().backward()
+    assert_close(x.grad, x.cos())
+
+
+def test_a_dtensor_result_may_go_unused(ranks):
+    ranks.run(2, on_an_unused_dtensor)
 
 
 def on_foreign_calls():
@@ -335,7 +431,7 @@ def on_foreign_calls():
         middle = summed(x * 3)
         return first + 1, middle, funcol.all_reduce(x * 4, "sum", dist.group.WORLD) + 1
 
-    return wire(check(fn, local(6, grad=False), fallbacks=["test.summed.default"]))
+    return wire(check(fn, local(6, grad=False), fallbacks=["test.summed.default"], **BUCKETS))
 
 
 def test_nothing_moves_across_a_custom_operator(ranks):

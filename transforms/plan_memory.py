@@ -325,4 +325,6 @@ def _insert_frees(graph: Graph) -> None:
         if last := [x for x in last if x.is_tensor or x.op == "start"]:
             nodes.append(Node("free", last, [], {}, node.loc))
         nodes.append(node)
+    if unused := [x for x in graph.inputs if x.is_tensor and x not in seen]:
+        nodes.append(Node("free", unused, [], {}, graph.loc))
     graph.nodes = nodes[::-1]

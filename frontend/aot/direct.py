@@ -13,7 +13,8 @@ from torch._functorch._aot_autograd.schemas import OutputType
 
 from ...runtime import gradients
 from ...runtime.plan import Data, Function
-from .wrapped import hide
+from .. import replay
+from .wrapped import Wrapped, hide
 
 _FRESH = (OutputType.non_alias, OutputType.unsafe_view_alias)
 
@@ -23,14 +24,18 @@ class Direct:
     layout: Data  # as `runtime.gradients` describes it
     dynamic: list[tuple[int, set[int]]]  # results, and their axes of symbolic size
     detached: list[int]  # autograd would visit what made an input, even if it has no gradient
+    recipe: replay.Recipe
 
-    def function(self, forward: Function, backward: Function | None) -> Callable[..., Any]:
+    def function(
+        self, forward: Function, backward: Function | None, source: replay.Source
+    ) -> Callable[..., Any]:
         dynamic, detached = self.dynamic, self.detached
         mark_dynamic = runtime_wrappers.mark_dynamo_propagated_dynamic_indices
         if backward is None:
             run = gradients.untracked(forward)
         else:
-            run = gradients.differentiable(forward, backward, self.layout, hide)
+            again = replay.Replay(self.recipe, source)
+            run = gradients.differentiable(forward, backward, self.layout, again, hide)
 
         def call(*arguments: Any) -> Any:
             if backward and not torch.is_grad_enabled():  # the graph itself turns autograd on
@@ -47,10 +52,9 @@ class Direct:
         return call
 
 
-def describe(
-    analysis: Any, slots: Sequence[int | None], tensors: int, takes_none: bool
-) -> Direct | None:
+def describe(record: Wrapped, slots: Sequence[int | None], tensors: int) -> Direct | None:
     """None if the wrappers are needed. `slots` is None for each input without a gradient."""
+    analysis = record.analysis
     if (
         any(info.output_type not in _FRESH for info in analysis.output_info)
         or any(info.mutates_metadata for info in analysis.input_info)
@@ -65,13 +69,14 @@ def describe(
     layout = {
         "results": len(outputs),
         "tensors": tensors,
-        "tangents": [i for i, info in outputs if info.requires_grad_for_backward],
+        "tangents": record.tangents,
         "gradients": None,
         "rewritten": [],
-        "takes_none": takes_none,
+        "reach": record.reach,
     }
     dynamic = [(i, info.dynamic_dims) for i, info in outputs if info.dynamic_dims]
     idle = [i for i, slot in enumerate(slots) if slot is None]
     if len(idle) == len(slots):
         idle = []  # or the results would not require a gradient
-    return Direct(layout, dynamic, [i for i in idle if analysis.input_info[i].requires_grad])
+    detached = [i for i in idle if analysis.input_info[i].requires_grad]
+    return Direct(layout, dynamic, detached, record.recipe)

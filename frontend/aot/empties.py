@@ -15,7 +15,7 @@ from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
-from .autograd_graph import behind
+from ..autograd_graph import behind
 
 
 def tying() -> contextlib.AbstractContextManager[Any]:

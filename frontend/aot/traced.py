@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from ...runtime import gradients
-from ...runtime.plan import Function
+from ...runtime import gradients, unused
+from ...runtime.plan import Data, Function
 from ...runtime.program import Program
-from .. import overlaps
+from .. import overlaps, replay
 from .direct import Direct
-from .unused import Reach
 from .wrapped import Wrapped
 
 Slots = list[int | None]
@@ -29,7 +28,8 @@ class Traced:
     saved: list[int] = field(default_factory=list)  # where the backward's plan finds each
     tangents: int = 0
     overwritten: Sequence[int] = ()  # the arguments that the wrappers overwrite
-    reach: Reach | None = None
+    reach: Data | None = None  # as `runtime.derivative` describes it
+    parts: Sequence[list[Any]] = ()  # of each tangent, as `unused.Found` has them
     saves_subclasses: bool = False
     caller: Direct | Wrapped | None = None  # None if it cannot be made again without tracing
 
@@ -44,12 +44,27 @@ class Traced:
         if self.saves_subclasses:
             backward = _without_torch_function(backward)
         if self.reach:
-            backward = self.reach.without_unused(backward, plans["backward"])
-        return forward, gradients.unbatched(_gathered(backward, self.saved), self.tangents)
+            backward = unused.gated(backward, plans["backward"], self.reach, self.device)
+        backward = gradients.unbatched(_gathered(backward, self.saved), self.tangents)
+        return forward, _with_parts(backward, len(self.saved), self.parts)
 
-    def function(self) -> Callable[..., Any]:
+    def function(self, source: replay.Source) -> Callable[..., Any]:
         assert self.caller is not None
-        return self.caller.function(*self.load())
+        return self.caller.function(*self.load(), source)
+
+
+def _with_parts(backward: Function, first: int, parts: Sequence[list[Any]]) -> Function:
+    """AOTAutograd passes one None for an unused tangent, however many arguments it would be."""
+
+    def run(arguments: list[Any]) -> list[Any]:
+        position = first
+        for part in parts:
+            if arguments[position] is None:
+                arguments[position : position + 1] = part
+            position += len(part)
+        return backward(arguments)
+
+    return run if any(len(part) > 1 for part in parts) else backward
 
 
 def _without_torch_function(function: Function) -> Function:

@@ -5,6 +5,7 @@ For training that graph is joint, and we partition it ourselves, in MLIR.
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -17,10 +18,32 @@ from torch._functorch._aot_autograd import graph_compile
 from torch.utils import _pytree as pytree
 
 from ...runtime.plan import Function
-from .. import decompositions, dynamo, modes, overlaps, undecomposed
+from .. import (
+    checkpoints,
+    decompositions,
+    dynamo,
+    gates,
+    graphs,
+    modes,
+    overlaps,
+    replay,
+    undecomposed,
+)
 from ..graphs import Result
 from ..report import log
-from . import Refused, adam, direct, empties, scalar_indices, shells, unused, wrapped
+from . import (
+    Refused,
+    adam,
+    data_attribute,
+    dead_code,
+    direct,
+    empties,
+    recipes,
+    scalar_indices,
+    shells,
+    unused,
+    wrapped,
+)
 from .traced import Slots, Traced
 
 Compile = Callable[[fx.GraphModule, int | None], Result]
@@ -38,7 +61,7 @@ _UNTRACEABLE = (
 
 
 def trace(
-    gm: fx.GraphModule, arguments: Sequence[Any], compile_: Compile
+    gm: fx.GraphModule, arguments: Sequence[Any], compile_: Compile, source: replay.Source
 ) -> tuple[Traced, Callable[..., Any]]:
     """Compile Dynamo's graph `gm`, by means of `compile_(graph, forward outputs or None)`.
 
@@ -47,8 +70,8 @@ def trace(
     tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
     if any(x.is_neg() or x.is_conj() or x._is_zerotensor() for x in tensors):
         raise Refused("an argument's memory does not hold its values, as in a conjugated view")
-    hooks = _Hooks(compile_, tensors)
-    with _settings(bool(overlaps.sharing(arguments))):
+    hooks = _Hooks(compile_, arguments, source, data_attribute.rewrite(gm))
+    with _settings(gm, bool(overlaps.sharing(arguments))):
         function, record = _run_aot_autograd(gm, arguments, hooks)
     traced = hooks.traced
     assert traced is not None
@@ -59,10 +82,12 @@ def trace(
     is_ordinary = all(dynamo.is_plain(x) or type(x) in (int, torch.SymInt) for x in arguments)
     if not record.is_plain or not is_ordinary:
         return traced, function
-    caller = direct.describe(record.analysis, traced.gradients, hooks.tensors, record.takes_none)
+    caller = direct.describe(record, traced.gradients, hooks.tensors)
     if not dynamo.is_split_by_ddp():
         traced.caller = caller or record.detached()
-        return traced, caller.function(hooks.forward, hooks.backward) if caller else function
+        return traced, caller.function(
+            hooks.forward, hooks.backward, source
+        ) if caller else function
     # DDP lays out its next piece by what `function` gives, but on a warm start by what `gm` does.
     if dynamo.has_layouts(gm, arguments, hooks.examples[len(traced.overwritten) :]):
         traced.caller = caller or record.detached()
@@ -84,14 +109,16 @@ def _run_aot_autograd(
     skipped = len(dynamo.held(gm))
     scalar_indices.rewrite(gm)
     adam.rewrite(gm)
+    dead_code.keep(gm)
+    checkpoints.mark_whole_regions(gm)
     try:
         with (
             modes.restored_on_error(),
             hooks.noting_overwritten(),
             undecomposed.keeping(),
             empties.tying(),
-            unused.gating(),
-            wrapped.recording(lambda: bool(hooks.traced and hooks.traced.reach)) as records,
+            unused.gating(hooks.gated),
+            wrapped.recording(hooks.complete, hooks.source) as records,
         ):
             function = backend(gm, list(map(dynamo.stand_in, arguments[skipped:])))
     except (Refused, *_SIGNALS):
@@ -118,11 +145,21 @@ class _Hooks:
     forward: Function
     backward: Function | None
 
-    def __init__(self, compile_: Compile, arguments: Sequence[torch.Tensor]) -> None:
-        self.compile = compile_
+    def __init__(
+        self,
+        compile_: Compile,
+        arguments: Sequence[Any],
+        source: replay.Source,
+        through_data: data_attribute.Uses,
+    ) -> None:
+        self.compile, self.arguments, self.source = compile_, arguments, source
+        self.through_data = through_data
+        self.gated, self.recipe = unused.Found(), replay.Recipe()
+        tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
         self.error: Exception | None = None  # of compiling or loading, and so none of tracing's
-        self.has_inference_tensor = any(x.is_inference() for x in arguments)
-        self.has_subclass = any(type(x) not in dynamo.TENSORS for x in arguments)
+        self.has_inference_tensor = any(x.is_inference() for x in tensors)
+        self.has_subclass = any(type(x) not in dynamo.TENSORS for x in tensors)
+        self.is_unwrapped = not all(map(dynamo.is_plain, tensors))
         self.traced: Traced | None = None
         self.overwritten: Sequence[int] = ()
         self.inputs: list[Any] = []  # examples of the graph's inputs
@@ -155,7 +192,15 @@ class _Hooks:
         self.finish(graph, result, result.imported.slots)
         return self.forward
 
-    def partition(self, joint: fx.GraphModule, _: Any, *, num_fwd_outputs: int, **__: Any) -> Any:
+    def partition(
+        self,
+        joint: fx.GraphModule,
+        _: Any,
+        *,
+        num_fwd_outputs: int,
+        static_lifetime_input_indices: Sequence[int],
+        **__: Any,
+    ) -> Any:
         if self.is_under_compiled_autograd:
             raise Refused("compiled autograd cannot look into a backward that is compiled already")
         if self.has_inference_tensor:  # eager raises if it saves one, and we save other tensors
@@ -163,12 +208,22 @@ class _Hooks:
         inputs = joint.graph.find_nodes(op="placeholder")
         for position in self.overwritten:
             inputs[position].meta["is_overwritten"] = True
-        reach = unused.lift_gates(joint, num_fwd_outputs)
+        if self.may_be_replayed(joint.graph):
+            joint.meta["may_be_replayed"] = True
+            for position in static_lifetime_input_indices:
+                inputs[position].meta["is_weight"] = True
+        if reach := self.gated.reach:
+            reach |= gates.lift(joint.graph, graphs.device_of(joint))
         with self.noting_error():
             result = self.compile(joint, num_fwd_outputs)
         saved = shells.Saved.of(result, inputs)
         slots, primals = result.imported.slots, len(result.compiled.hosts["forward"].inputs)
         self.tensors = len(saved.tensors)
+        changed = {*self.overwritten, *result.compiled.program.plans["forward"]["overwritten"]}
+        if not joint.meta.get("may_be_replayed"):  # the versions of the arguments will tell
+            changed = self.through_data.written
+        changed |= self.through_data.assigned
+        self.recipe = recipes.recipe(result, self.arguments, changed, self.source.held)
         self.finish(
             joint,
             result,
@@ -177,10 +232,33 @@ class _Hooks:
             saved=saved.places,
             tangents=len(inputs) - primals,
             overwritten=self.overwritten,
-            reach=reach,
+            reach=reach or None,
+            parts=self.gated.parts,
             saves_subclasses=self.has_subclass,
         )
         return shells.build(joint, inputs, num_fwd_outputs, saved, result)
+
+    def may_be_replayed(self, joint: fx.Graph) -> bool:
+        """Whether it pays to save the arguments for that, and they are the call's own."""
+        count = len(joint.find_nodes(op="placeholder")) - len(gates.tangents_of(joint))
+        if self.is_unwrapped or count != len(self.arguments):
+            return False
+        return self.source.eager.budget is None and not any(
+            map(checkpoints.is_collective, joint.nodes)
+        )
+
+    def complete(self, record: wrapped.Wrapped) -> wrapped.Wrapped:
+        recipe, reach = self.recipe, None
+        if record.merges_inputs:
+            recipe = replay.Recipe("it overwrites an argument that overlaps another")
+        else:
+            seen = record.analysis.mutated_graph_handled_indices_seen_by_autograd
+            seen[:] = (i for i in seen if i not in self.through_data.written)
+        if self.gated.reach:
+            masks = iter(self.gated.reach["inputs"])
+            flags = (getattr(x, "requires_grad", False) for x in record.arguments["flat_args"])
+            reach = self.gated.reach | {"inputs": [next(masks) if flag else 0 for flag in flags]}
+        return replace(record, reach=reach, recipe=recipe)
 
     def finish(self, graph: fx.GraphModule, result: Result, results: Slots, **joint: Any) -> None:
         outputs = pytree.tree_leaves(graph.graph.output_node().args)
@@ -188,23 +266,29 @@ class _Hooks:
         self.inputs = [x.meta.get("val") for x in graph.graph.find_nodes(op="placeholder")]
         shells.guard_sizes(result)
         program, constants = result.compiled.program, result.imported.constants
+        if not self.is_unwrapped and len(program.plans["forward"]["inputs"]) == len(self.arguments):
+            program.plans["forward"]["unversioned"] = sorted(self.through_data.written)
         self.traced = Traced(program, constants, result.device, results, **joint)
         with self.noting_error():
             self.forward, self.backward = wrapped.boxed(*self.traced.load())
 
 
 @contextlib.contextmanager
-def _settings(arguments_overlap: bool) -> Iterator[None]:
+def _settings(gm: fx.GraphModule, arguments_overlap: bool) -> Iterator[None]:
     """The backward overwrites no saved tensor, which keeps retain_graph=True legal.
 
     It is traced as torch advises to run it, outside autocast, unless the user has said otherwise.
     Replaying the views of a result would start from the wrong tensor if arguments overlap.
+    A tangent cannot have the strides of a result whose elements overlap, as windows do.
     The importer takes changing Python floats itself; torch's pass would specialise many of them.
     """
     autocast = config.backward_pass_autocast
+    results = map(dynamo.example, pytree.tree_leaves(gm.graph.output_node().args))
+    is_alike = config.guess_tangent_strides_as_outputs and not any(map(_may_overlap, results))
     with (
         config.patch(
             enable_autograd_cache=False,
+            guess_tangent_strides_as_outputs=is_alike,
             view_replay_for_aliased_outputs=not arguments_overlap,
             backward_pass_autocast="off" if autocast == "same_as_forward" else autocast,
         ),
@@ -212,3 +296,17 @@ def _settings(arguments_overlap: bool) -> Iterator[None]:
         mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
     ):
         yield
+
+
+def _may_overlap(x: Any) -> bool:
+    """With symbolic sizes, AOTAutograd never takes the strides."""
+    if type(x) not in dynamo.TENSORS or x.layout != torch.strided:
+        return False
+    if any(type(n) is not int for n in (*x.shape, *x.stride())):
+        return False
+    reach = 0
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and 0 < stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False

@@ -7,7 +7,7 @@ see. We record how AOTAutograd makes them, so that a warm start can do the same.
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest import mock
 
@@ -16,12 +16,19 @@ from torch._C._dynamo import eval_frame
 from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta
 
-from ...runtime import gradients, overwrites
-from ...runtime.plan import Function
+from ...runtime import routing
+from ...runtime.derivative import Derivative
+from ...runtime.plan import Data, Function
+from .. import replay
 
 _MAKERS = ("_aot_stage2c_make_inference_function", "_aot_stage2c_make_autograd_function")
 _FORWARDS = ("compiled_fw", "compiled_fw_func")
 _OF_THE_TRACE = (*_FORWARDS, "compiled_bw_func", "bw_compiler", "lazy_backward_info")
+_WITH_TANGENTS = (
+    OutputType.non_alias,
+    OutputType.unsafe_view_alias,
+    OutputType.custom_function_view,
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,8 @@ class Wrapped:
 
     maker: str
     arguments: dict[str, Any]
-    takes_none: bool  # as the gradient of a result that went unused
+    reach: Data | None = None  # as `runtime.derivative` describes it
+    recipe: replay.Recipe = field(default_factory=replay.Recipe)
 
     @property
     def analysis(self) -> Any:
@@ -47,6 +55,23 @@ class Wrapped:
     def merges_inputs(self) -> bool:
         """Whether inputs that overlap have become one."""
         return any(wrapper.needs_post_compile for wrapper in self.arguments["wrappers"])
+
+    @property
+    def tangents(self) -> list[int]:
+        """Autograd's node gives overwritten arguments, results and bases: those with a gradient."""
+        analysis = self.analysis
+        mutated = (analysis.input_info[i] for i in analysis.mutated_inp_runtime_indices)
+        takes = [info.mutates_data and info.requires_grad for info in mutated]
+        for info in analysis.output_info:
+            takes.append(info.output_type in _WITH_TANGENTS and info.requires_grad_for_backward)
+        takes += [True] * analysis.num_intermediate_bases
+        return [i for i, is_taken in enumerate(takes) if is_taken]
+
+    def derivative(self, compiled: routing.Backward, source: replay.Source) -> Derivative:
+        analysis, with_base = self.analysis, OutputType.alias_of_intermediate_save_as_output
+        bases = [i for i, info in enumerate(analysis.output_info) if info.output_type is with_base]
+        again = replay.Replay(self.recipe, source, analysis.mutated_inp_runtime_indices, bases)
+        return Derivative(compiled, analysis.num_forward_returns, self.tangents, self.reach, again)
 
     def invents_aliases(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
         """Whether the wrappers would rebuild as a view a result that the graph does not give so.
@@ -77,12 +102,14 @@ class Wrapped:
         }
         return replace(self, arguments={key: changes.get(key, given[key]) for key in given})
 
-    def function(self, forward: Function, backward: Function | None) -> Callable[..., Any]:
+    def function(
+        self, forward: Function, backward: Function | None, source: replay.Source
+    ) -> Callable[..., Any]:
         disable: Any = torch.compiler.disable
         forward, backward = boxed(forward, backward and disable(backward))
         changes = dict.fromkeys(_FORWARDS, forward) | {"compiled_bw_func": backward}
         arguments = {key: changes.get(key, data) for key, data in self.arguments.items()}
-        with _our_autograd(self.takes_none):
+        with _our_autograd(self, source):
             function = getattr(graph_compile, self.maker)(**arguments)[0]
         return lambda *inputs: function(list(inputs))
 
@@ -95,7 +122,10 @@ def boxed(forward: Function, backward: Function | None) -> tuple[Function, Funct
 
 
 @contextlib.contextmanager
-def recording(takes_none: Callable[[], bool]) -> Iterator[list[Wrapped]]:
+def recording(
+    complete: Callable[[Wrapped], Wrapped], source: replay.Source
+) -> Iterator[list[Wrapped]]:
+    """`complete` adds to each record what our own compile has found."""
     records: list[Wrapped] = []
 
     def recorded(name: str) -> Callable[..., Any]:
@@ -103,8 +133,8 @@ def recording(takes_none: Callable[[], bool]) -> Iterator[list[Wrapped]]:
 
         def maker(*args: Any, **kwargs: Any) -> Any:
             arguments = inspect.signature(make).bind(*args, **kwargs).arguments
-            records.append(Wrapped(name, dict(arguments), takes_none()))
-            with _our_autograd(takes_none()):
+            records.append(complete(Wrapped(name, dict(arguments))))
+            with _our_autograd(records[-1], source):
                 return make(*args, **kwargs)
 
         return maker
@@ -114,28 +144,28 @@ def recording(takes_none: Callable[[], bool]) -> Iterator[list[Wrapped]]:
         yield records
 
 
-def _our_autograd(takes_none: bool) -> contextlib.AbstractContextManager[Any]:
+def _our_autograd(record: Wrapped, source: replay.Source) -> contextlib.AbstractContextManager[Any]:
     """Have the wrappers' autograd function behave as that of a direct call does."""
     factory = runtime_wrappers._AOTDispatchAutogradFunctionFactory
     original = factory.build
 
     def build(self: Any) -> type:
         theirs: Any = original(self)
+        derivative = record.derivative(theirs.backward, source)
 
         class Remelt(theirs):  # type: ignore[misc]
+            @classmethod
+            def apply(cls, *inputs: Any) -> Any:
+                return derivative.route(inputs, super().apply(*inputs))
+
             @staticmethod
             def forward(ctx: Any, *inputs: Any) -> Any:
-                ctx.set_materialize_grads(not takes_none)
+                derivative.begin(ctx, inputs)
                 return theirs.forward(ctx, *inputs)
 
             @staticmethod
-            def backward(ctx: Any, *tangents: Any) -> Any:
-                gradients.refuse_second_derivative()
-                try:
-                    return theirs.backward(ctx, *tangents)
-                except RuntimeError as error:
-                    overwrites.explain(error)
-                    raise
+            def backward(ctx: Any, gradients: list[Any]) -> Any:  # boxed, as theirs is
+                return tuple(derivative.backward(ctx, gradients))
 
         hide(Remelt.backward)
         return Remelt
@@ -147,3 +177,7 @@ def hide(function: Callable[..., Any]) -> None:
     """Keep Dynamo out of a backward that is started from compiled code."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+hide(routing.RemeltResult.backward)
+hide(routing.RemeltInputs.backward)

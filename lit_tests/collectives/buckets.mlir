@@ -1,5 +1,5 @@
-// RUN: remelt-opt %s --lower-collectives --fuse --plan-memory | filecheck %s
-// RUN: remelt-opt %s --lower-collectives=bucket=false | filecheck %s --check-prefix=OFF
+// RUN: remelt-opt %s --lower-collectives=bucket=true --fuse --plan-memory | filecheck %s
+// RUN: remelt-opt %s --lower-collectives | filecheck %s --check-prefix=OFF
 
 // OFF-NOT: {{melt.bucket|direct|melt.assume}}
 

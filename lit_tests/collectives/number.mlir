@@ -25,14 +25,18 @@ func.func @needs_name_only_the_nearest(%x: !t) {
 
 // CHECK-LABEL: func.func @a_checkpoint_repeats_it
 // CHECK: "remelt.collective"(%arg0) {{.*}}number = 0
+// CHECK: %[[Y:.*]] = torch.operator "aten.sin.default"
+// CHECK: %[[EARLY:.*]] = torch.operator "aten.add.Tensor"(%arg1, %[[Y]])
 // CHECK: %[[AGAIN:.*]] = torch.operator "remelt.collective"(%arg0) {{.*}}number = 1{{.*}}phase = "backward"
 // CHECK: %[[SIN:.*]] = torch.operator "aten.sin.default"(%[[AGAIN]])
-// CHECK: "aten.mul.Tensor"(%arg1, %[[SIN]])
+// CHECK: "aten.mul.Tensor"(%[[EARLY]], %[[SIN]])
 func.func @a_checkpoint_repeats_it(%x: !t, %tangent: !t) -> (!t, !t) attributes {melt.forward_inputs = 1, melt.forward_outputs = 1} {
   %sum = torch.constant.str "sum"
   %group = torch.constant.str "0"
   %a = torch.operator "_c10d_functional.all_reduce.default"(%x, %sum, %group) {recompute = "must"} : (!t, !torch.str, !torch.str) -> !t
   %y = torch.operator "aten.sin.default"(%a) {recompute = "must"} : (!t) -> !t
-  %gradient = torch.operator "aten.mul.Tensor"(%tangent, %y) : (!t, !t) -> !t
+  %early = torch.operator "aten.add.Tensor"(%tangent, %y) : (!t, !t) -> !t
+  torch.operator "remelt.recompute"(%a) {effects = "ordered", phase = "backward"} : (!t) -> ()
+  %gradient = torch.operator "aten.mul.Tensor"(%early, %y) : (!t, !t) -> !t
   return %y, %gradient : !t, !t
 }

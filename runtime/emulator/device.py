@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from .. import checks
+from .. import checks, snapshots
 from ..driver import Dim3, DriverError, Limits, Operand
 from . import isa, memory, syntax
 from .errors import InvalidPtx
@@ -155,7 +155,7 @@ def _span(operand: Operand) -> tuple[int, int]:
         return operand
     if operand.device.type != "cpu":
         raise DriverError(f"the emulator runs on CPU tensors, not on {operand.device}")
-    return operand.data_ptr(), checks.span(operand)
+    return snapshots.address(operand), checks.span(operand)
 
 
 _drivers: dict[int, EmulatedDriver] = {}

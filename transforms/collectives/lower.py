@@ -21,10 +21,11 @@ _DROPPED = ("number", "needs", "phase", "recompute")  # attributes that a start 
 
 @dataclass(frozen=True)
 class LowerCollectives(GraphPass):
-    """Turn collectives into starts and waits, and put small ones of one sort into a bucket.
+    """Turn collectives into starts and waits, each the message that eager would send.
 
     It runs after `partition` and before `fuse`. The messages and their order are final afterwards.
-    With `bucket=false` each collective stays the message that eager would send.
+    With `bucket`, small ones of one sort share a message, and gloo's gathers and scatters may be
+    direct exchanges. Then all ranks must have compiled the same collectives.
 
         %y = "melt.collective"(%x) {kind = "all_reduce"}
     becomes
@@ -34,7 +35,7 @@ class LowerCollectives(GraphPass):
 
     name = "lower-collectives"
     only_with = "melt.collective"
-    bucket: bool = True
+    bucket: bool = False
 
     def transform(self, graph: Graph) -> Graph:
         collectives = [node for node in graph.nodes if node.op == "collective"]

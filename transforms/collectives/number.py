@@ -29,9 +29,11 @@ class NumberCollectives(Pass):
     """Fix which collectives run, in what order, and which depend on which.
 
     It needs a functionalized function, and runs before any folding: a rank whose shard is empty
-    loses dependences that the others keep. A collective under a checkpoint is repeated in the
-    backward, with what follows from it there. An operator that might communicate on its own, such
-    as a custom one, counts as depending on all collectives before it, and all later ones on it.
+    loses dependences that the others keep. At a `remelt.recompute`, the backward repeats the
+    collectives of a checkpoint, and from then on what it needs of all that follows from them. An
+    operator that might communicate on its own, such as a custom one, counts as depending on all
+    collectives before it, and all later ones on it. A coalesced collective is one message, and so
+    stays a call, unless `bucket` lets it be split.
 
         %a = all_reduce %x, "sum", "0"         %b = remelt.collective %x {number = 0, needs = []}
         %b = wait_tensor %a              =>    %d = remelt.collective %b {number = 1, needs = [0]}
@@ -40,6 +42,7 @@ class NumberCollectives(Pass):
     """
 
     name = "number-collectives"
+    bucket: bool = False
 
     def run(self, module: ir.Operation) -> None:
         for function in torch_serialize.functions(module):
@@ -47,7 +50,7 @@ class NumberCollectives(Pass):
                 continue
             graph = torch_serialize.read(function)
             functionalize.verify(graph)
-            _recognise(graph)
+            _recognise(graph, self.bucket)
             backward = _backward(graph)
             for op in graph.ops:
                 if table.is_unknown(op.name) and "aliases" not in op.attrs:
@@ -58,7 +61,7 @@ class NumberCollectives(Pass):
             torch_serialize.replace(function, graph)
 
 
-def _recognise(graph: Function) -> None:
+def _recognise(graph: Function, splits_coalesced: bool) -> None:
     """Give each tensor of a collective an operation of its own, and drop the waits for them."""
     ops: list[Op] = []
     same: dict[Var, Var] = {}
@@ -68,10 +71,9 @@ def _recognise(graph: Function) -> None:
         maker = makers.get(op.args[0]) if op.args and isinstance(op.args[0], Var) else None
         if op.name == _WAIT and maker and not table.is_unknown(maker.name):
             same.update(dict.fromkeys(filter(None, op.results), op.args[0]))
-            if maker.name == COLLECTIVE and op.attrs.get("recompute") != "must":
-                maker.attrs.pop("recompute", None)
             continue
-        for new in list(_split(op)) or [op]:
+        is_whole = "_coalesced" in op.name and not splits_coalesced
+        for new in [op] if is_whole else list(_split(op)) or [op]:
             ops.append(new)
             if owner := maker if "aliases" in new.attrs else new:
                 makers.update(dict.fromkeys(filter(None, new.results), owner))
@@ -116,7 +118,9 @@ def _backward(graph: Function) -> set[Op]:
 def _repeat_checkpointed(graph: Function, backward: set[Op]) -> None:
     """Partitioning cannot choose this: it weighs local sizes, and so ranks might disagree."""
     position = {op: i for i, op in enumerate(graph.ops)}
-    makers: dict[Var, Op] = {}  # of the values that the backward gets anew
+    makers: dict[Var, Op] = {}  # of the values that the backward may get anew
+    awaited: dict[Var, set[Op]] = {}  # for each, the collectives that must be repeated first
+    repeated: set[Op] = set()
     again: dict[Var, Var] = {}
     ops: list[Op] = []
 
@@ -124,24 +128,35 @@ def _repeat_checkpointed(graph: Function, backward: set[Op]) -> None:
         return torch_graph.map_vars(args, lambda var: again.get(var, var))
 
     def unrepeated(op: Op) -> list[Op]:
-        return [makers[x] for x in vars_in(op.args) if x in makers and x not in again]
+        wanted = (x for x in vars_in(op.args) if x in makers and x not in again)
+        return [makers[x] for x in wanted if awaited[x] <= repeated]
 
     for op in graph.ops:
+        if op.name == torch_graph.RECOMPUTE:
+            repeated.update(*(awaited.get(x, ()) for x in vars_in(op.args)))
         if op in backward:
             missing = ordering.reachable(unrepeated(op), unrepeated)
             for old in sorted(missing, key=position.__getitem__):
                 attrs = {key: data for key, data in old.attrs.items() if key != "recompute"}
-                attrs |= {"phase": "backward"} if old.name == COLLECTIVE else {}
+                attrs |= {"phase": "backward"} if _communicates(old) else {}
                 ops.append(Op(old.name, redirect(old.args), [], attrs, old.loc))
                 again.update((var, replace(var)) for var in old.results if var)
                 ops[-1].results = [var and again[var] for var in old.results]
             op.args = redirect(op.args)
         elif op.attrs.get("recompute") == "must" and "reveals" not in op.attrs:
-            follows = not _has_effects(op) and any(x in makers for x in vars_in(op.args))
-            if follows or op.name == COLLECTIVE:
+            behind = set[Op]().union(*(awaited.get(x, ()) for x in vars_in(op.args)))
+            if _communicates(op):
+                behind.add(op)
+            if behind and (_communicates(op) or not _has_effects(op)):
                 makers.update(dict.fromkeys(filter(None, op.results), op))
-        ops.append(op)
+                awaited.update(dict.fromkeys(filter(None, op.results), behind))
+        if op.name != torch_graph.RECOMPUTE:
+            ops.append(op)
     graph.ops = ops
+
+
+def _communicates(op: Op) -> bool:
+    return op.name == COLLECTIVE or op.name.startswith(_SPACES)
 
 
 def _number(graph: Function) -> None:

@@ -28,8 +28,14 @@ class Partition(GraphPass):
         @forward(primals) -> (results, saved tensors, saved objects, saved sizes)
         @backward(saved objects, saved sizes, saved tensors, tangents) -> gradients
 
-    An argument that the forward overwrites is saved as a copy, and a mask as bits. `melt.saved`
-    on @forward counts the saved values, and `melt.reasons` says why each tensor is saved.
+    A mask is saved as bits, and an argument that the forward overwrites as a copy. An argument or
+    a result that eager does not save stays the caller's: it is saved as a copy-on-write snapshot.
+    On @forward, `melt.saved` counts the saved values, and `melt.reasons` says why each tensor is
+    saved.
+
+    With `melt.forward_replays`, the arguments on which the gradients depend are saved too, but for
+    weights and large tables. `melt.replay_needs` lists them all, and `melt.arguments` says of each
+    saved tensor which argument it is, or -1.
 
     `memory-budget` bounds the predicted peak of the step. It is a size such as 2GiB, or a
     fraction: 0 for the least memory and 1 for the most speed. If there are collectives, the
@@ -38,7 +44,7 @@ class Partition(GraphPass):
 
     name = "partition"
     memory_budget: str | None = None
-    bucket: bool = True  # as `lower-collectives` will, for the prediction
+    bucket: bool = False  # as `lower-collectives` will, for the prediction
 
     def transform(self, graph: Graph) -> Graph | Sequence[Graph]:
         try:

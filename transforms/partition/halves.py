@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ...dialects import dtypes, sizes
+from ...dialects import dtypes, sizes, table
 from ...dialects.builder import Builder
-from ...dialects.graph import Graph, Node, Value
+from ...dialects.graph import Graph, Node, Tagged, Value
 from .. import assign_layouts, layout, ordering
+from . import replay
 from .cut import Cut
 from .phases import Phases
 from .prices import Prices
@@ -17,6 +18,7 @@ def split(prices: Prices, cut: Cut) -> tuple[Graph, Graph]:
     attrs = {key: data for key, data in graph.attrs.items() if not key.startswith("forward_")}
     prefix = "" if graph.name == "joint" else f"{graph.name}_"
     tensors = [value for value in cut.saved if value.is_tensor]
+    tensors += (x for x in phases.primals if x in prices.kept and x not in cut.saved)
     objects = [value for value in cut.saved if not value.is_tensor]
 
     early = graph.needed(cut.saved, phases.forward)
@@ -35,6 +37,8 @@ def split(prices: Prices, cut: Cut) -> tuple[Graph, Graph]:
             x = ahead.pack_bits(ahead.reshape(ahead.permute(x, order), (value.numel,)))
         elif value in phases.overwritten:
             x = ahead.place(x, sizes.dense_strides(value.shape, order), next(owners))
+        elif value in prices.exposed:
+            x = _snapshot(ahead, x, next(owners))
         kept.append(x)
         given.append(x.like())
         late[value] = (
@@ -50,7 +54,11 @@ def split(prices: Prices, cut: Cut) -> tuple[Graph, Graph]:
     forward.outputs = [*(new[value] for value in phases.results), *kept]
     forward.prune()
     backward.prune()
-    notes = {"saved": len(kept), "reasons": tuple(_reason(prices, value) for value in tensors)}
+    notes = {"saved": len(kept), "reasons": tuple(_reason(prices, cut, x) for x in tensors)}
+    if "forward_replays" in graph.attrs:
+        positions = {value: i for i, value in enumerate(graph.inputs)}
+        notes["arguments"] = tuple(positions.get(value, -1) for value in tensors)
+        notes["replay_needs"] = tuple(positions[x] for x in replay.needed_arguments(phases))
     return (
         replace(forward, name=f"{prefix}forward", attrs=attrs | notes),
         replace(backward, name=f"{prefix}backward", attrs=attrs),
@@ -63,6 +71,14 @@ def _extract(b: Builder, new: dict[Value, Value], nodes: Iterable[Node], own: se
         b.loc, b.marks = node.loc, {"may_fail": None} if node.may_fail and node in own else {}
         new.update(zip(node.outputs, b.copy(node, [new[x] for x in node.inputs]), strict=True))
     b.marks = {}
+
+
+def _snapshot(b: Builder, x: Value, owner: int) -> Value:
+    """The elements that `x` has now, whatever the caller does to it."""
+    is_small = isinstance(x.numel, int) and b.graph.bytes(x) <= replay.LARGEST_COPY
+    if is_small and x.node is None and x.dtype.is_generated and layout.is_dense(b.graph, x):
+        return b.place(x, x.strides, owner)
+    return b.add("call", [x], [x.like()], target=table.SNAPSHOT, args=(Tagged("operand", 0),))[0]
 
 
 def _unpacked(b: Builder, bits: Value, mask: Value, order: Sequence[int]) -> Value:
@@ -80,9 +96,12 @@ def _sizes_to_pass(forward: Graph, backward: Graph, arguments: list[Value]) -> l
     return [Value((), dtypes.OBJECT, expr=sizes.symbol(n)) for n in sorted(used) if n in known]
 
 
-def _reason(prices: Prices, value: Value) -> str:
+def _reason(prices: Prices, cut: Cut, value: Value) -> str:
+    if value not in cut.saved:
+        return "a second derivative would need it"
     if value.node is None:
-        return "it may be overwritten" if value in prices.phases.overwritten else "an argument"
+        is_copied = value in prices.phases.overwritten or value in prices.exposed
+        return "it may be overwritten" if is_copied else "an argument"
     cause = prices.obstacle(value.node)
     if cause is None and value in prices.returned:
         cause = "it is a result as well"

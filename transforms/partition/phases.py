@@ -19,6 +19,9 @@ class Phases:
     def primals(self) -> list[Value]:
         return self.graph.inputs[: self.graph.attrs["forward_inputs"]]
 
+    def listed_arguments(self, key: str) -> list[Value]:
+        return [self.graph.inputs[i] for i in self.graph.attrs.get(key, ())]
+
     @property
     def tangents(self) -> list[Value]:
         return self.graph.inputs[self.graph.attrs["forward_inputs"] :]
@@ -47,5 +50,5 @@ def find_phases(graph: Graph) -> Phases:
     phases.forward = graph.needed(phases.results, (n for n in kept if n not in phases.backward))
     phases.wanted = graph.needed(phases.gradients, (n for n in kept if n in phases.backward))
     phases.overwritten = set(filter(None, map(effects.overwritten, phases.forward)))
-    phases.overwritten.update(graph.inputs[i] for i in graph.attrs.get("forward_overwrites", ()))
+    phases.overwritten.update(phases.listed_arguments("forward_overwrites"))
     return phases

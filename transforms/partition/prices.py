@@ -7,6 +7,7 @@ from ...dialects.graph import Graph, Node, Value
 from ...dialects.target import Target
 from .. import layout
 from ..fusion import groups, places
+from . import replay
 from .phases import Phases
 
 
@@ -36,6 +37,8 @@ class Prices:
         self.rates = _GPU if Target.of(self.graph.attrs).is_gpu else _CPU
         self.stored = _stored_by_forward(phases)
         self.returned = set(map(memory_of, phases.results))
+        self.exposed = _exposed(phases)
+        self.kept = set(replay.kept_arguments(phases, self.exposed))
         marked = (node for node in self.graph.nodes if node.attrs.get("recompute") == "never")
         self.protected = {memory_of(value) for node in marked for value in node.outputs}
         self.called = {
@@ -55,8 +58,10 @@ class Prices:
         if _is_free(value):
             return None
         size = self.graph.bytes(value)
-        if value.node is None and value not in self.phases.overwritten:
+        if value.node is None and value in self.kept:
             return Price(size)
+        if value.node is None and value not in self.phases.overwritten:
+            return Price(size, size if value in self.exposed else 0)
         if self.is_packed(value):
             return Price(size * ((1 + self.rates.write) / 8 + self.rates.instruction), size // 8)
         is_stored = value in self.stored and value.node is not None
@@ -105,6 +110,15 @@ class Prices:
         """Roughly the whole step: its calls, and the forward's kernels three times over."""
         calls = sum(self._work(node) for node in self.graph.nodes if node.op == "call")
         return calls + 3 * sum(self.graph.bytes(value) for value in self.stored)
+
+
+def _exposed(phases: Phases) -> set[Value]:
+    """The memory that the caller has, and may change before the backward since eager allows it."""
+    given = [phases.results[i] for i in phases.graph.attrs.get("forward_exposes", ())]
+    assigned = (node for node in phases.forward if node.attrs.get("target") == table.ASSIGN_DATA)
+    given += (node.inputs[0] for node in assigned)
+    computed = (value for value in map(memory_of, given) if value.node)
+    return {*phases.listed_arguments("forward_exposed"), *computed}
 
 
 def _is_free(value: Value) -> bool:

@@ -1,0 +1,110 @@
+"""Makes what a graph does to an argument's `.data` traceable.
+
+Dynamo writes `p.data = v` as a `set_`, which AOTAutograd would lose. It becomes an operator:
+
+    p.data = v; y = p * 2     ->     remelt.assign_data(0, v); y = v.detach() * 2
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses import FakeTensor
+
+from .. import dynamo
+from . import Refused
+
+_library = torch.library.Library("remelt", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library.define("assign_data(int position, Tensor value) -> ()")  # type: ignore[no-untyped-call]
+_library.impl("assign_data", lambda *_: None, "Meta")  # type: ignore[no-untyped-call]
+
+
+@dataclass(frozen=True)
+class Uses:
+    """Positions of arguments."""
+
+    assigned: set[int]
+    written: set[int]  # only through `.data`, if at all
+
+
+def rewrite(gm: fx.GraphModule) -> Uses:
+    arguments = dynamo.argument_nodes(gm)
+    assigned = _replace_assignments(gm, arguments)
+    written = _hide_writes(gm.graph, arguments)
+    gm.recompile()
+    return Uses(assigned, written)
+
+
+def _hide_writes(graph: fx.Graph, arguments: dict[fx.Node, int]) -> set[int]:
+    """AOTAutograd takes `.data` for a view, and would have autograd see a write through it."""
+    positions = {id(dynamo.example(node)): i for node, i in arguments.items()}
+    reads = graph.find_nodes(op="call_function", target=torch._C._autograd._get_data_attr)
+    found = (dynamo.example(node.args[0]) for node in reads)
+    owners = [x for x in found if id(x) in positions and not x.is_inference() and not x._version]
+    tracked = {x.untyped_storage() for x in owners if x.requires_grad}
+    for node in graph.nodes if tracked else ():
+        operands = [x for x in map(dynamo.example, node.all_input_nodes) if type(x) is FakeTensor]
+        is_on_data = any(
+            x.layout == torch.strided and x.untyped_storage() in tracked for x in operands
+        )
+        is_call = node.op in ("call_function", "call_method") and node.target is not _assign
+        if is_call and is_on_data and not any(x.requires_grad for x in operands):
+            node.op, node.target = "call_function", _untracked(node.target)
+    return {positions[id(x)] for x in owners}
+
+
+def _untracked(target: Any) -> Callable[..., Any]:
+    def untracked(*args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad():
+            if isinstance(target, str):
+                return getattr(args[0], target)(*args[1:], **kwargs)
+            return target(*args, **kwargs)
+
+    return untracked
+
+
+def _replace_assignments(gm: fx.GraphModule, arguments: dict[fx.Node, int]) -> set[int]:
+    graph = gm.graph
+    if any(dynamo.data_assignments(inner) for inner in gm.modules() if inner is not gm):
+        raise Refused("it assigns to `.data` inside a checkpoint or another region")
+
+    order = {node: i for i, node in enumerate(graph.nodes)}
+    originals: dict[fx.Node, Any] = {}
+    for assignment, lowering in dynamo.data_assignments(gm):
+        target, value = assignment.all_input_nodes[0], assignment.args[1]
+        original = originals.get(target, target)
+        if original not in arguments or not dynamo.is_plain(dynamo.example(original)):
+            raise Refused("it assigns to the `.data` of a tensor that is no plain argument")
+        graph.erase_node(lowering)
+        assignment.target, assignment.args = _assign, (arguments[original], target, value)
+        originals[assignment] = original
+        for user in [user for user in target.users if order[user] > order[assignment]]:
+            user.replace_input_with(target, assignment)
+    for assignment, original in originals.items():  # the caller's tensor has the new data too
+        graph.output_node().replace_input_with(assignment, original)
+    return {arguments[original] for original in originals.values()}
+
+
+def _assign(position: int, x: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """What stands for `x` from now on."""
+    value = value.detach()
+    torch.ops.remelt.assign_data(position, value)
+    if not x.requires_grad:
+        return value
+    with torch.enable_grad():
+        result: torch.Tensor = _Assigned.apply(x, [value])  # type: ignore[no-untyped-call]
+    return result
+
+
+class _Assigned(torch.autograd.Function):
+    """The tensor in a list, whose gradient goes to another."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, value: list[torch.Tensor]) -> torch.Tensor:
+        return value[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None

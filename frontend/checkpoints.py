@@ -1,0 +1,71 @@
+"""Finds where eager's backward would repeat the collectives under a checkpoint.
+
+A rank that runs eagerly sends them again when its backward first needs a tensor that the region
+did not keep. It then runs the region from its start, up to the last operator that saves a tensor.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import fx
+
+from . import exposed
+
+_WHOLE = "remelt_repeats_whole_region"  # in a node's "custom" notes, which tracing hands on
+
+
+def mark_whole_regions(gm: fx.GraphModule) -> None:
+    """In Dynamo's graph, the regions that eager runs to their end again. Tracing forgets that."""
+    checkpoint = torch.ops.higher_order.tag_activation_checkpoint
+    for module in (m for m in gm.modules() if isinstance(m, fx.GraphModule)):
+        for node in module.graph.find_nodes(op="call_function", target=checkpoint):
+            settings = node.kwargs
+            if settings.get("use_reentrant") is False and settings.get("early_stop", True):
+                continue
+            body: Any = node.args[0]
+            note = "at once" if settings.get("use_reentrant") is not False else "when needed"
+            for inner in getattr(module, body.target).graph.nodes:
+                inner.meta["custom"] = inner.meta.get("custom", {}) | {_WHOLE: note}
+
+
+def repetitions(joint: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
+    """For nodes of the backward, the forward's collectives that are repeated just before them."""
+    regions: dict[int, list[fx.Node]] = defaultdict(list)
+    for node in joint.nodes:
+        if is_collective(node) and not exposed.is_backward(node) and "ac_graph_id" in node.meta:
+            regions[node.meta["ac_graph_id"]].append(node)
+    if not regions:
+        return {}
+
+    position = {node: i for i, node in enumerate(joint.nodes)}
+    creators: dict[int, fx.Node] = {}  # of autograd's nodes, by their sequence numbers
+    found: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+    triggers: dict[int, fx.Node] = {}  # by region
+    ends: dict[int, int] = defaultdict(int)
+    for node in joint.nodes:
+        if "seq_nr" not in node.meta:
+            continue
+        if not exposed.is_backward(node):
+            creators.setdefault(node.meta["seq_nr"], node)
+            continue
+        creator = creators.get(node.meta["seq_nr"])
+        if creator is None or (region := creator.meta.get("ac_graph_id")) not in regions:
+            continue
+        saved = [x for x in exposed.operands_read(node) if _is_forward_tensor(x)]
+        whole = creator.meta.get("custom", {}).get(_WHOLE)
+        if saved or whole == "at once":
+            triggers.setdefault(region, node)
+            last = len(position) if whole else max(position[x] for x in (creator, *saved))
+            ends[region] = max(ends[region], last)
+    for region, trigger in triggers.items():
+        found[trigger] += (node for node in regions[region] if position[node] <= ends[region])
+    return found
+
+
+def is_collective(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", "").startswith("_c10d_functional")
+
+
+def _is_forward_tensor(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor) and not exposed.is_backward(node)

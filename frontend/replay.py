@@ -1,0 +1,222 @@
+"""Runs a graph again in eager, for the derivatives that its compiled backward cannot give.
+
+The run is the call's over again: on the same values, with the same history under autograd, in the
+same modes, and with the same random numbers. It writes only to copies.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch._functorch import pyfunctorch
+
+from ..runtime import snapshots
+from . import dynamo
+from .fallback import Eager
+
+Geometry = tuple[Sequence[int], Sequence[int]]  # a shape and strides
+
+
+class Type(NamedTuple):
+    dtype: torch.dtype
+    device: torch.device
+    geometry: Geometry | None  # None if it is dynamic
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Where each argument's value is found again. If nowhere, it does not matter: zeros will do."""
+
+    obstacle: str | None = None  # why the graph cannot run again
+    draws: bool = False
+    differentiable: list[int] = field(default_factory=list)
+    saved: dict[int, int] = field(default_factory=dict)  # by positions among the saved tensors
+    held: list[int] = field(default_factory=list)  # by reference
+    watched: list[int] = field(default_factory=list)  # the tensors among those
+    types: dict[int, Type] = field(default_factory=dict)  # of the arguments that are not held
+
+
+class _Note(NamedTuple):
+    histories: list[torch.Tensor]
+    held: list[Any]
+    versions: list[int]
+    geometries: list[Geometry]
+    generator: torch.Tensor | None
+
+
+class Modes:
+    """Those in which a graph is entered, which Dynamo guards. So they are as they are now."""
+
+    def __init__(self) -> None:
+        self.is_grad_enabled = torch.is_grad_enabled()
+        kinds = ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",)
+        self.autocasts = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in kinds
+        ]
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.is_grad_enabled))
+            for settings in self.autocasts:
+                stack.enter_context(torch.autocast(*settings))
+            yield
+
+
+@dataclass(frozen=True)
+class Source:
+    """The uncompiled graph. Its first `held` arguments are its own attributes."""
+
+    eager: Eager
+    held: int
+    modes: Modes = field(default_factory=Modes)
+
+
+class Replay:
+    """Autograd's node gives the `mutated` arguments, the results, and the `bases` of some."""
+
+    def __init__(
+        self, recipe: Recipe, source: Source, mutated: Sequence[int] = (), bases: Sequence[int] = ()
+    ) -> None:
+        self.recipe, self.source, self.mutated, self.bases = recipe, source, mutated, bases
+        self.dynamic = [i for i, type_ in recipe.types.items() if type_.geometry is None]
+
+    def note(self, inputs: Sequence[Any]) -> _Note:
+        recipe = self.recipe
+        differentiable = [inputs[i] for i in recipe.differentiable]
+        return _Note(
+            [x if x.is_leaf else _history(x) for x in differentiable],
+            [inputs[i] for i in recipe.held],
+            [inputs[i]._version for i in recipe.watched],
+            [(inputs[i].shape, inputs[i].stride()) for i in self.dynamic],
+            torch.get_rng_state() if recipe.draws else None,
+        )
+
+    def run(self, note: _Note, saved: Sequence[torch.Tensor], cause: str) -> "_Run":
+        recipe, source = self.recipe, self.source
+        values = dict(zip(recipe.held, note.held, strict=True))
+        obstacle = recipe.obstacle
+        if [values[i]._version for i in recipe.watched] != note.versions:
+            obstacle = "an argument has been modified by an inplace operation since the call"
+        if obstacle:
+            raise RuntimeError(
+                f"Remelt must run a compiled graph again in eager, as {cause}, but {obstacle}: "
+                "leave that code uncompiled"
+            )
+        with pyfunctorch.temporarily_clear_interpreter_stack(), torch.random.fork_rng(devices=[]):
+            arguments = self._arguments(note, values, saved)
+            inputs = [
+                _edge(x) if i in recipe.differentiable else None for i, x in enumerate(arguments)
+            ]
+            if note.generator is not None:
+                torch.set_rng_state(note.generator)
+            with source.modes.entered():
+                results = list(source.eager.run(cause, tuple(arguments[source.held :])))
+        bases = [results[i]._base for i in self.bases]
+        return _Run([*(arguments[i] for i in self.mutated), *results, *bases], inputs)
+
+    def _arguments(
+        self, note: _Note, values: dict[int, Any], saved: Sequence[torch.Tensor]
+    ) -> list[Any]:
+        recipe, dynamic = self.recipe, dict(zip(self.dynamic, note.geometries, strict=True))
+        histories = dict(zip(recipe.differentiable, note.histories, strict=True))
+        arguments = []
+        for i in range(len(values) + len(recipe.types)):
+            x = values.get(i)
+            if i in recipe.types:
+                dtype, device, geometry = recipe.types[i]
+                shape, strides = geometry or dynamic[i]
+                if i in recipe.saved:
+                    x = saved[recipe.saved[i]].detach()
+                    x = x if x.stride() == tuple(strides) else snapshots.copy(x, strides)
+                else:
+                    x = torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
+            if i < self.source.held:
+                x = histories.get(i, x)
+            elif i in histories:
+                with torch.enable_grad():
+                    x = _Copy.apply(histories[i], [x])  # type: ignore[no-untyped-call]
+            elif isinstance(x, torch.Tensor):
+                x = _copy(x)
+            arguments.append(x)
+        return arguments
+
+
+def _history(x: torch.Tensor) -> torch.Tensor:
+    """A tensor through which gradients reach `x` as it is now, without its memory."""
+    torch._C._set_grad_enabled(True)
+    try:
+        if type(x) not in dynamo.TENSORS:
+            return x.view_as(x)
+        handle: torch.Tensor = _unsafe_view(x, x.shape)
+    finally:
+        torch._C._set_grad_enabled(False)
+    handle.data = x.new_empty(0)
+    return handle
+
+
+_unsafe_view = torch.ops.aten._unsafe_view.default._op
+
+
+def _copy(x: torch.Tensor) -> torch.Tensor:
+    return snapshots.take(x.detach()) if dynamo.is_plain(x) else x.detach().clone()
+
+
+def _edge(x: torch.Tensor) -> Any:
+    """What to differentiate by: the tensor as it is now, before the graph overwrites it."""
+    return torch.autograd.graph.get_gradient_edge(x)
+
+
+class _Copy(torch.autograd.Function):
+    """The elements of the tensor in a list, with the history of another."""
+
+    @staticmethod
+    def forward(ctx: Any, history: torch.Tensor, value: list[torch.Tensor]) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return _copy(value[0])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, None]:
+        return gradient, None
+
+
+@dataclass(frozen=True)
+class _Run:
+    results: list[Any]
+    inputs: list[Any]  # None for each that takes no gradient
+
+    def backward(self, gradients: Sequence[Any]) -> Sequence[Any]:
+        return self._differentiate(dict(enumerate(gradients)), self.inputs)
+
+    def step(self, result: int, gradient: Any, stops: Sequence[int]) -> tuple[Any, Any]:
+        edges = [_edge(self.results[i]) for i in stops]
+        with contextlib.ExitStack() as stack:
+            for edge in edges:
+                stack.enter_context(_blocked(edge))
+            found = self._differentiate({result: gradient}, [*edges, *self.inputs])
+        return found[: len(edges)], found[len(edges) :]
+
+    def _differentiate(self, gradients: dict[int, Any], edges: Sequence[Any]) -> list[Any]:
+        used = [i for i, x in gradients.items() if x is not None and self.results[i].requires_grad]
+        found = torch.autograd.grad(
+            [self.results[i] for i in used],
+            [edge for edge in edges if edge is not None],
+            [gradients[i] for i in used],
+            retain_graph=True,
+            create_graph=torch.is_grad_enabled(),
+            allow_unused=True,
+        )
+        remaining = iter(found)
+        return [None if edge is None else next(remaining) for edge in edges]
+
+
+def _blocked(edge: Any) -> Any:
+    """Until the handle is removed, a gradient that arrives there goes no further."""
+
+    def drop(gradients: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(None if i == edge.output_nr else x for i, x in enumerate(gradients))
+
+    return edge.node.register_prehook(drop)

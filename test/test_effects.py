@@ -1,0 +1,160 @@
+"""Writes, storage operations, custom operators and errors happen as in eager, and in its order."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiled import Compiled, gradients, leaf
+from torch import nn
+
+calls = []
+
+
+@torch.library.custom_op("test_effects::noise", mutates_args=())
+def noise(x: torch.Tensor) -> torch.Tensor:
+    calls.append(x.sum().item())
+    return torch.rand_like(x)
+
+
+noise.register_fake(torch.empty_like)
+
+
+def test_a_hand_written_optimizer_moves_its_parameters(direct):
+    def step(model, velocities):
+        for p, velocity in zip(model.parameters(), velocities, strict=True):
+            velocity.data = 0.9 * velocity + p.grad
+            p.data = p.data - 0.1 * velocity
+
+    def scenario(compile_):
+        model = nn.Linear(3, 2)
+        velocities, run = [torch.zeros_like(p) for p in model.parameters()], compile_(step)
+        for x in torch.randn(3, 4, 3):
+            model(x).square().sum().backward()
+            run(model, velocities)
+        return [*model.parameters(), *velocities], model.weight._version
+
+    direct.check(scenario)
+
+
+def test_assigned_data_is_shared_and_the_old_memory_is_left_alone(jit):
+    def fn(p, q, x):
+        before = p * 1
+        p.data = (x * 2).t()
+        p.add_(1)
+        q.data = x
+        return before, p + 1
+
+    def scenario(compile_):
+        p, q, x = torch.randn(3), torch.zeros(1), torch.randn(2, 4)
+        old = p.detach()
+        return compile_(fn)(p, q, x), p, p.stride(), old, q.data_ptr() == x.data_ptr()
+
+    jit.check(scenario)
+
+
+def test_a_parameter_keeps_its_gradient_after_an_assignment(jit):
+    def fn(x, w, mean):
+        mean.data = 0.9 * mean + 0.1 * x.mean(0)
+        w.data = w.data.sign()
+        return ((x - mean) * w).sin(), w
+
+    def scenario(compile_):
+        x, w, mean = leaf(4, 3), nn.Parameter(torch.randn(3)), torch.zeros(3)
+        y, same = compile_(fn)(x, w, mean)
+        return gradients(y.sum(), x, w), w, mean, mean.requires_grad, same.is_leaf
+
+    jit.check(scenario)
+
+
+def test_autograd_does_not_notice_a_write_through_data(jit):
+    def fn(x, w):
+        w.data.clamp_(-0.5, 0.5)
+        return (x @ w).tanh()
+
+    def scenario(compile_):
+        x, w, run = leaf(2, 3), leaf(3, 3), compile_(fn)
+        return gradients(run(run(x, w), w).sum(), x, w), w, w._version
+
+    jit.check(scenario)
+
+
+def test_a_write_to_the_result_of_an_idle_dropout_reaches_its_operand(direct):
+    def fn(x, y):
+        return F.dropout(x, training=False).add_(1) * F.dropout(y, 0.0).mul_(2)
+
+    def scenario(compile_):
+        x, y = torch.randn(3), torch.randn(3)
+        return compile_(fn)(x, y), x, y
+
+    direct.check(scenario)
+
+
+def test_a_storage_is_freed_after_its_last_read(direct):
+    def fn(w, x):
+        y = (w * x).exp()
+        w.untyped_storage().resize_(0)
+        return y + x
+
+    def scenario(compile_):
+        w = torch.randn(5000)
+        return compile_(fn)(w, torch.randn(5000)), w.untyped_storage().size()
+
+    direct.check(scenario, "resize_storage_bytes_")
+
+
+def test_a_custom_operator_runs_as_often_as_in_eager_and_in_its_place(any_way):
+    def fn(x, state):
+        first = noise(state)
+        state += 1
+        noise(state)
+        return (x * (first - noise(state)) + torch.rand_like(x) * noise(state)).sin()
+
+    def scenario(compile_):
+        calls.clear()
+        x = leaf(9)
+        y = compile_(fn)(x, torch.zeros(9))
+        return y, gradients(y.sum(), x), list(calls)
+
+    any_way.check(scenario, *([] if any_way.way == "bundle" else ["test_effects.noise"]))
+
+
+FAILURES = {
+    "lookup": lambda x, i: x.index_select(0, i + 9),
+    "division": lambda x, i: i // (i - i),
+    "probability": lambda x, i: torch.bernoulli(x[:2] * 0 + 2),
+    "factorisation": lambda x, i: torch.linalg.cholesky(-torch.diag(x * x))[0, :2],
+}
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+@pytest.mark.parametrize("failure", FAILURES)
+def test_an_error_comes_after_the_earlier_effects_and_before_the_later(failure, is_used):
+    def fn(before, after, p, x, i):
+        before += 1
+        p.data = x * 2
+        result = FAILURES[failure](x, i)
+        after += result if is_used else 1
+        before += 1
+        p.data = x * 3
+
+    args = torch.zeros(2), torch.zeros(2), torch.zeros(3), torch.ones(3), torch.tensor([0, 1])
+    compiled = Compiled(fn)
+    with pytest.raises((IndexError, RuntimeError)):
+        compiled(*args)
+    assert [x.tolist() for x in args[:3]] == [[1, 1], [0, 0], [2, 2, 2]]
+    assert compiled.report.kernels
+    assert not any("whole graph" in each.op for each in compiled.report.fallbacks)
+
+
+def test_the_generator_is_where_eager_leaves_it_after_an_error(direct):
+    def fn(x, i):
+        first = torch.rand_like(x)
+        return x[i] * torch.rand(1) + first[0]
+
+    def scenario(compile_):
+        with contextlib.suppress(IndexError):
+            compile_(fn)(torch.ones(4), torch.tensor([7]))
+        return torch.rand(2)
+
+    direct.check(scenario)
