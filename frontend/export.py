@@ -22,6 +22,7 @@ from .report import log
 _CPU_ONLY = ("_for_cpu", "_cpu_", "mkldnn", "onednn", "fbgemm", "nnpack", "aten._slow_conv")
 
 
+@floats.default_mode()
 def export(
     fn: Any,
     args: Sequence[Any] | None,
@@ -48,16 +49,14 @@ def export(
     machine = targets.resolve(given["target"])
     files.destination(path)
     source = export_source.read(fn, args, dynamic_shapes)
-    with floats.default_mode():
-        trace, shapes = export_trace.trace(source, training, machine.is_gpu, orders)
+    trace, shapes = export_trace.trace(source, training, machine.is_gpu, orders)
     device = graphs.device_of(trace.gm)
     if device.type != "cpu" and not machine.is_gpu:
         raise ValueError(f"the program uses '{device}', but the target is {given['target']!r}")
     if machine.is_gpu:
         _check_portable(trace)
     count = trace.count if training else None
-    with floats.default_mode():
-        result = graphs.compile_graph(trace.gm, count, parsed, machine, device, trace.orders)
+    result = graphs.compile_graph(trace.gm, count, parsed, machine, device, trace.orders)
     program = result.compiled.program
 
     signature = _signature(trace, shapes, device)

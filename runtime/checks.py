@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from . import snapshots
 
@@ -71,9 +72,21 @@ def tied(
     )
 
 
-def no_fake_mode() -> None:
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+def untraced() -> None:
+    """Kernels go past the dispatcher, so a tracer would record only their empty results."""
+    keys = torch._C._TorchDispatchModeKey
+    if torch._C._get_dispatch_mode(keys.FAKE) is not None:
         raise RuntimeError("a bundle's kernels need memory, which FakeTensorMode does not give")
+    if torch._C._get_dispatch_mode(keys.PROXY) is not None or torch._C._is_tracing():
+        raise RuntimeError("make_fx and torch.jit.trace cannot record a bundle's kernels")
+
+
+def no_tangents(tensors: Sequence[torch.Tensor], names: Sequence[str]) -> None:
+    for x, name in zip(tensors, names, strict=True):
+        if forward_ad.unpack_dual(x).tangent is not None:
+            raise RuntimeError(
+                f"'{name}' has a tangent, but a bundle has no forward-mode derivative"
+            )
 
 
 def not_an_integer(value: Any, name: str) -> None:

@@ -41,7 +41,7 @@ def printable(path: FilePath) -> str:
 
 def destination(path: FilePath) -> Path:
     """The file that `write` would replace."""
-    final = Path(path).resolve()
+    final = Path(os.fsdecode(path)).resolve()
     if not final.parent.is_dir():
         raise FileNotFoundError(f"cannot write '{path}': there is no folder '{final.parent}'")
     if final.exists() and not final.is_file():

@@ -60,6 +60,11 @@ class Children(dict[str, Any]):
 class Holder(nn.Module):
     """Stands where the exported model had a module with state. It is never called."""
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "forward":
+            raise RuntimeError(f"a forward on a child of a bundle would never run: {_ADVICE}")
+        super().__setattr__(name, value)
+
     def _refuse_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(f"a hook on a child of a bundle would never run: {_ADVICE}")
 

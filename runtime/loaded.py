@@ -18,6 +18,7 @@ log = logging.getLogger("remelt")
 _is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
+@floats.default_mode()
 def load(path: FilePath, *, emulate: bool = False) -> nn.Module:
     """A module that runs the bundle, with the exported parameters and buffers under their names.
 
@@ -25,7 +26,7 @@ def load(path: FilePath, *, emulate: bool = False) -> nn.Module:
     device, or with `emulate` runs its PTX on CPU tensors. A bundle holds machine code, so load
     only one that you would trust as a program.
     """
-    checks.no_fake_mode()
+    checks.untraced()
     contents = bundle.read(path)
     manifest = contents.manifest
     with bundle.interpreting(path), torch.inference_mode(False):
@@ -34,8 +35,7 @@ def load(path: FilePath, *, emulate: bool = False) -> nn.Module:
         weights |= {name: weights[name].cpu() for name in manifest["on_host"]}
         constants = {key: weights[name] for key, name in manifest["constants"].items()}
         plans, interface = manifest["plans"], manifest["signature"]
-        with floats.default_mode():
-            functions = Program(manifest["target"], code, plans).load(constants, device)
+        functions = Program(manifest["target"], code, plans).load(constants, device)
         run, backward = (
             _shielded(functions[name], plans[name]) if name in plans else None
             for name in ("forward", "backward")
@@ -47,12 +47,12 @@ def load(path: FilePath, *, emulate: bool = False) -> nn.Module:
                 raise ValueError("its signature has more results than its plan")
             if reach := interface["backward"].get("reach"):
                 backward = unused.gated(backward, plans["backward"], reach, device)
+            backward = _untraced(backward)
             backward = gradients.unbatched(backward, len(interface["backward"]["tangents"]))
             run = gradients.differentiable(run, backward, interface["backward"])
             if rewritten := interface["backward"]["rewritten"]:
                 run = _with_views_of_arguments(run, rewritten)
-        with floats.default_mode():
-            forward = signature.build(interface, run, set(plans["forward"]["overwritten"]), device)
+        forward = signature.build(interface, run, set(plans["forward"]["overwritten"]), device)
         module: _Loaded = type("Bundle", (_Loaded,), {"forward": forward})()
         module._adopt(interface["inputs"], weights)
         module._target = manifest["target"]
@@ -104,6 +104,17 @@ class _Loaded(nn.Module):
 def _shielded(function: Function, plan: Data) -> Function:
     has_calls = any(step["op"] in ("call", "view") for step in plan["steps"])
     return gradients.untracked(function) if has_calls else function
+
+
+def _untraced(backward: Function) -> Function:
+    has_modes = torch._C._len_torch_dispatch_stack
+
+    def run(arguments: list[Any]) -> list[Any]:
+        if has_modes():
+            checks.untraced()
+        return backward(arguments)
+
+    return run
 
 
 def _with_views_of_arguments(function: Function, rewritten: list[list[int]]) -> Function:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from . import calls, checks, snapshots, structure
 from .expressions import source, tuple_source
@@ -33,12 +34,15 @@ def build(
         writer.known, (torch.compiler.is_dynamo_compiling, torch.compiler.disable)
     )
     writer.line(f"if {is_traced}(): return {hide}(forward)(self, *args, **kwargs)")
-    has_modes, refuse = map(writer.known, (torch._C._len_torch_dispatch_stack, checks.no_fake_mode))
-    writer.line(f"if {has_modes}(): {refuse}()")
+    has_modes, is_jit = map(
+        writer.known, (torch._C._len_torch_dispatch_stack, torch._C._is_tracing)
+    )
+    writer.line(f"if {has_modes}() or {is_jit}(): {writer.known(checks.untraced)}()")
     writer.arguments()
     writer.state(written)
     writer.sizes()
     writer.tensors()
+    writer.tangents()
     writer.writes(written)
     inputs = ", ".join(f"x{i}" for i in range(len(signature["inputs"])))
     writer.line(f"results = {writer.known(run)}([{inputs}])")
@@ -188,6 +192,11 @@ class _Writer(Script):
             self.line(
                 f"if {x}.requires_grad and {self.known(torch.is_grad_enabled)}(): {complaint}"
             )
+
+    def tangents(self) -> None:
+        names = {f"x{i}, ": x["name"] for i, x in enumerate(self.inputs) if "dtype" in x}
+        check = self.call(checks.no_tangents, f"({''.join(names)})", list(names.values()))
+        self.line(f"if {self.known(forward_ad)}._current_level >= 0: {check}")
 
     def writes(self, written: set[int]) -> None:
         if not written:

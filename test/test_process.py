@@ -18,7 +18,9 @@ from compiled import leaf
 from torch import nn
 from torch._dynamo.convert_frame import compile_lock
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -204,7 +206,7 @@ def test_paths_that_are_not_utf8(tmp_path, monkeypatch, capsys):
     for options in ({}, {}, {"dump": folder / "dump"}):
         torch.compiler.reset()
         assert_close(compiled(fn, **options)(x), fn(x))
-    remelt.export(fn, (x,), folder / "a.remelt")
+    remelt.export(fn, (x,), os.fsencode(folder / "a.remelt"))
     assert_close(remelt.runtime.load(folder / "a.remelt")(x), fn(x))
     remelt.explain(fn, x).to_html(folder / "a.html")
     assert "# the line" in (folder / "a.html").read_text()
@@ -226,6 +228,7 @@ def test_a_bundles_children_are_fixed(export):
             lambda m: delattr(m, "head"),
             lambda m: setattr(m.head, "bias", nn.Parameter(torch.ones(2))),
             lambda m: m.body.register_forward_hook(print),
+            lambda m: setattr(m.body, "forward", torch.sin),
             lambda m: prune.identity(m.body, "weight"),
         ):
             with pytest.raises(RuntimeError, match="export the changed model"):
@@ -251,13 +254,29 @@ def test_tied_tensors_of_a_bundle_cannot_part(export):
 
 def test_a_bundle_refuses_fake_and_inference_tensors(export):
     model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), torch.randn(3, 4)
-    loaded = export(model, x)
-    with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(RuntimeError, match="need mem"):
-        loaded(x)
+    loaded = export(model, x, training=True)
+    result = loaded(x)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for run in (lambda: loaded(x), lambda: result.backward(x)):
+            with pytest.raises(RuntimeError, match="need memory"):
+                run()
     with torch.inference_mode():
         loaded.get_submodule("1").running_mean = torch.zeros(4)
     with pytest.raises(RuntimeError, match="made in inference mode"):
         loaded(x)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
+def test_a_bundle_refuses_what_would_miss_its_kernels(export):
+    x = torch.randn(8)
+    loaded = export(torch.sin, x)
+    for record in (make_fx(loaded), lambda x: torch.jit.trace(lambda x: loaded(x) + x, x)):
+        with pytest.raises(RuntimeError, match="cannot record a bundle's kernels"):
+            record(x)
+    with forward_ad.dual_level():
+        assert_close(loaded(x), x.sin())
+        with pytest.raises(RuntimeError, match="'arg0' has a tangent"):
+            loaded(forward_ad.make_dual(x, x))
 
 
 def test_a_bundle_says_that_its_mode_is_fixed(export, caplog):
