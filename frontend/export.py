@@ -66,6 +66,10 @@ def export(
             for symbol in signature["symbols"]
         )
         log.warning("remelt: the bundle needs %s; %s", conditions, ", ".join(places))
+    for name in trace.detached:
+        log.warning("remelt: no gradient will pass from one call to the next through '%s'", name)
+    if not source.program:  # which has looked at the modes already
+        signature["modes"] = sorted(trace.modes)
     if training:
         signature["backward"] = _backward(trace, result)
     states = [each.state for each in trace.inputs if each.state]

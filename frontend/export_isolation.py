@@ -81,11 +81,18 @@ def _replacements(has_symbols: bool) -> Iterator[tuple[Any, str, Function]]:
     yield decompositions, "select_one_layer_lstm_function", lambda *_: decompositions.one_layer_lstm
     if has_symbols:
         yield torch._C, "_select_conv_backend", _unguarded(torch._C._select_conv_backend)
-        extreme = non_strict_utils._tensor_min_max
+
+
+@contextlib.contextmanager
+def symbolic_builtins() -> Iterator[None]:
+    """Have `max`, `min` and `math.pow` take dynamic sizes without a condition on them."""
+    with contextlib.ExitStack() as stack:
         for name, function in (("max", torch.maximum), ("min", torch.minimum)):
             choices = {"real_callable": getattr(builtins, name), "tensor_callable": function}
-            yield builtins, name, functools.partial(extreme, **choices)
-        yield math, "pow", operator.pow
+            extreme = functools.partial(non_strict_utils._tensor_min_max, **choices)
+            stack.enter_context(_replaced(builtins, name, extreme))
+        stack.enter_context(_replaced(math, "pow", operator.pow))
+        yield
 
 
 @contextlib.contextmanager
@@ -151,8 +158,11 @@ def _unguarded(select: Function) -> Function:
 
 
 @contextlib.contextmanager
-def private_attributes(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Give this thread a copy of each module's attributes, which it may change as it likes."""
+def private_attributes(modules: Iterable[nn.Module], modes: set[bool]) -> Iterator[None]:
+    """Give this thread a copy of each module's attributes, which it may change as it likes.
+
+    Each `training` flag that it reads is added to `modes`.
+    """
     read, write, delete = object.__getattribute__, nn.Module.__setattr__, nn.Module.__delattr__
     tables = ("_parameters", "_buffers", "_modules")
     originals = {id(module): (module, dict(vars(module))) for module in modules}
@@ -176,6 +186,8 @@ def private_attributes(modules: Iterable[nn.Module]) -> Iterator[None]:
 
     def get_attribute(module: nn.Module, name: str) -> Any:
         copy = copies.get(id(module))
+        if name == "training":
+            modes.add(bool((copy or read(module, "__dict__")).get(name)))
         if copy is None:
             return read(module, name)
         if name == "__dict__":

@@ -38,6 +38,10 @@ class Source:
     program: ExportedProgram | None = None  # it knows which sizes are dynamic
     dims: list[dict[int, export_dims.Free]] | None = None  # or else these do
 
+    @property
+    def has_symbols(self) -> bool:
+        return bool(self.program or self.dims)
+
     def call(self, arguments: Sequence[Any]) -> Any:
         count = len(arguments) - self.keywords
         named = zip(self.names[count:], arguments[count:], strict=True)

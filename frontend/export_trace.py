@@ -18,6 +18,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._export import non_strict_utils
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils import _pytree as pytree
 
@@ -65,6 +66,8 @@ class Trace:
     tangents: list[int] = field(default_factory=list)
     rewritten: list[tuple[int, int]] = field(default_factory=list)
     reach: Data = field(default_factory=dict)  # as `runtime.derivative` describes it
+    modes: set[bool] = field(default_factory=set)  # the modules' `training` flags that it read
+    detached: list[str] = field(default_factory=list)  # the state that eager leaves with a history
 
 
 def trace(
@@ -74,8 +77,13 @@ def trace(
     with contextlib.ExitStack() as stack:
         for context in _contexts(source, is_training, is_for_gpu):
             stack.enter_context(context)
-        with contextlib.suppress(_Reassigned):
-            return tracer.run(), tracer.shapes
+        if source.has_symbols:
+            # Other threads can tell a builtin from its stand-in, so first try to do without.
+            with contextlib.suppress(GuardOnDataDependentSymNode):
+                found = tracer.run()
+                if not tracer.shapes.env.guards:
+                    return found, tracer.shapes
+            stack.enter_context(export_isolation.symbolic_builtins())
         return tracer.run(), tracer.shapes
 
 
@@ -83,7 +91,7 @@ def _contexts(source: Source, is_training: bool, is_for_gpu: bool) -> Iterator[A
     yield torch.inference_mode(False)
     yield torch.set_grad_enabled(is_training)
     yield torch.autograd.set_multithreading_enabled(False)
-    yield export_isolation.tracing(has_symbols=bool(source.program or source.dims))
+    yield export_isolation.tracing(source.has_symbols)
     yield shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     if is_for_gpu:
         yield attention.kept_whole()
@@ -105,10 +113,15 @@ class _Tracer:
     def __init__(self, source: Source, is_training: bool, orders: Orders) -> None:
         self.source, self.is_training, self.orders = source, is_training, orders
         self.reassigned: set[str] = set()  # by their first paths
+        self.modes: set[bool] = set()
 
     def run(self) -> Trace:
-        with export_isolation.private_attributes(self.source.root.modules()):
-            return self._run()
+        while True:
+            with (
+                contextlib.suppress(_Reassigned),
+                export_isolation.private_attributes(self.source.root.modules(), self.modes),
+            ):
+                return self._run()
 
     def _run(self) -> Trace:
         self.trace, self.results = Trace(), list[Any]()
@@ -212,13 +225,19 @@ class _Tracer:
         for state, fake in given.items():
             for table, name in state.homes:
                 table[name] = fake
+        self.modes.clear()  # torch too looks at them, before and after
         with non_strict_utils._NonStrictTorchFunctionHandler():
             result = self.source.call(self.arguments)
+        self.trace.modes = set(self.modes)
         known = len(self.reassigned)
         for state, fake, node in held:
             found = (table.get(name) for table, name in state.homes)
             new = next((x for x in found if x is not given[state]), given[state])
-            if new is fake or not (state.is_registered or node.users):
+            if not (state.is_registered or node.users):
+                continue
+            if getattr(new, "grad_fn", None):
+                self.trace.detached.append(state.paths[0])
+            if new is fake:
                 continue
             if not isinstance(new, torch.Tensor) or (new.dtype, new.shape) != (
                 fake.dtype,

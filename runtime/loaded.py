@@ -56,6 +56,7 @@ def load(path: FilePath, *, emulate: bool = False) -> nn.Module:
         module: _Loaded = type("Bundle", (_Loaded,), {"forward": forward})()
         module._adopt(interface["inputs"], weights)
         module._target = manifest["target"]
+        module._modes = tuple(interface.get("modes", [backward is not None]))
         nn.Module.train(module, backward is not None)
     return module
 
@@ -64,7 +65,7 @@ class _Loaded(nn.Module):
     """Its children only hold state. Each call reads that afresh, so tensors may be replaced."""
 
     _target = ""
-    _has_warned = False
+    _modes: tuple[bool, ...] = ()
 
     def _adopt(self, inputs: list[Data], weights: Mapping[str, torch.Tensor]) -> None:
         places: list[tuple[nn.Module, str]] = []
@@ -88,9 +89,9 @@ class _Loaded(nn.Module):
         self._homes = [getattr(*place) for place in places]
 
     def train(self, mode: bool = True) -> Self:
-        """The file does not say whether the program looks at the mode, so this cannot refuse."""
-        if mode != self.training and not self._has_warned:
-            self._has_warned = True
+        """Trainers call this on whatever they are given, so it only warns, and once."""
+        if any(mode != exported for exported in self._modes):
+            self._modes = ()
             log.warning(
                 "remelt: train() and eval() do not change what a bundle computes: dropout and "
                 "BatchNorm stay as they were exported. For the other mode, export the model in it"

@@ -4,6 +4,7 @@
     arguments   for each, its `name` and its `tree` (see `structure`)
     symbols     the dynamic sizes: `scale * name + offset` is the `field` and `axis` of an `input`
     conditions  comparisons of sizes that tracing relied on
+    modes       the values of `training` that the program read from its modules, if that is known
     result      a tree, whose leaves are the forward's results or (`input`) its arguments
 
 As in a plan, no text reaches the source but checked size expressions.

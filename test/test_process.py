@@ -2,8 +2,11 @@
 
 import copy
 import logging
+import math
 import multiprocessing
 import os
+import pickle
+import re
 import runpy
 import subprocess
 import sys
@@ -153,7 +156,7 @@ def test_an_export_is_not_seen_by_other_threads(export, shapes):
         assert torch.compiler.is_compiling() is False and torch.compiler.is_exporting() is False
         assert torch.backends.mkldnn.enabled and torch._C._get_nnpack_enabled()
         assert not torch.fx.experimental._config.backed_size_oblivious
-        assert max(x[0, 0], 100) == 100 and type(max(x[0, 0], 100)) is int
+        assert pickle.loads(pickle.dumps(max))(x[0, 0], 100) == 100
         assert type(model.last) is type(model.calls) is torch.Tensor
         assert_close(model(x), wanted)
         assert_close(other(x), x.cos())
@@ -177,6 +180,19 @@ def test_two_threads_export_one_module(tmp_path):
         list(pool.map(lambda path: remelt.export(model, (x,), path, training=True), paths))
     assert len({path.read_bytes() for path in paths}) == 1
     assert dict(vars(nn.Module)) == before
+
+
+def test_builtins_put_no_condition_on_a_size(export):
+    def fn(x):
+        return x * max(x.shape[0], 4) / math.pow(x.shape[0], 2)
+
+    def clipped(x):
+        return min(x.sum(), x.mean()) + x
+
+    for function in (fn, clipped):
+        loaded = export(function, torch.ones(6), dynamic_shapes=({0: Dim("n")},))
+        for x in (torch.randn(2), torch.randn(9)):
+            assert_close(loaded(x), function(x))
 
 
 def test_sizes_that_the_program_may_fix_or_join(export):
@@ -282,9 +298,25 @@ def test_a_bundle_refuses_what_would_miss_its_kernels(export):
 def test_a_bundle_says_that_its_mode_is_fixed(export, caplog):
     loaded = export(nn.Dropout(), leaf(8), training=True)
     loaded.train()
+    export(nn.Tanh(), leaf(8), training=True).eval()
+    export(nn.Dropout().eval(), leaf(8), training=True).eval()
     assert not caplog.text
     loaded.eval().train().eval()
     assert caplog.text.count("do not change what a bundle computes") == 1
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_export_names_the_state_that_loses_its_history(export, caplog, is_in_place):
+    class Recurrent(nn.BatchNorm1d):
+        def forward(self, x):
+            y = super().forward(x)
+            self.hidden = self.hidden.add_(y) if is_in_place else self.hidden + y
+            return self.hidden.sin()
+
+    model = Recurrent(4)
+    model.register_buffer("hidden", torch.zeros(3, 4))
+    export(model, leaf(3, 4), training=True)
+    assert re.findall("from one call to the next through '(.*)'", caplog.text) == ["hidden"]
 
 
 def test_a_dynamic_axis_that_eager_would_squeeze_is_refused(export):
