@@ -24,7 +24,7 @@ from torch._functorch import config as aot_config
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.fx.experimental import _config as shape_config
 
-from . import dynamo, overlaps
+from . import dynamo, overlaps, overrides
 from .options import Options
 from .sources import TORCH_FOLDER
 
@@ -97,6 +97,8 @@ def _installation() -> str:
 
 def _require_stock_compiler() -> None:
     """What nobody has imported, nobody has changed."""
+    for operator, key in overrides.registered():
+        raise Unkeyable(f"the {key} kernel of '{operator}' is not torch's own")
     registry = sys.modules.get(f"{_PACKAGE}.pipelines.registry")
     if registry and registry.is_altered():
         raise Unkeyable("the pipeline has been changed")

@@ -78,8 +78,8 @@ def _tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
 
 def identity(tensor: torch.Tensor) -> Any:
     """Equal for tied tensors, also once `torch.export.load` has made two objects of one."""
-    place = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad)
-    return place if tensor.numel() else id(tensor)
+    layout = (tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad)
+    return (tensor.const_data_ptr(), layout) if tensor.numel() else id(tensor)
 
 
 def check_tensor(tensor: torch.Tensor, name: str) -> None:

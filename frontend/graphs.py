@@ -18,7 +18,7 @@ from ..transforms.base import Pass
 from ..transforms.collectives import LowerCollectives, NumberCollectives, OverlapCollectives
 from ..transforms.lower_kernels import LowerKernels
 from ..transforms.partition import Partition
-from . import aot, describe, importer, report, wrapped_numbers
+from . import aot, describe, importer, overrides, report, wrapped_numbers
 from .options import Options
 
 _ABOUT_OPTIONS = ("memory budget", "index width")  # as the passes' diagnostics word them
@@ -96,6 +96,7 @@ def compile_graph(
         raise NotImplementedError("it has a sparse tensor")
     if any(map(_quantises, gm.graph.nodes)):
         raise NotImplementedError("it has a quantised tensor")
+    overrides.refuse(gm.graph, device)
     dump = options.new_dump_folder()
     with melt.new_context(), without_collection(), progress.shown("compiling"):
         try:

@@ -255,6 +255,19 @@ def test_what_may_change_behind_the_graph_is_not_kept(restarts):
     assert not entries()
 
 
+@pytest.mark.filterwarnings("ignore:Warning only once for all operators")
+@pytest.mark.parametrize("key", ["CPU", "Autograd"])
+def test_a_kernel_that_is_registered_for_aten_is_used(restarts, key):
+    def fn(x):
+        return x.sinh() + 1
+
+    assert restarts.run(fn, leaf(4)) == 1
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("sinh", lambda x: x * 3, key)
+        assert restarts.run(fn, leaf(4)) == 1
+    assert restarts.run(fn, leaf(4)) == 0
+
+
 def test_it_steps_aside_for_a_changed_compiler(restarts, monkeypatch, tmp_path):
     def run(**options):
         return restarts.run(lambda x: x.sin() + 1, torch.randn(4), **options)
