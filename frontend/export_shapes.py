@@ -33,6 +33,7 @@ class _Mode(FakeTensorMode):  # type: ignore[no-untyped-call]
     """Torch's own would really run `tensor.add_(1)` on a tensor that the program has captured."""
 
     supports_higher_order_operators = True
+    checks_squeezes = True
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(func, torch._ops.HigherOrderOperator):
@@ -43,7 +44,7 @@ class _Mode(FakeTensorMode):  # type: ignore[no-untyped-call]
 
         if func not in self.lift_fns and args and isinstance(args[0], torch.Tensor):
             args = (fake(args[0]), *args[1:])
-        if func in _SQUEEZES:
+        if func in _SQUEEZES and self.checks_squeezes:
             _settle_squeezed(*args, **(kwargs or {}))
         return super().dispatch(func, types, args, kwargs or {})
 
@@ -66,6 +67,7 @@ class Shapes:
         self.dims = dims or [{}] * count
         self.env = ShapeEnv(specialize_zero_one=False, duck_shape=False, allow_scalar_outputs=True)
         self.mode = _Mode(shape_env=self.env, allow_non_fake_inputs=True)
+        self.mode.checks_squeezes = not program  # which takes the general branch for 1 throughout
         self.ranges = program.range_constraints if program else {}
         self.traced: list[Any] = [None] * count
         self.symbols: dict[Any, Any] = {}  # ours, by the program's or by the names of `dims`

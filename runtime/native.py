@@ -86,7 +86,6 @@ def _libraries() -> list[ctypes.CDLL]:
 def _jit() -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    os.register_at_fork(before=_end_team)
     # JITLink keeps an object's sections in one mapping. The older linker maps each by itself, and
     # they may then lie beyond the 2 GiB that the code's references to its constants can span.
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
@@ -95,10 +94,14 @@ def _jit() -> llvm.LLJIT:
 def _end_team() -> None:
     """End this thread's OpenMP workers, for which a forked child would wait forever.
 
-    Kernels start them for less work than ATen does. The next parallel region starts new ones.
+    Kernels start them for less work than ATen does, and so does copying a bundle's weights. The
+    next parallel region starts new ones.
     """
     with contextlib.suppress(LookupError):  # this runtime is older than OpenMP 5
         ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(symbol("omp_pause_resource_all"))(_PAUSE_SOFT)
+
+
+os.register_at_fork(before=_end_team)
 
 
 def _unload(code: llvm.ResourceTracker) -> None:

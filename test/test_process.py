@@ -18,7 +18,7 @@ import llvmlite.binding as llvm
 import pytest
 import torch
 from compiled import leaf
-from torch import nn
+from torch import fx, nn
 from torch._dynamo.convert_frame import compile_lock
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -76,6 +76,22 @@ def test_a_child_runs_kernels_and_eager_code_after_its_parent(export):
         assert_close(loaded(x), x * x + x.cos())
     finally:
         torch.set_num_threads(threads)
+
+
+def test_a_child_runs_what_its_parent_has_only_exported(tmp_path):
+    code = """if True:
+        import os, signal, torch, remelt
+        torch.set_num_threads(2)
+        model, x = torch.nn.Linear(300, 300).eval(), torch.ones(1, 300)
+        remelt.export(lambda x: model(x).sin(), (x,), "a.remelt")  # which copies the weights
+        if not os.fork():
+            signal.alarm(20)
+            compiled = torch.compile(torch.sin, backend="remelt")
+            assert torch.allclose(remelt.runtime.load("a.remelt")(x), compiled(model(x)), atol=1e-5)
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize("lock", [emitter.LOCK, compile_lock], ids=["llvm", "dynamo"])
@@ -327,6 +343,8 @@ def test_a_dynamic_axis_that_eager_would_squeeze_is_refused(export):
     assert_close(loaded(x), fn(x))
     with pytest.raises(ValueError, match=r"is 1"):
         loaded(x[:1])
+    program = torch.export.export(fx.symbolic_trace(fn), (x,), dynamic_shapes=({0: Dim("n")},))
+    assert export(program)(x[:1]).tolist() == [4]
 
 
 def test_a_view_of_an_overwritten_argument_is_its_view(export):
