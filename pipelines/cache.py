@@ -14,6 +14,8 @@ import stat
 import tempfile
 from pathlib import Path
 
+from ..runtime import files
+
 LIMIT = 2**30  # bytes
 _OURS = re.compile(r"[0-9a-f]{64}\.(entry|\w+\.partial)")
 _CHECKSUM_BYTES = 32
@@ -85,15 +87,15 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def _shrink(limit: int) -> tuple[int, int]:
-    files = []
+    entries = []
     for path in folder().iterdir():
         with contextlib.suppress(FileNotFoundError):
             if _OURS.fullmatch(path.name):
                 status = path.lstat()
                 if stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid():
-                    files.append((status.st_mtime_ns, status.st_size, path))
-    total, count, freed = sum(size for _, size, _ in files), 0, 0
-    for _, size, path in sorted(files):
+                    entries.append((status.st_mtime_ns, status.st_size, path))
+    total, count, freed = sum(size for _, size, _ in entries), 0, 0
+    for _, size, path in sorted(entries):
         if total - freed <= limit:
             break
         path.unlink(missing_ok=True)
@@ -103,4 +105,4 @@ def _shrink(limit: int) -> tuple[int, int]:
 
 @functools.cache
 def _warn_once(where: Path, reason: str | None) -> None:
-    log.warning("remelt: cannot write to the cache in '%s': %s", where, reason)
+    log.warning("remelt: cannot write to the cache in '%s': %s", files.printable(where), reason)

@@ -227,7 +227,7 @@ def test_sizes_that_the_program_may_fix_or_join(export):
         export(fn, leaf(4, 6), leaf(4, 6), dynamic_shapes=[{0: Dim("n", max=3)}] * 2)
 
 
-def test_paths_that_are_not_utf8(tmp_path, monkeypatch, capsys):
+def test_paths_that_are_not_utf8(tmp_path, monkeypatch, capsys, caplog):
     folder = tmp_path / os.fsdecode(b"caf\xe9")
     folder.mkdir()
     # With pytest's handlers, torch logs each graph's text, and fails on the path in it.
@@ -246,6 +246,9 @@ def test_paths_that_are_not_utf8(tmp_path, monkeypatch, capsys):
     assert opt.run([str(dumped), "--remelt-pipeline", "-o", str(folder / "out.mlir")]) == 0
     assert cli.main(["inspect", str(folder / "a.remelt")]) == cli.main(["cache", "clear"]) == 0
     assert "Removed 1 entry" in capsys.readouterr().out
+    monkeypatch.setenv("REMELT_CACHE_DIR", str(folder / "model.py"))
+    compiled(lambda x: x.cos())(x)
+    assert "caf\\xe9/model.py'" in caplog.text
 
 
 def test_a_bundles_children_are_fixed(export):
