@@ -363,3 +363,11 @@ def test_a_view_of_an_overwritten_argument_is_its_view(export):
         loss = hidden.square().sum() + view.sum()
         found.append((hidden, view, torch.autograd.grad(loss, (x, weight))))
     assert_close(*found)
+
+
+def test_checking_an_argument_does_not_copy_it(export):
+    loaded = export(lambda a, b: a.add_(b), torch.ones(8), torch.ones(8))
+    x = torch._lazy_clone(torch.ones(8))
+    with pytest.raises(ValueError, match="shares memory"):
+        loaded(x, x)
+    assert torch._C._is_cow_tensor(x)
