@@ -16,7 +16,7 @@ from ..runtime import floats
 from ..runtime.plan import Data
 from ..runtime.program import Program, launches
 from ..transforms.base import Pass
-from . import emission, llvm, manager, pipeline_text, plans, progress, ptx, reproducers
+from . import emission, llvm, manager, opaque, pipeline_text, plans, progress, ptx, reproducers
 from .failures import InternalError
 from .pipeline_text import Step
 
@@ -51,9 +51,11 @@ def compile_module(
     fused = job.functions_after("torch-to-melt,melt-optimize")
     hosts = job.functions_after("lower-kernels")
     with job.guarded("writing the launch plan"):
+        unchecked = opaque.values(hosts)
         # Dynamo guards only the forward's arguments. Hooks may change what the backward is given.
         data: dict[str, Data] = {
-            name: plans.plan_of(graph, name != "forward") for name, graph in hosts.items()
+            name: plans.plan_of(graph, name != "forward", unchecked)
+            for name, graph in hosts.items()
         }
     code = job.code() if any(launches(data)) else b""
     program = Program(target.attrs["target"], code, data)

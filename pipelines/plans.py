@@ -1,5 +1,6 @@
 """Writes a host program as the launch plan that `runtime.plan` describes."""
 
+from collections.abc import Container
 from typing import Any
 
 from torch_mlir import ir
@@ -36,15 +37,17 @@ def _with_tagged_sizes(data: Any) -> Any:
     return [{"size": str(size)} for size in data] if isinstance(data, tuple) else data
 
 
-def plan_of(graph: Graph, checks_arguments: bool) -> Data:
-    return _Planner(graph).plan(checks_arguments)
+def plan_of(graph: Graph, checks_arguments: bool, opaque: Container[Value] = ()) -> Data:
+    """The `opaque` values need not be as they were traced."""
+    return _Planner(graph, opaque).plan(checks_arguments)
 
 
 class _Planner:
     """A result that is written into an operand has that operand's number."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, opaque: Container[Value]) -> None:
+        self.graph, self.opaque = graph, opaque
+        self.has_effects = False  # so far
         self.numbers: dict[Value, int] = {}
         self.memory: list[int] = []  # for each number, the first one with the same storage
         self.holders: list[int] = []  # for each number, how many live values have it
@@ -58,6 +61,8 @@ class _Planner:
         self.holders.append(1)
         if not value.is_tensor:
             return {"id": number} | ({} if value.expr is None else {"size": plain(value.expr)})
+        if value in self.opaque and value.node is None:
+            return {"id": number}
         geometry = {"shape": plain(value.shape), "strides": plain(value.strides)}
         return {"id": number, "dtype": value.dtype.torch, **geometry}
 
@@ -72,6 +77,7 @@ class _Planner:
         for number in returned:
             self.holders[number] += 1
         for node in graph.nodes:
+            self.has_effects |= node.has_effects and node.op != "free"
             if step := getattr(self, f"_{node.op}")(node):
                 self.steps.append(step)
         outputs = self._outputs(returned)
@@ -161,8 +167,18 @@ class _Planner:
         return self._calling(attrs, inputs, [self.define(x) for x in outputs])
 
     def _call(self, node: Node) -> Data:
-        outs = [self.define(x, *node.destinations) for x in node.outputs]
+        outs = [self.define(x, *node.destinations) | self._doubts(x) for x in node.outputs]
         return self._calling(node.attrs, node.inputs, outs)
+
+    def _doubts(self, result: Value) -> Data:
+        """What to do if a call's result is not as it was traced."""
+        if result in self.opaque:
+            return {"mismatch": "keep" if result in self.graph.saved else "ignore"}
+        if self.graph.name == "backward":
+            return {"mismatch": "convert"}
+        has_written = any(number < len(self.graph.inputs) for number in self.overwritten)
+        is_early = self.graph.name == "forward" and not (self.has_effects or has_written)
+        return {"mismatch": "restart"} if is_early else {}
 
     def _calling(self, attrs: dict[str, Any], inputs: list[Value], outs: list[Data]) -> Data:
         writes = attrs.get("writes", ())

@@ -97,6 +97,24 @@ def conform(
     return tensor if is_alike and not is_lazy else snapshots.copy(tensor, strides)
 
 
+def mend(
+    tensor: torch.Tensor | None,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    policy: str | None,
+    what: str,
+) -> torch.Tensor:
+    """For a result that is missing, or has another type or shape. `plan` describes the policies."""
+    if tensor is None and (policy == "convert" or 0 in shape):
+        return torch.zeros(shape, dtype=dtype, device=device)
+    if tensor is not None and policy == "convert" and tensor.shape == shape:
+        return tensor.to(dtype)
+    found = "None" if tensor is None else f"{tensor.dtype}{list(tensor.shape)}"
+    reason = f"{what} is {found}, but tracing saw {dtype}{list(shape)}"
+    raise EarlyMismatch(reason) if policy == "restart" else RuntimeError(reason)
+
+
 def _scalar(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A number or a 0-d host tensor on the device. A fill, unlike a copy, does not synchronise."""
     number = value.item() if isinstance(value, torch.Tensor) else value

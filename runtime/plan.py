@@ -15,6 +15,14 @@ seen before is read from the value that it describes.
              a matrix product to be made in blocks
     free     forget `values`
 
+A call's result with other strides is copied. One that is missing, or has another type or shape, is
+an error, unless its `mismatch` says otherwise:
+
+    ignore   only ATen reads it
+    keep     likewise, but it is saved for the backward, and so must not be None
+    convert  as autograd does with a gradient: None is zeros, and the type is changed
+    restart  nothing has had an effect yet, so the error is one that lets eager start again
+
 No text of a plan reaches the source but checked size expressions.
 """
 
@@ -237,7 +245,24 @@ class _Writer(Script):
         # A later kernel may write into a result, which therefore must not be copy-on-write.
         is_trusted = step["is_library"] or function is snapshots.take
         for out in step["outs"]:
-            self.check(out, f"a result of '{target}'", None if is_trusted else "data_ptr")
+            what = f"a result of '{target}'"
+            if not self.settles_mismatch(out, what, is_trusted):
+                self.check(out, what, None if is_trusted else "data_ptr")
+
+    def settles_mismatch(self, out: Data, what: str, is_trusted: bool) -> bool:
+        """Look after a result's presence, type and shape. True if its strides do not matter."""
+        name, policy = _name(out["id"]), out.get("mismatch")
+        if policy == "keep":
+            self.line(f"if {name} is None: {name} = {self.known(torch.empty)}(0)")
+        if policy in ("ignore", "keep"):
+            return True
+        if "dtype" in out and not is_trusted:
+            shape, dtype = tuple_source(out["shape"]), self.dtype(out)
+            doubt = f"{name} is None or {name}.dtype is not {dtype} or {name}.shape != {shape}"
+            facts = ", ".join(map(self.known, (self.kernels.device, policy, what)))
+            mended = f"{self.known(calls.mend)}({name}, {shape}, {dtype}, {facts})"
+            self.line(f"if {doubt}: {name} = {mended}")
+        return False
 
     def argument(self, data: Any, operands: Sequence[str]) -> str:
         if isinstance(data, list):
