@@ -144,7 +144,8 @@ def recording(
         yield records
 
 
-def _our_autograd(record: Wrapped, source: replay.Source) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def _our_autograd(record: Wrapped, source: replay.Source) -> Iterator[None]:
     """Have the wrappers' autograd function behave as that of a direct call does."""
     factory = runtime_wrappers._AOTDispatchAutogradFunctionFactory
     original = factory.build
@@ -170,7 +171,15 @@ def _our_autograd(record: Wrapped, source: replay.Source) -> contextlib.Abstract
         hide(Remelt.backward)
         return Remelt
 
-    return mock.patch.object(factory, "build", build)
+    def skip_analysis(self: Any) -> None:
+        """The first call would run under a dispatch mode that takes no subclass of the user's."""
+        self._is_first = False
+
+    with (
+        mock.patch.object(factory, "build", build),
+        mock.patch.object(runtime_wrappers._FirstInvocationContext, "__init__", skip_analysis),
+    ):
+        yield
 
 
 def hide(function: Callable[..., Any]) -> None:
