@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from ..pipelines import progress
 from ..runtime import assignments, calls
-from . import aot, cache, dynamo, fallback, overlaps, regions, replay
+from . import aot, cache, dynamo, fallback, overlaps, regions, replay, untraceable
 from .aot.traced import Traced
 from .options import Options
 from .report import Report
@@ -75,6 +75,7 @@ def _compile(
         return result
 
     try:
+        untraceable.refuse(gm, arguments)
         with progress.shown("tracing"), graphs.without_collection():
             found = tracing.trace(gm, arguments, compile_, source)
     except aot.Refused as refusal:

@@ -22,6 +22,7 @@ from . import aot, describe, importer, overrides, report, wrapped_numbers
 from .options import Options
 
 _ABOUT_OPTIONS = ("memory budget", "index width")  # as the passes' diagnostics word them
+_FUSED_LSTM_BACKWARD = torch.ops.aten.mkldnn_rnn_layer_backward.default
 _QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 
@@ -97,6 +98,8 @@ def compile_graph(
     if any(map(_quantises, gm.graph.nodes)):
         raise NotImplementedError("it has a quantised tensor")
     overrides.refuse(gm.graph, device)
+    if gm.graph.find_nodes(op="call_function", target=_FUSED_LSTM_BACKWARD):
+        raise NotImplementedError("oneDNN's LSTM keeps what its backward needs only under autograd")
     dump = options.new_dump_folder()
     with melt.new_context(), without_collection(), progress.shown("compiling"):
         try:
