@@ -100,6 +100,10 @@ def _is_item(node: fx.Node) -> bool:
     return node.target is operator.getitem
 
 
+def _draws(function: Function) -> bool:
+    return any(op.attrs.get("effects") == "random" for op in function.ops)
+
+
 def _location(name: str, node: fx.Node) -> ir.Location:
     source = sources.line_of(node)
     return ir.Location.name(name, ir.Location.file(*source, 0) if source else None)
@@ -253,6 +257,9 @@ class _Importer:
         predicate, *sides, operands = self.argument(node.args)
         known = self.symbols.in_scope
         functions = [self.branch(side, known) for side in sides]
+        if self.phase == "backward" and any(map(_draws, self.branches)):
+            # Eager's backward runs a side again, with all of its draws. Tracing keeps only some.
+            raise NotImplementedError("a side of a differentiated 'cond' draws random numbers")
         attrs = {}
         if any("effects" in op.attrs for function in functions for op in function.ops):
             attrs = {"effects": "ordered"} | ({"phase": self.phase} if self.is_joint else {})
