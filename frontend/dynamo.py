@@ -62,16 +62,16 @@ def is_plain(x: Any) -> bool:
     )
 
 
+def is_written(fake: Any) -> bool:
+    """Whether it is a tensor whose version the graph has advanced."""
+    return isinstance(fake, torch.Tensor) and not fake.is_inference() and fake._version > 0
+
+
 def overwritten(gm: fx.GraphModule) -> tuple[list[int], list[torch.Tensor]]:
     """The positions of the arguments whose versions the graph advances, and such held tensors."""
-
-    def is_written(node: fx.Node) -> bool:
-        x = example(node)
-        return isinstance(x, torch.Tensor) and not x.is_inference() and x._version > 0
-
     inputs, own = (gm.graph.find_nodes(op=op) for op in ("placeholder", "get_attr"))
-    positions = [i for i, node in enumerate(inputs) if is_written(node)]
-    return positions, [attribute(gm, node) for node in own if is_written(node)]
+    positions = [i for i, node in enumerate(inputs) if is_written(example(node))]
+    return positions, [attribute(gm, node) for node in own if is_written(example(node))]
 
 
 def is_all_in_inference_mode(gm: fx.GraphModule) -> bool:

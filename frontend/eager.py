@@ -84,15 +84,37 @@ def _region(body: fx.GraphModule) -> Function:
 def _checkpoint(body: fx.GraphModule) -> Function:
     run = _build(body)
     context = body.meta.get("_checkpoint_context_fn", checkpoint.noop_context_fn)
+    captured = _captured(body)
 
     def call(*operands: Any, **settings: Any) -> Any:
         # The reentrant form gives the same gradients, but none to `torch.autograd.grad`.
         if settings.pop("use_reentrant", None) is not False:
             settings["early_stop"] = False  # as that form repeats all of the body's writes
         settings["context_fn"] = context
-        return checkpoint.checkpoint(run, *operands, use_reentrant=False, **settings)
+        state = {i: operands[i] for i in captured}
+
+        def run_with_state(*given: Any) -> Any:
+            return run(*(state.get(i, x) for i, x in enumerate(given)))
+
+        given = (None if i in state else x for i, x in enumerate(operands))
+        return checkpoint.checkpoint(run_with_state, *given, use_reentrant=False, **settings)
 
     return call
+
+
+def _captured(body: fx.GraphModule) -> list[int]:
+    """The operands that are a module's state, which Dynamo has put among the user's arguments.
+
+    A checkpoint forbids a write to an argument before the backward, but not one to such state.
+    """
+    operands = enumerate(map(dynamo.example, body.graph.find_nodes(op="placeholder")))
+    tensors = {i: x for i, x in operands if isinstance(x, torch.Tensor)}
+    found = [i for i, x in tensors.items() if _is_state(x)]
+    return found if len(found) < len(tensors) else []  # an argument tells it the device
+
+
+def _is_state(x: torch.Tensor) -> bool:
+    return isinstance(x, torch.nn.Parameter) or (dynamo.is_written(x) and not x.requires_grad)
 
 
 class _Call:
