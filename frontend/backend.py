@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from ..pipelines import progress
 from ..runtime import assignments, calls
-from . import aot, cache, dynamo, fallback, overlaps, regions, replay, untraceable
+from . import aot, cache, dynamo, fallback, modes, overlaps, regions, replay, untraceable
 from .aot.traced import Traced
 from .options import Options
 from .report import Report
@@ -91,6 +91,8 @@ def _guarded(
     """Look after what Dynamo does not guard. Some calls must run in eager."""
     if held := dynamo.held(gm):
         function = functools.partial(function, *held.values())
+    if dynamo.is_all_in_inference_mode(gm):
+        function = modes.in_inference_mode(function)
     writes_inference_tensor = fallback.inference_check(gm)
     dispatch_modes = torch._C._len_torch_dispatch_stack
 

@@ -84,7 +84,7 @@ def is_all_in_inference_mode(gm: fx.GraphModule) -> bool:
             del entered[-1:]
         elif node.op.startswith("call_") and entered[-1:] != [True]:
             return False
-    return True
+    return bool(gm.graph.find_nodes(op="call_function", target=grad_mode._enter_inference_mode))
 
 
 def has_backward(gm: fx.GraphModule) -> bool:

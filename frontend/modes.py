@@ -1,7 +1,7 @@
-"""Leaves the modes that a graph entered before it raised.
+"""Looks after the modes that a graph enters.
 
-Dynamo turns a `with` block into one node that enters the mode and one that leaves it, so an
-exception between the two would leave the thread without autograd, say, or under autocast.
+Dynamo turns a `with` block into one node that enters the mode and one that leaves it. Tracing drops
+both, and an exception between the two would leave the thread without autograd, or under autocast.
 """
 
 import contextlib
@@ -67,8 +67,19 @@ _MODES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
 ]
 
 
+def in_inference_mode(function: Callable[..., Any]) -> Callable[..., Any]:
+    """So that its results are inference tensors."""
+
+    def call(*arguments: Any) -> Any:
+        with _C._InferenceMode(True):
+            return function(*arguments)
+
+    return call
+
+
 @contextlib.contextmanager
 def restored_on_error() -> Iterator[None]:
+    """Leave the modes that were entered before an exception."""
     was_inference = torch.is_inference_mode_enabled()
     states = [read() for read, _ in _MODES]
     try:
