@@ -70,6 +70,9 @@ def build(
     """
     writer = _Writer(kernels, constants, functions)
     inputs = plan["inputs"]
+    if plan["name"] == "backward":  # whoever calls a forward has looked already
+        modes = writer.known(torch._C._len_torch_dispatch_stack)
+        writer.line(f"if {modes}(): {writer.known(_refuse_fake_tensors)}()")
     if any(step["op"] == "call" for step in plan["steps"]):  # its types are settled already
         writer.line(f"if {writer.known(torch._C._is_any_autocast_enabled)}():")
         writer.line(f"    with {writer.known(torch._C._DisableAutocast)}(): return run(arguments)")
@@ -100,6 +103,11 @@ def _name(number: int) -> str:
 
 def _geometry(value: Data) -> str:
     return f"{tuple_source(value['shape'])}, {tuple_source(value['strides'])}"
+
+
+def _refuse_fake_tensors() -> None:
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+        raise RuntimeError("a compiled backward needs memory, which FakeTensorMode does not give")
 
 
 def _too_large(kernel: str) -> None:
