@@ -18,6 +18,8 @@ def inline(gm: fx.GraphModule) -> None:
     for child in gm.children():
         if isinstance(child, fx.GraphModule):
             inline(child)
+            if "invoke_subgraph" in child.code:  # Dynamo has inlined it, but only in the graph
+                child.recompile()
     calls = gm.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)
     for call in calls:
         _inline_call(gm, call)

@@ -46,6 +46,11 @@ def test_a_nested_region_is_fused_with_what_surrounds_it():
     assert compiled.schedules() == ["pointwise"]
 
 
+def test_a_nested_region_in_a_side_of_a_cond():
+    region = torch.compiler.nested_compile_region(lambda x: x.sin() * 2)
+    check(lambda x: torch.cond(x.sum() > -99, lambda x: region(x), torch.cos, (x,)), leaf(5))
+
+
 def test_jagged_tensors_of_changing_lengths():
     def fn(x, w):
         return F.silu(F.linear(x, w)) * 2
