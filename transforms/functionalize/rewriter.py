@@ -185,7 +185,8 @@ class Rewriter:
                 if var.shape != tensor.var.shape and i > 0 and tensor in targets:
                     self.tensors[var] = Eager(var, var)  # `out=` has resized its operand
                     targets[targets.index(tensor)] = self.tensors[var]
-        self.ops += collisions.assertions(self.tensors, op, targets)
+        hints = self.source.attrs.get("hints", {})
+        self.ops += collisions.assertions(self.tensors, op, targets, hints)
         new = [_dense(t.var) if t.parent else replace(t.var) for t in targets]
         is_draw = op.attrs.get("effects") == "random"
         if is_draw:  # which numbers an element gets depends on the layout, gaps included
