@@ -86,7 +86,7 @@ def _marks(function: Function) -> Iterator[dict[str, Any]]:
             phase = "backward"
         phase = op.attrs.get("phase", phase)
         marks = {key: data for key, data in op.attrs.items() if key == "recompute"}
-        is_checked = not op.base_name.startswith("_unsafe_")
+        is_checked = not op.base_name.startswith("_unsafe_") and op.base_name != "size"
         if is_checked and phase == "forward":
             marks["may_fail"] = None
         elif is_checked and has_late_effects:
