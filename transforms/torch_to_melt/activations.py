@@ -2,8 +2,9 @@
 
 import math
 
-from .pointwise import formulas
-from .tensor import NAN, Tensor, clamp, exp, fma, fn, where
+from .pointwise import formulas, is_clamping, logit_bounds
+from .rules import Context, rule
+from .tensor import NAN, Operand, Tensor, clamp, exp, fma, fn, where
 
 _TANH_SCALE = 2 * math.sqrt(2 / math.pi)
 _TANH_CUBIC = 0.044715 * _TANH_SCALE
@@ -48,11 +49,14 @@ def _elu_backward(
     return grad * where(x <= 0, low * input_scale, scale)
 
 
-def _logit_backward(grad: Tensor, x: Tensor, eps: Tensor | None = None) -> Tensor:
-    slope = grad / (x * (1 - x))
-    if eps is None or (eps.known or 0) < 0:
+@rule("logit_backward")
+def _logit_backward(c: Context, grad: Tensor, x: Tensor, eps: Operand | None = None) -> Tensor:
+    x = c.lift(x)
+    slope = c.lift(grad) / (x * (1 - x))
+    if not is_clamping(eps):
         return where((x < 0) | (x > 1), NAN, slope)
-    return where((x < eps) | (x > 1 - eps), 0, slope)
+    low, high = logit_bounds(c, eps)
+    return where((x < low) | (x > high), 0, slope)
 
 
 formulas(
@@ -70,7 +74,6 @@ formulas(
         "mish_backward": _mish_backward,
         "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
         "tanh_backward": lambda grad, y: grad * fma(-y, y, 1),
-        "logit_backward": _logit_backward,
         "elu": _elu,
         "elu_backward": _elu_backward,
         "celu": lambda x, alpha: where(x > 0, x, fn("expm1", x.over(alpha)) * alpha),

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 from ...dialects import dtypes
 from ...dialects.sizes import Expr
+from ...dialects.target import Target
 from ...dialects.torch_graph import Op
 from . import scalars
 from .rules import Context, Results, find, rule
@@ -128,9 +129,24 @@ def _skipping_nan(name: str) -> Formula:
     return lambda x, y: where(x.ne(x), y, where(y.ne(y), x, fn(name, x, y)))
 
 
-def _logit(x: Tensor, eps: Tensor | None = None) -> Tensor:
-    if eps is not None and (eps.known or 0) >= 0:
-        x = where(x < eps, eps, where(x > 1 - eps, 1 - eps, x))
+def logit_bounds(c: Context, eps: Operand) -> tuple[Tensor, Tensor]:
+    """On the CPU both have the result's type, so in bf16 the upper one is mostly 1."""
+    if Target.of(c.b.graph.attrs).is_gpu:
+        return c.lift(eps), 1 - c.lift(eps)
+    low = scalars.rounded(c, eps)
+    return low, scalars.rounded(c, 1 - low)
+
+
+def is_clamping(eps: Operand | None) -> TypeGuard[Operand]:
+    return eps is not None and not (isinstance(eps, int | float) and eps < 0)
+
+
+@rule("logit")
+def _logit(c: Context, x: Tensor, eps: Operand | None = None) -> Tensor:
+    x = c.lift(x)
+    if is_clamping(eps):
+        low, high = logit_bounds(c, eps)
+        x = where(x < low, low, where(x > high, high, x))
     return log(x / (1 - x))
 
 
@@ -184,7 +200,6 @@ formulas(
         "xlogy": _xlog("log"),
         "special_xlog1py": _xlog("log1p"),
         "special_entr": lambda x: where(x < 0, -INF, where(x.eq(0), 0, -x * log(x))),
-        "logit": _logit,
         "sinc": lambda x: where(x.eq(0), 1, fn("sin", x * math.pi) / (x * math.pi)),
         "deg2rad": lambda x: x * (math.pi / 180),
         "rad2deg": lambda x: x * (180 / math.pi),

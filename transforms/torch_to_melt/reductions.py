@@ -7,6 +7,7 @@ from typing import Any
 
 from ...dialects import dtypes, sizes
 from ...dialects.target import Target
+from . import scalars
 from .pointwise import power
 from .rules import Context, Results, rule
 from .tensor import INF, NAN, Decline, Operand, Tensor, dim, exp, fma, fn, log, positions, where
@@ -142,8 +143,10 @@ rule("dot vdot mv")(lambda c, x, y: (c.lift(x) * c.lift(y)).sum([x.rank - 1]))
 
 @rule("addmv")
 def _addmv(c: Context, y: Tensor, matrix: Tensor, x: Tensor, beta: Any, alpha: Any) -> Tensor:
-    product = (c.lift(matrix) * c.lift(x)).sum([1]).reshape(c.shape) * alpha
-    return product if beta == 0 else fma(c.lift(y), beta, product)  # which ignores a NaN in y
+    product = (c.lift(matrix) * c.lift(x)).sum([1]).reshape(c.shape) * scalars.rounded(c, alpha)
+    if beta == 0:  # which ignores a NaN in y
+        return product
+    return fma(c.lift(y), scalars.rounded(c, beta), product)
 
 
 def _masked_scan(x: Tensor, kind: str, axis: int) -> Tensor:

@@ -16,7 +16,7 @@ _SCALINGS = ("mul", "div", "true_divide", "floor_divide", "ldexp")
 # Any other operator rounds a tensor. These round their numbers too, and sums only on the CPU.
 _SUMS = ("add", "sub", "rsub")
 _ROUNDING_NUMBERS = (
-    *("remainder", "fmod", "pow", "atan2", "hypot", "xlogy", "special_xlog1py", "logit"),
+    *("remainder", "fmod", "pow", "atan2", "hypot", "xlogy", "special_xlog1py"),
     *("hardshrink", "hardshrink_backward", "softshrink_backward"),
 )
 
