@@ -1,9 +1,8 @@
-"""Keeps some operators, chiefly those that resize, as eager has them while a graph is traced.
+"""Keeps operators from being decomposed unfaithfully while a graph is traced.
 
-Torch's Python dispatcher decomposes them before any table of decompositions is asked, and not
-faithfully: it picks other pixels than eager, rounds bytes otherwise, and makes NaN of an infinity.
-An idle dropout becomes a copy, where eager gives the very tensor.
-Eager code does not go through that dispatcher, and any other tracer still gets torch's kernels.
+Torch's Python dispatcher decomposes some before any table of decompositions is asked. Its resizing
+picks other pixels than eager's, rounds bytes otherwise, and makes NaN of an infinity. Eager code
+does not go through that dispatcher, and any other tracer still gets torch's kernels.
 """
 
 import contextlib
@@ -18,7 +17,9 @@ from torch._decomp.decompositions import upsample_compute_output_size
 from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 
-_NAMES = (
+aten = torch.ops.aten
+
+_RESIZING = (
     *(f"upsample_nearest{n}d" for n in (1, 2, 3)),
     *(f"_upsample_nearest_exact{n}d" for n in (1, 2, 3)),
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
@@ -41,20 +42,26 @@ def keeping() -> Iterator[None]:
 
 @functools.cache
 def _install() -> None:
-    for name in _NAMES:
-        packet = getattr(torch.ops.aten, name)
-        op, backward = packet.default, getattr(torch.ops.aten, f"{name}_backward").default
-        if _AUTOGRAD in op.py_kernels:
-            _divert(op, _AUTOGRAD, functools.partial(op._op_dk, _AUTOGRAD))
-        if _COMPOSITE in op.py_kernels:
-            _divert(op, _COMPOSITE, lambda *_, **__: NotImplemented)
+    _keep_whole(aten.softshrink.default)  # which would round its number to 16 bits
+    for key in (_AUTOGRAD, _COMPOSITE):
+        _divert(aten.dropout.default, key, _dropout)
+    one_hot = aten.one_hot.default.py_kernels[_COMPOSITE]
+    _divert(aten.one_hot.default, _COMPOSITE, lambda *a, **k: one_hot(*a, **k).contiguous())
+    for name in _RESIZING:
+        packet = getattr(aten, name)
+        op, backward = packet.default, getattr(aten, f"{name}_backward").default
+        _keep_whole(op)
         for key in (_AUTOGRAD, _COMPOSITE):
             _divert(packet.vec, key, functools.partial(_resize, op))
         if DispatchKey.Meta not in backward.py_kernels:
             _divert(backward, DispatchKey.Meta, _gradient)
-    dropout = torch.ops.aten.dropout.default
-    for key in (_AUTOGRAD, _COMPOSITE):
-        _divert(dropout, key, functools.partial(_dropout, dropout.py_kernels[key]))
+
+
+def _keep_whole(op: OpOverload) -> None:
+    if _AUTOGRAD in op.py_kernels:
+        _divert(op, _AUTOGRAD, functools.partial(op._op_dk, _AUTOGRAD))
+    if _COMPOSITE in op.py_kernels:
+        _divert(op, _COMPOSITE, lambda *_, **__: NotImplemented)
 
 
 def _divert(op: OpOverload, key: DispatchKey, ours: Callable[..., Any]) -> None:
@@ -67,15 +74,16 @@ def _divert(op: OpOverload, key: DispatchKey, ours: Callable[..., Any]) -> None:
     op._dispatch_cache.clear()
 
 
+def _dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+    """An idle one returns its operand, and no copy: a later write to either is seen in both."""
+    return torch.native_dropout(x, p, train)[0] if train and p != 0 else x
+
+
 def _resize(op: OpOverload, x: torch.Tensor, size: Sequence[int] | None, *rest: Any) -> Any:
     """The overload that takes either a size or scales. ATen's own needs static sizes."""
     *align_corners, scales = rest
     size = upsample_compute_output_size(x.shape, size, scales)  # type: ignore[no-untyped-call]
     return op(x, size, *align_corners, *(scales or ()))
-
-
-def _dropout(decomposition: Callable[..., Any], x: torch.Tensor, p: float, train: bool) -> Any:
-    return decomposition(x, p, train) if train and p != 0 else x
 
 
 def _gradient(grad: torch.Tensor, new: Any, old: Sequence[int], *_: Any, **__: Any) -> torch.Tensor:

@@ -29,6 +29,10 @@ _WITH_TANGENTS = (
     OutputType.unsafe_view_alias,
     OutputType.custom_function_view,
 )
+_VIEWS_OF_HIDDEN_RESULTS = (
+    OutputType.alias_of_intermediate,
+    OutputType.alias_of_intermediate_save_as_output,
+)
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,8 @@ class Wrapped:
                 bases = [*inputs, *outputs[:count]]
             elif info.output_type is OutputType.alias_of_intermediate_base_is_user_output:
                 bases = [results[info.base_idx]]
+            elif info.output_type in _VIEWS_OF_HIDDEN_RESULTS:
+                bases = [results[self.analysis.num_outputs + info.base_idx]]
             else:
                 continue
             storages = (x.untyped_storage() for x in bases if isinstance(x, torch.Tensor))
