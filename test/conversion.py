@@ -14,11 +14,15 @@ from remelt.frontend import decompositions, describe, importer, undecomposed
 from remelt.transforms.functionalize import Functionalize
 from remelt.transforms.torch_to_melt import ConvertTorchToMelt
 
+CPU, GPU = Target(), Target("cuda", "sm_90")
 
-def convert(gm, forward_outputs=None, *, remove_views=False, reparse=False, device="cpu"):
+
+def convert(
+    gm, forward_outputs=None, *, remove_views=False, reparse=False, device="cpu", target=CPU
+):
     """The `melt` graph of `gm`, and what was imported. With `reparse`, by way of printed text."""
     with melt.new_context():
-        imported = importer.import_graph(gm, Target(), torch.device(device), forward_outputs)
+        imported = importer.import_graph(gm, target, torch.device(device), forward_outputs)
         module = imported.module
         for step in (Functionalize(remove_views), ConvertTorchToMelt()):
             module = ir.Module.parse(str(module)) if reparse else module

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from conversion import check, fallbacks, run
+from conversion import GPU, check, fallbacks, run
 
 from remelt.dialects import dtypes
 
@@ -34,14 +34,7 @@ def each(cases):
         "batch, no statistics": lambda x, w, b: F.batch_norm(x, None, None, w, None, True),
     }
 )
-def test_norm(fn, channels_last, dynamic, request):
-    if (
-        torch.__version__ >= "2.14"
-        and channels_last
-        and not dynamic
-        and "group" in request.node.name
-    ):
-        request.applymarker(pytest.mark.xfail(reason="tracing predicts a contiguous result"))
+def test_norm(fn, channels_last, dynamic):
     args = image(channels_last), torch.randn(4), torch.randn(4)
     check(fn, *args, grad=True, dynamic=dynamic, **close)
 
@@ -179,8 +172,8 @@ def test_windows_and_movement(fn, dynamic):
 @pytest.mark.parametrize("length", [33, 700, 2500])
 @static_and_dynamic
 def test_long_scan(length, dynamic):
-    args = torch.randint(9, (3, length)), torch.rand(length, 2).double() + 0.55
-    check(lambda x, y: (x.cumsum(1), y.cumprod(0)), *args, dynamic=dynamic)
+    args = torch.randint(9, (3, length)), torch.rand(length, 2), torch.randint(4, (length,)) * 2 + 1
+    check(lambda x, y, z: (x.cumsum(1), y.cumsum(0), z.cumprod(0)), *args, dynamic=dynamic)
 
 
 @each(
@@ -203,7 +196,7 @@ def test_dropout_shares_its_mask_with_the_backward(fn):
         first, second = fn(x), fn(x)
         return first.detach(), second.detach(), *torch.autograd.grad(first.sum(), x)
 
-    (first, second, grad), graph = run(step, [torch.ones(4000)])
+    (first, second, grad), graph = run(step, [torch.ones(4000)], target=GPU)
     assert 0.72 < (first != 0).float().mean() < 0.78
     torch.testing.assert_close(first, (first != 0) / 0.75)
     assert torch.equal(grad, first)
@@ -337,8 +330,8 @@ def test_integer_power_wraps_and_truncates():
         (lambda x: F.rrelu(x - 1, 0.2, 0.6, training=True), -0.4, 0.4 * 12**-0.5),
     ],
 )
-def test_distribution(sample, mean, deviation):
-    (drawn,), graph = run(sample, [torch.zeros(40_000)])
+def test_distribution_on_a_gpu(sample, mean, deviation):
+    (drawn,), graph = run(sample, [torch.zeros(40_000)], target=GPU)
     assert abs(drawn.mean() - mean) < 0.025 * deviation
     assert abs(drawn.std() / deviation - 1) < 0.04
     assert not fallbacks(graph)

@@ -42,7 +42,7 @@ FUNCTIONS = {
     "y1": (special.bessel_y1, SMALL.abs()[::13], 0.3),
     "spherical j0": (special.spherical_bessel_j0, SMALL, 0),
 }
-# Eager has only six digits of these, even in f64.
+# Eager has only six digits of these, even in f64, where they are therefore left to it.
 EXACT = {f"{k}{n}": partial(getattr(mpmath, f"bessel{k}"), n) for k in "jy" for n in (0, 1)}
 
 
@@ -51,6 +51,9 @@ EXACT = {f"{k}{n}": partial(getattr(mpmath, f"bessel{k}"), n) for k in "jy" for 
 def test_error_is_bounded(name, dtype, bound):
     fn, points, floor = FUNCTIONS[name]
     x = points.to(dtype)
+    if name in EXACT and dtype is torch.float64:
+        check(fn, x, calls=[f"aten.special_bessel_{name}.default"], rtol=0, atol=0)
+        return
     (got,), graph = run(fn, [x])
     want = fn(x.double())
     if name in EXACT:
@@ -62,7 +65,7 @@ def test_error_is_bounded(name, dtype, bound):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_special_values(name):
     x = torch.tensor([0, -0.0, 1, -1, 2, -2, -7.5, 1e30, INF, -INF, NAN], dtype=torch.float64)
-    check(FUNCTIONS[name][0], x[x != 1e30] if name[0] in "jy" else x)
+    check(FUNCTIONS[name][0], x[x != 1e30].float() if name in EXACT else x)
 
 
 def test_lgamma_has_a_pole_where_its_reflection_overflows():
