@@ -33,6 +33,7 @@ op-db: $(READY)
 random: $(READY)
 	"$(BIN)/python" test/random_programs.py 0 1000 cpu
 	"$(BIN)/python" test/random_programs.py 0 1000 emulate:sm_90
+	"$(BIN)/python" test/random_effects.py 0 1000
 
 random-collectives: $(READY)
 	"$(BIN)/python" test/random_collectives.py 0 200

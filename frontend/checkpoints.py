@@ -1,7 +1,7 @@
-"""Finds where eager's backward would repeat the collectives under a checkpoint.
+"""Finds the effects that eager's backward would repeat under a checkpoint.
 
-A rank that runs eagerly sends them again when its backward first needs a tensor that the region
-did not keep. It then runs the region from its start, up to the last operator that saves a tensor.
+When it first needs a tensor that a region did not keep, it runs the region again from its start, up
+to the last operator that saves a tensor. That sends the collectives again, and repeats the writes.
 """
 
 from collections import defaultdict
@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
 
-from . import exposed
+from . import exposed, schemas
 
 _WHOLE = "remelt_repeats_whole_region"  # in a node's "custom" notes, which tracing hands on
 
@@ -61,6 +63,20 @@ def repetitions(joint: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
     for region, trigger in triggers.items():
         found[trigger] += (node for node in regions[region] if position[node] <= ends[region])
     return found
+
+
+def writes_outside(joint: fx.Graph) -> bool:
+    """Whether a region writes to a tensor that it did not make, as a BatchNorm does."""
+    makers: dict[Any, int | None] = {}  # the region of each storage
+    for node in joint.nodes:
+        region = None if exposed.is_backward(node) else node.meta.get("ac_graph_id")
+        if region is not None and isinstance(node.target, OpOverload):
+            args = schemas.arguments(node.target, node.args, node.kwargs)
+            written = pytree.tree_leaves([args[i] for i in schemas.writes(node.target, args)])
+            if any(makers.get(exposed.storage_of(x)) != region for x in written):
+                return True
+        makers.setdefault(exposed.storage_of(node), region)
+    return False
 
 
 def is_collective(node: fx.Node) -> bool:

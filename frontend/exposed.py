@@ -17,10 +17,10 @@ def attributes(
     """Those that tell `partition` of it. The graph's other arguments are its tangents."""
     tangents = graph.find_nodes(op="placeholder")[len(primals) :]
     saved = _saved_by_eager(graph, tangents)
-    given = set(map(_storage, primals))
+    given = set(map(storage_of, primals))
 
     def unsaved(nodes: Sequence[Any]) -> tuple[int, ...]:
-        storages = enumerate(map(_storage, nodes))
+        storages = enumerate(map(storage_of, nodes))
         return tuple(i for i, storage in storages if storage is not None and storage not in saved)
 
     def marked(key: str) -> tuple[int, ...]:
@@ -30,7 +30,9 @@ def attributes(
         "forward_overwrites": marked("is_overwritten"),
         "forward_weights": marked("is_weight"),
         "forward_exposed": unsaved(primals),
-        "forward_exposes": tuple(i for i in unsaved(results) if _storage(results[i]) not in given),
+        "forward_exposes": tuple(
+            i for i in unsaved(results) if storage_of(results[i]) not in given
+        ),
     }
     return {key: positions for key, positions in found.items() if positions}
 
@@ -48,9 +50,9 @@ def _saved_by_eager(graph: fx.Graph, tangents: Sequence[fx.Node]) -> set[Any]:
         mask = carried.get(node) or matters[node]
         for operand in operands_read(node):
             matters[operand] |= mask
-            matters_for[_storage(operand)] |= mask
+            matters_for[storage_of(operand)] |= mask
             if is_backward(node) or _is_checkpointed(node):
-                read_for[_storage(operand)] |= mask
+                read_for[storage_of(operand)] |= mask
     return {storage for storage, mask in read_for.items() if mask and mask == matters_for[storage]}
 
 
@@ -72,6 +74,6 @@ def operands_read(node: fx.Node) -> list[fx.Node]:
     return [] if is_by_sizes else node.all_input_nodes
 
 
-def _storage(node: Any) -> Any:
+def storage_of(node: Any) -> Any:
     x = node.meta.get("val") if isinstance(node, fx.Node) else None
     return x.untyped_storage() if isinstance(x, torch.Tensor) else None

@@ -1,6 +1,7 @@
 """Traces a backward with the gates of `runtime.unused`, and finds which results lead where."""
 
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,7 +22,7 @@ def differentiate(
     masks: list[int],
     grad: Callable[[], Sequence[Any]],
 ) -> tuple[Sequence[Any], Data]:
-    """The gradients that `grad` traces into `graph`, and the first three parts of their reach.
+    """The gradients that `grad` traces into `graph`, and the first four parts of their reach.
 
     `masks` stand for the outputs. Until they are lifted, the gates' flags are constants.
     """
@@ -38,13 +39,22 @@ def differentiate(
         if any(joins):
             node.register_hook(functools.partial(_gate_joins, graph, results, joins))
     ends = [x if isinstance(x, GradientEdge) else get_gradient_edge(x) for x in inputs]
+    outside = set(behind(end.node for end in ends))
+    saving = {results for node, results in reach.items() if node not in outside and _saves(node)}
     gradients = grad()
     pairs = zip(ends, gradients, strict=True)
     return gradients, {
         "tangents": masks,
         "inner": [users[start.node, start.output_nr] for start in starts],
+        "shared": [
+            functools.reduce(operator.or_, (m for m in saving if m & own), own) for own in masks
+        ],
         "inputs": [0 if gradient is None else reach[end.node] for end, gradient in pairs],
     }
+
+
+def _saves(node: Any) -> bool:
+    return any(name.startswith("_raw_saved_") for name in dir(node))
 
 
 def _gate_joins(graph: fx.Graph, results: int, joins: list[bool], gradients: Any, _: Any) -> Any:

@@ -289,8 +289,7 @@ class _Importer:
 
     def operator(self, node: fx.Node, op: OpOverload) -> None:
         formals = op._schema.arguments
-        given = [*node.args]
-        given += [node.kwargs.get(f.name, f.default_value) for f in formals[len(given) :]]
+        given = schemas.arguments(op, node.args, node.kwargs)
         args, example = self.argument(given), _example(node)
         is_proved = op is torch.ops.aten._assert_scalar.default and args[0] is True
         if is_proved or op is torch.ops.aten._assert_tensor_metadata.default:  # tracing checked it

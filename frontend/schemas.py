@@ -1,7 +1,7 @@
 """What an operator aliases, writes and affects: its schema, corrected where that is untrue."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,12 @@ def dtype(given: torch.dtype) -> dtypes.DType:
     if name not in dtypes.BY_TORCH_NAME:
         raise NotImplementedError(f"cannot compile tensors of type {given}")
     return dtypes.BY_TORCH_NAME[name]
+
+
+def arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """All of a call's, in the order of the schema."""
+    rest = op._schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(formal.name, formal.default_value) for formal in rest)]
 
 
 def _named(op: OpOverload, args: Sequence[Any]) -> dict[str, Any]:

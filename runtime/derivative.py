@@ -7,6 +7,7 @@ A graph's `reach` is plain data. Its sets of results are bit masks, as in `unuse
 
     tangents  for each result that takes a gradient, itself as a set
     inner     for each of those, the other results that are computed from it
+    shared    likewise, the results whose backward frees a tensor that it needs
     inputs    for each input, the results from which it gets a gradient
     gates     as `unused` takes them
     on_host   for each tensor among the tangents, whether it stays on the CPU
@@ -21,7 +22,6 @@ from torch.autograd import forward_ad
 from . import routing
 from .plan import Data
 
-keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _transform = torch._C._functorch.peek_interpreter_stack
 
 
@@ -71,7 +71,7 @@ class Derivative:
                 return [None] * len(self.routes.inputs)
         if cause := _beyond_kernels(gradients):
             return self._replayed(ctx, cause).backward(gradients)
-        if not keeps_graph():
+        if not routing.keeps_graph():
             ctx.note = None
         found = self.compiled(ctx, gradients)
         if self.routes and unused:
@@ -95,7 +95,8 @@ def _routes(reach: Data, count: int, tangents: Sequence[int]) -> routing.Routes:
         found = dict(zip(tangents, masks, strict=True))
         return [found.get(i, 0) for i in range(count)]
 
-    return routing.Routes(spread(reach["tangents"]), reach["inputs"], spread(reach["inner"]))
+    results, inner, shared = (spread(reach[key]) for key in ("tangents", "inner", "shared"))
+    return routing.Routes(results, reach["inputs"], inner, shared)
 
 
 def _beyond_kernels(gradients: Sequence[Any]) -> str | None:

@@ -18,8 +18,9 @@ from typing import Any
 import torch
 
 from . import snapshots
-from .derivative import Derivative, Replay, keeps_graph
+from .derivative import Derivative, Replay
 from .plan import Data, Function
+from .routing import keeps_graph
 
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 

@@ -25,6 +25,7 @@ import torch
 
 Backward = Callable[[Any, list[Any]], Sequence[Any]]  # of a node, and its results' gradients
 
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _will_run = torch._C._will_engine_execute_node
 _task_id = torch._C._current_graph_task_id
 _START_OF_ENGINE = torch.autograd.graph._engine_run_backward.__code__
@@ -35,6 +36,7 @@ class Routes:
     results: list[int]  # for each result, itself as a set; empty if it has no gradient
     inputs: list[int]  # for each input, the results that lead to it
     inner: list[int]  # for each result, the others that lead to it
+    shared: list[int]  # for each result, those whose backward in eager frees what it needs
 
     @functools.cached_property
     def every_result(self) -> int:
@@ -43,7 +45,8 @@ class Routes:
     @property
     def is_uniform(self) -> bool:
         """Whether one node says it all."""
-        return not any(self.inner) and all(mask in (0, self.every_result) for mask in self.inputs)
+        masks = (*self.inputs, *self.shared)
+        return not any(self.inner) and all(mask in (0, self.every_result) for mask in masks)
 
 
 class Stepwise(Protocol):
@@ -116,6 +119,7 @@ class _Call:
         self.collectors: dict[int, Any] = {}
         self.watchable: dict[int, tuple[Any, Any]] = {}  # a result that is used inside; its hooks
         self.tasks: dict[int, _Task] = {}
+        self.spent = 0  # the results that have had their one backward
 
     def note(self, position: int, result: Any) -> None:
         if result.grad_fn is None:
@@ -138,7 +142,7 @@ class _Call:
         task.visited.add(position)
         stops = [i for i, mask in enumerate(self.routes.inner) if mask & own]
         if gradient is not None and stops and not task.stepwise and self._is_watched(stops):
-            task.stepwise = self.stepwise(self.node)
+            task.stepwise = self.stepwise(self._node_for(task))
         if gradient is not None and task.stepwise:
             inner, found = task.stepwise.step(position, gradient, stops)
             _add(task.inner, zip(stops, inner, strict=True))
@@ -158,17 +162,32 @@ class _Call:
         task = self.task()
         if task.collected:
             gradients = [task.collected.pop(i, None) for i in range(len(self.routes.results))]
-            late = (node for i, node in self.collectors.items() if i not in task.visited)
-            node = _Retained(self.node) if _will_any_run(late) else self.node
+            node = self._node_for(task)
             run = (
                 task.stepwise.backward if task.stepwise else functools.partial(self.backward, node)
             )
             _add(task.found, enumerate(run(gradients)))
         return [task.found.pop(i, None) for i in positions]
 
+    def _node_for(self, task: _Task) -> Any:
+        """The saved tensors stay for a gradient that has yet to come.
+
+        Another thread may bring it, or a later backward from a result that shares nothing with
+        these.
+        """
+        if keeps_graph():
+            return self.node
+        self.spent |= sum(self.routes.results[i] for i in task.visited)
+        for i, collector in self.collectors.items():
+            if i in task.visited or (node := collector()) is None:
+                continue
+            if _will_run(node) or not self.routes.shared[i] & self.spent:
+                return _Retained(self.node)
+        return self.node
+
 
 class _Retained:
-    """A node whose backward will run again, for a gradient that another thread has yet to bring."""
+    """A node whose backward may run again."""
 
     def __init__(self, node: Any) -> None:
         self.node = node
@@ -196,10 +215,6 @@ def _nodes_asked_for() -> list[Any]:
             frame = frame.f_back
     nodes = (x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in asked)
     return [node for node in nodes if node is not None]
-
-
-def _will_any_run(nodes: Any) -> bool:
-    return any((node := each()) is not None and _will_run(node) for each in nodes)
 
 
 def _add(totals: dict[int, Any], terms: Any) -> None:

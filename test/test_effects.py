@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from compiled import Compiled, gradients, leaf
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 calls = []
 
@@ -88,6 +89,39 @@ def test_a_write_to_the_result_of_an_idle_dropout_reaches_its_operand(direct):
         return compile_(fn)(x, y), x, y
 
     direct.check(scenario)
+
+
+def in_eager(scenario, reason):
+    made, results = [], []
+    for compile_ in (lambda fn: fn, lambda fn: made.append(Compiled(fn)) or made[-1]):
+        torch.manual_seed(0)
+        results.append(scenario(compile_))
+    torch.testing.assert_close(*results)
+    assert reason in made[0].report.fallbacks[0].op
+
+
+def test_data_that_is_replaced_after_autograd_saved_it_is_left_to_eager():
+    def binary(x, w):
+        real = w.data.clone()
+        w.data = real.sign()
+        y = x * w
+        w.data = real
+        return y
+
+    def scenario(compile_):
+        x, w = leaf(4), leaf(4)
+        return gradients(compile_(binary)(x, w).sum(), x, w)
+
+    in_eager(scenario, "that its backward reads")
+
+
+def test_a_checkpoint_that_updates_statistics_is_left_to_eager():
+    def scenario(compile_):
+        norm = nn.Sequential(nn.BatchNorm1d(3), nn.Tanh())
+        compile_(lambda x: checkpoint(norm, x, use_reentrant=False))(leaf(5, 3)).sum().backward()
+        return list(norm.buffers())
+
+    in_eager(scenario, "a checkpoint updates state")
 
 
 def test_a_storage_is_freed_after_its_last_read(direct):

@@ -1,4 +1,4 @@
-"""A few seeds of `random_programs.py`, and proof that its checks can fail."""
+"""A few seeds of `random_programs.py` and `random_effects.py`, and proof that their checks can fail."""
 
 import subprocess
 import sys
@@ -6,10 +6,12 @@ from pathlib import Path
 
 import guards
 import pytest
+import random_effects
 import torch
 from compiled import Compiled
 from random_programs import check_seed
 
+from remelt.frontend import exposed
 from remelt.runtime import plan
 from remelt.transforms.torch_to_melt import rules
 
@@ -18,6 +20,19 @@ from remelt.transforms.torch_to_melt import rules
 def test_random_programs(target, first):
     reports = [check_seed(seed, target) for seed in range(first, first + 8)]
     assert sum(len(report.kernels) for report in reports) >= 8
+
+
+@pytest.mark.parametrize("first", range(0, 24, 12))
+def test_random_effects(first):
+    reports = [random_effects.check_seed(seed) for seed in range(first, first + 12)]
+    assert sum(len(report.kernels) for report in reports) >= 12
+
+
+def test_a_saved_tensor_that_is_not_protected_is_found(monkeypatch):
+    monkeypatch.setattr(exposed, "attributes", lambda *_: {})
+    with pytest.raises(AssertionError, match="Tensor-likes are not"):
+        for seed in range(24):
+            random_effects.check_seed(seed)
 
 
 def test_no_guard_is_put_on_the_size_of_a_base_that_dynamo_cannot_name():

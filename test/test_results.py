@@ -156,3 +156,17 @@ def test_a_second_backward_needs_a_retained_graph(any_way):
     loss.backward()
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
+
+
+def test_results_that_share_nothing_take_a_backward_each(any_way):
+    def scenario(compile_):
+        x, seen = leaf(5), []
+        first, second = compile_(lambda x: ((x + 1).sin().sum(), x.exp().sum()))(x)
+        for loss in (first, second):
+            loss.backward()
+            seen.append(x.grad.clone())
+        with pytest.raises(RuntimeError, match="a second time"):
+            second.backward()
+        return seen
+
+    any_way.check(scenario)

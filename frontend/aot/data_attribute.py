@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch._subclasses import FakeTensor
 
-from .. import dynamo
+from .. import dynamo, exposed
 from . import Refused
 
 _library = torch.library.Library("remelt", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -85,6 +85,21 @@ def _replace_assignments(gm: fx.GraphModule, arguments: dict[fx.Node, int]) -> s
     for assignment, original in originals.items():  # the caller's tensor has the new data too
         graph.output_node().replace_input_with(assignment, original)
     return {arguments[original] for original in originals.values()}
+
+
+def replaces_saved_data(joint: fx.Graph) -> bool:
+    """Whether it assigns to a tensor that autograd may have saved, and would read afresh."""
+    data: dict[Any, Any] = dict(enumerate(joint.find_nodes(op="placeholder")))
+    replaced = set()
+    for node in joint.find_nodes(op="call_function", target=torch.ops.remelt.assign_data.default):
+        position, value = node.args
+        if exposed.storage_of(value) is not exposed.storage_of(data[position]):
+            replaced.add(exposed.storage_of(data[position]))
+        data[position] = value
+    late = filter(exposed.is_backward, joint.nodes) if replaced else ()
+    return any(
+        exposed.storage_of(x) in replaced for node in late for x in exposed.operands_read(node)
+    )
 
 
 def _assign(position: int, x: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

@@ -201,10 +201,7 @@ class _Hooks:
         static_lifetime_input_indices: Sequence[int],
         **__: Any,
     ) -> Any:
-        if self.is_under_compiled_autograd:
-            raise Refused("compiled autograd cannot look into a backward that is compiled already")
-        if self.has_inference_tensor:  # eager raises if it saves one, and we save other tensors
-            raise Refused("it has a backward, and an argument was made in inference mode")
+        self.refuse_unlike_eager(joint.graph)
         inputs = joint.graph.find_nodes(op="placeholder")
         for position in self.overwritten:
             inputs[position].meta["is_overwritten"] = True
@@ -238,14 +235,29 @@ class _Hooks:
         )
         return shells.build(joint, inputs, num_fwd_outputs, saved, result)
 
-    def may_be_replayed(self, joint: fx.Graph) -> bool:
-        """Whether it pays to save the arguments for that, and they are the call's own."""
+    def refuse_unlike_eager(self, joint: fx.Graph) -> None:
+        if self.is_under_compiled_autograd:
+            raise Refused("compiled autograd cannot look into a backward that is compiled already")
+        if self.has_inference_tensor:  # eager raises if it saves one, and we save other tensors
+            raise Refused("it has a backward, and an argument was made in inference mode")
+        if checkpoints.writes_outside(joint):
+            raise Refused("a checkpoint updates state, which eager's backward does once more")
+        if self.through_data.assigned and not self.takes_arguments(joint):
+            raise Refused(
+                "it assigns to `.data`, beside overlapping arguments or tensor subclasses"
+            )
+        if data_attribute.replaces_saved_data(joint):
+            raise Refused("it assigns to the `.data` of a tensor that its backward reads")
+
+    def takes_arguments(self, joint: fx.Graph) -> bool:
+        """Whether the graph's are the call's, neither merged nor unwrapped."""
         count = len(joint.find_nodes(op="placeholder")) - len(gates.tangents_of(joint))
-        if self.is_unwrapped or count != len(self.arguments):
-            return False
-        return self.source.eager.budget is None and not any(
-            map(checkpoints.is_collective, joint.nodes)
-        )
+        return not self.is_unwrapped and count == len(self.arguments)
+
+    def may_be_replayed(self, joint: fx.Graph) -> bool:
+        """Whether it pays to save the arguments for that."""
+        communicates = any(map(checkpoints.is_collective, joint.nodes))
+        return self.takes_arguments(joint) and not communicates and self.source.eager.budget is None
 
     def complete(self, record: wrapped.Wrapped) -> wrapped.Wrapped:
         recipe, reach = self.recipe, None
@@ -266,7 +278,7 @@ class _Hooks:
         self.inputs = [x.meta.get("val") for x in graph.graph.find_nodes(op="placeholder")]
         shells.guard_sizes(result)
         program, constants = result.compiled.program, result.imported.constants
-        if not self.is_unwrapped and len(program.plans["forward"]["inputs"]) == len(self.arguments):
+        if self.takes_arguments(graph.graph):
             program.plans["forward"]["unversioned"] = sorted(self.through_data.written)
         self.traced = Traced(program, constants, result.device, results, **joint)
         with self.noting_error():
