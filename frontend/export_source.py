@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from ..runtime import snapshots
 from . import export_dims
 
 Home = tuple[dict[str, Any], str]  # a module's table of tensors, and a key in it
@@ -79,7 +80,7 @@ def _tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
 def identity(tensor: torch.Tensor) -> Any:
     """Equal for tied tensors, also once `torch.export.load` has made two objects of one."""
     layout = (tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad)
-    return (tensor.const_data_ptr(), layout) if tensor.numel() else id(tensor)
+    return (snapshots.address(tensor), layout) if tensor.numel() else id(tensor)
 
 
 def check_tensor(tensor: torch.Tensor, name: str) -> None:

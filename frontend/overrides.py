@@ -26,5 +26,5 @@ def refuse(graph: fx.Graph, device: torch.device) -> None:
     """A rule expands an operator into what torch's own kernel computes."""
     replaced = {operator for operator, key in registered() if key == device.type.upper()}
     for node in graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload) and node.target.name() in replaced:
+        if getattr(node.target, "_name", None) in replaced:
             raise NotImplementedError(f"the kernel of '{node.target}' has been replaced")

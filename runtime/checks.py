@@ -83,7 +83,7 @@ def untraced() -> None:
 
 def no_tangents(tensors: Sequence[torch.Tensor], names: Sequence[str]) -> None:
     for x, name in zip(tensors, names, strict=True):
-        if forward_ad.unpack_dual(x).tangent is not None:
+        if forward_ad.unpack_dual(x).tangent is not None:  # type: ignore[no-untyped-call]
             raise RuntimeError(
                 f"'{name}' has a tangent, but a bundle has no forward-mode derivative"
             )
