@@ -46,7 +46,7 @@ def _build(gm: fx.GraphModule, held: Sequence[str] = ()) -> Function:
     for node in gm.graph.nodes:
         args: Any = fx.map_arg(node.args, copies.__getitem__)
         kwargs: Any = fx.map_arg(node.kwargs, copies.__getitem__)
-        name = node.target.name() if isinstance(node.target, HigherOrderOperator) else None
+        name = node.target.__name__ if isinstance(node.target, HigherOrderOperator) else None
         if node.op == "get_attr":
             target = str(node.target)
             copies[node] = given.get(target) or constant(dynamo.attribute(gm, node))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.amp import autocast_mode
 
 from . import aot, dynamo
 
@@ -47,5 +48,5 @@ def _has_dropout(layer: fx.Node) -> bool:
 
 
 def _has_autocast(gm: fx.GraphModule) -> bool:
-    entries = (torch.amp._enter_autocast, torch.ops.higher_order.wrap_with_autocast)
+    entries = (autocast_mode._enter_autocast, torch.ops.higher_order.wrap_with_autocast)
     return torch._C._is_any_autocast_enabled() or any(node.target in entries for node in _nodes(gm))
