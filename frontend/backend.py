@@ -44,7 +44,7 @@ def compile_dynamo_graph(
         eager.accept("an argument is a fake tensor", takes_memory=False)
         return eager.function
     arguments = [*dynamo.held(gm).values(), *example_inputs]
-    source = replay.Source(eager, len(arguments) - len(example_inputs))
+    source = replay.Source(eager)
     assigns_data = bool(dynamo.data_assignments(gm))
     compile_ = functools.partial(_compile, gm, arguments, options, report, source)
     if caches and not dynamo.has_ragged_sizes():
@@ -76,6 +76,7 @@ def _compile(
 
     try:
         untraceable.refuse(gm, arguments)
+        source.eager.build()
         with progress.shown("tracing"), graphs.without_collection():
             found = tracing.trace(gm, arguments, compile_, source)
     except aot.Refused as refusal:

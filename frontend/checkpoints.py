@@ -14,21 +14,26 @@ from torch.utils import _pytree as pytree
 
 from . import exposed, schemas
 
-_WHOLE = "remelt_repeats_whole_region"  # in a node's "custom" notes, which tracing hands on
+# In a node's "custom" notes, which tracing hands on.
+_WHOLE = "remelt_repeats_whole_region"
+_FORGETFUL = "remelt_forgets_generator"
 
 
-def mark_whole_regions(gm: fx.GraphModule) -> None:
-    """In Dynamo's graph, the regions that eager runs to their end again. Tracing forgets that."""
+def note_settings(gm: fx.GraphModule) -> None:
+    """On the nodes of each region in Dynamo's graph, since tracing would lose them."""
     checkpoint = torch.ops.higher_order.tag_activation_checkpoint
     for module in (m for m in gm.modules() if isinstance(m, fx.GraphModule)):
         for node in module.graph.find_nodes(op="call_function", target=checkpoint):
-            settings = node.kwargs
-            if settings.get("use_reentrant") is False and settings.get("early_stop", True):
-                continue
+            notes: dict[str, Any] = {}
+            if node.kwargs.get("use_reentrant") is not False:
+                notes[_WHOLE] = "at once"
+            elif not node.kwargs.get("early_stop", True):
+                notes[_WHOLE] = "when needed"
+            if not node.kwargs.get("preserve_rng_state", True):
+                notes[_FORGETFUL] = True
             body: Any = node.args[0]
-            note = "at once" if settings.get("use_reentrant") is not False else "when needed"
-            for inner in getattr(module, body.target).graph.nodes:
-                inner.meta["custom"] = inner.meta.get("custom", {}) | {_WHOLE: note}
+            for inner in getattr(module, body.target).graph.nodes if notes else ():
+                inner.meta["custom"] = inner.meta.get("custom", {}) | notes
 
 
 def repetitions(joint: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
@@ -63,6 +68,12 @@ def repetitions(joint: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
     for region, trigger in triggers.items():
         found[trigger] += (node for node in regions[region] if position[node] <= ends[region])
     return found
+
+
+def draws_anew(joint: fx.Graph) -> bool:
+    """Whether a region draws random numbers, and eager's backward would not draw the same."""
+    regions = (node for node in joint.nodes if node.meta.get("custom", {}).get(_FORGETFUL))
+    return any(torch.Tag.nondeterministic_seeded in getattr(x.target, "tags", ()) for x in regions)
 
 
 def writes_outside(joint: fx.Graph) -> bool:

@@ -5,7 +5,6 @@ operators that are meant to be traced: when they are run, a checkpoint draws oth
 as it recomputes, a function has no second derivative, and a region has no backward at all.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,17 +18,24 @@ from . import dynamo, modes
 Function = Callable[..., Any]
 
 
-def function(gm: fx.GraphModule, *, takes_held: bool = False) -> Function:
-    """A function of `gm`'s arguments, which is built when it is first called.
+class Graph:
+    """Runs `gm` as the uncompiled code would run. It takes `gm`'s arguments.
 
     With `takes_held`, it first takes tensors to use in the places of `dynamo.held(gm)`.
     """
 
-    @functools.cache
-    def built() -> Function:
-        return _build(gm, list(dynamo.held(gm)) if takes_held else [])
+    def __init__(self, gm: fx.GraphModule, *, takes_held: bool = False) -> None:
+        self.gm, self.takes_held = gm, takes_held
+        self.built: Function | None = None
 
-    return lambda *arguments: built()(*arguments)
+    def build(self) -> Function:
+        """The first call does this, which is too late if `gm` is rewritten before it."""
+        if self.built is None:
+            self.built = _build(self.gm, list(dynamo.held(self.gm)) if self.takes_held else [])
+        return self.built
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.build()(*arguments)
 
 
 def _build(gm: fx.GraphModule, held: Sequence[str] = ()) -> Function:
@@ -43,7 +49,9 @@ def _build(gm: fx.GraphModule, held: Sequence[str] = ()) -> Function:
         attributes[name] = data
         return graph.create_node("get_attr", name)
 
-    for node in gm.graph.nodes:
+    assignments = dict(dynamo.data_assignments(gm))
+    needless = set(assignments.values())
+    for node in (node for node in gm.graph.nodes if node not in needless):
         args: Any = fx.map_arg(node.args, copies.__getitem__)
         kwargs: Any = fx.map_arg(node.kwargs, copies.__getitem__)
         name = node.target.__name__ if isinstance(node.target, HigherOrderOperator) else None
@@ -55,6 +63,8 @@ def _build(gm: fx.GraphModule, held: Sequence[str] = ()) -> Function:
             state = {k.removeprefix(prefix): x for k, x in given.items() if k.startswith(prefix)}
             module = constant(dynamo.attribute(gm, node))
             copies[node] = graph.call_function(_call_module, (module, state, args, kwargs))
+        elif node in assignments:
+            copies[node] = graph.call_function(_assign_data, args)
         elif name in _OPERATORS:
             count, make = _OPERATORS[name]
             bodies = [dynamo.attribute(gm, body) for body in node.args[:count]]
@@ -68,6 +78,12 @@ def _build(gm: fx.GraphModule, held: Sequence[str] = ()) -> Function:
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
     return modes.restored_on_error()(fx.GraphModule(attributes, graph).forward)
+
+
+def _assign_data(x: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Dynamo's `set_` would cut `x` off from the gradients of its earlier uses."""
+    x.data = value
+    return x
 
 
 def _call_module(module: torch.nn.Module, state: dict[str, Any], args: Any, kwargs: Any) -> Any:

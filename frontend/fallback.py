@@ -18,9 +18,17 @@ class Eager:
     """Runs one graph in eager, for all of its calls or for some."""
 
     def __init__(self, gm: fx.GraphModule, options: Options, report: Report) -> None:
-        self.function = eager.function(gm)
+        self.graph = eager.Graph(gm)
+        self.function = self.graph.__call__
+        # This one takes all that the compiled graph takes.
+        self.whole = eager.Graph(gm, takes_held=True) if dynamo.held(gm) else self.graph
         self.report = report
         self.budget = options.memory_budget if _is_binding(options, gm) else None
+
+    def build(self) -> None:
+        """Before tracing rewrites the graph."""
+        self.graph.build()
+        self.whole.build()
 
     def accept(self, reason: str, *, takes_memory: bool = True) -> None:
         """Report that the graph falls back, or raise if the options rule that out."""

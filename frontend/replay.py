@@ -68,10 +68,9 @@ class Modes:
 
 @dataclass(frozen=True)
 class Source:
-    """The uncompiled graph. Its first `held` arguments are its own attributes."""
+    """The uncompiled graph."""
 
     eager: Eager
-    held: int
     modes: Modes = field(default_factory=Modes)
 
 
@@ -106,15 +105,14 @@ class Replay:
                 f"Remelt must run a compiled graph again in eager, as {cause}, but {obstacle}: "
                 "leave that code uncompiled"
             )
+        source.eager.accept(cause)
         with pyfunctorch.temporarily_clear_interpreter_stack(), torch.random.fork_rng(devices=[]):
             arguments = self._arguments(note, values, saved)
-            inputs = [
-                _edge(x) if i in recipe.differentiable else None for i, x in enumerate(arguments)
-            ]
+            inputs = [_edge(x) if getattr(x, "requires_grad", False) else None for x in arguments]
             if note.generator is not None:
                 torch.set_rng_state(note.generator)
             with source.modes.entered():
-                results = list(source.eager.run(cause, tuple(arguments[source.held :])))
+                results = list(source.eager.whole(*arguments))
         bases = [results[i]._base for i in self.bases]
         return _Run([*(arguments[i] for i in self.mutated), *results, *bases], inputs)
 
@@ -134,9 +132,7 @@ class Replay:
                     x = x if x.stride() == tuple(strides) else snapshots.copy(x, strides)
                 else:
                     x = torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
-            if i < self.source.held:
-                x = histories.get(i, x)
-            elif i in histories:
+            if i in histories:
                 with torch.enable_grad():
                     x = _Copy.apply(histories[i], [x])  # type: ignore[no-untyped-call]
             elif isinstance(x, torch.Tensor):

@@ -124,6 +124,13 @@ def test_a_checkpoint_that_updates_statistics_is_left_to_eager():
     in_eager(scenario, "a checkpoint updates state")
 
 
+def test_a_checkpoint_that_is_told_to_draw_anew_is_left_to_eager():
+    def fn(x):
+        return checkpoint(F.dropout, x, use_reentrant=False, preserve_rng_state=False)
+
+    in_eager(lambda compile_: gradients(compile_(fn)(x := leaf(40)).sum(), x), "preserve_rng_state")
+
+
 def test_a_storage_is_freed_after_its_last_read(direct):
     def fn(w, x):
         y = (w * x).exp()

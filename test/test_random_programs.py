@@ -1,4 +1,4 @@
-"""A few seeds of `random_programs.py` and `random_effects.py`, and proof that their checks can fail."""
+"""A few seeds of the two kinds of random programs, and proof that their checks can fail."""
 
 import subprocess
 import sys

@@ -154,7 +154,7 @@ def test_a_sparse_gradient_arrives(jit):
 
 
 def test_a_weight_that_has_changed_since_the_call_is_an_error():
-    x, w = leaf(80, 80), nn.Parameter(torch.randn(80, 80))
+    x, w = leaf(2, 80), nn.Parameter(torch.randn(80, 80))
     y = Compiled(lambda x, w: (x.detach() @ w + x).sin())(x, w)
     with torch.no_grad():
         w += 1

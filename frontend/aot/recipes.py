@@ -10,10 +10,8 @@ from ..graphs import Result
 from ..replay import Recipe, Type
 
 
-def recipe(
-    result: Result, arguments: Sequence[Any], overwritten: Collection[int], own: int
-) -> Recipe:
-    """The call changes the `overwritten` arguments. The first `own` are the graph's attributes."""
+def recipe(result: Result, arguments: Sequence[Any], overwritten: Collection[int]) -> Recipe:
+    """The call changes the `overwritten` arguments."""
     forward = result.compiled.hosts["forward"]
     hosts = (host for name, host in result.compiled.hosts.items() if name != "backward")
     nodes = [node for host in hosts for node in host.nodes]
@@ -22,10 +20,10 @@ def recipe(
     tensors = [i for i, x in enumerate(arguments) if isinstance(x, torch.Tensor)]
 
     # Without these attributes, the compiled graph's arguments are not the call's.
-    needed = {*forward.attrs.get("replay_needs", tensors), *range(own)}
+    needed = set(forward.attrs.get("replay_needs", tensors))
     needed.update(i for i in tensors if _may_be_a_number(arguments[i]) and i not in overwritten)
     listed = enumerate(forward.attrs.get("arguments", ()))
-    saved = {position: i for i, position in listed if position >= own}
+    saved = {position: i for i, position in listed if position >= 0}
     watched = [i for i in tensors if i in needed and i not in saved]
     types = {i: _type(arguments[i], forward.inputs[i]) for i in tensors if i not in watched}
 

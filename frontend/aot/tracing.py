@@ -110,7 +110,7 @@ def _run_aot_autograd(
     scalar_indices.rewrite(gm)
     adam.rewrite(gm)
     dead_code.keep(gm)
-    checkpoints.mark_whole_regions(gm)
+    checkpoints.note_settings(gm)
     try:
         with (
             modes.restored_on_error(),
@@ -220,7 +220,7 @@ class _Hooks:
         if not joint.meta.get("may_be_replayed"):  # the versions of the arguments will tell
             changed = self.through_data.written
         changed |= self.through_data.assigned
-        self.recipe = recipes.recipe(result, self.arguments, changed, self.source.held)
+        self.recipe = recipes.recipe(result, self.arguments, changed)
         self.finish(
             joint,
             result,
@@ -242,6 +242,8 @@ class _Hooks:
             raise Refused("it has a backward, and an argument was made in inference mode")
         if checkpoints.writes_outside(joint):
             raise Refused("a checkpoint updates state, which eager's backward does once more")
+        if checkpoints.draws_anew(joint):
+            raise Refused("a checkpoint draws random numbers, with preserve_rng_state=False")
         if self.through_data.assigned and not self.takes_arguments(joint):
             raise Refused(
                 "it assigns to `.data`, beside overlapping arguments or tensor subclasses"

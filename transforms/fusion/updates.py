@@ -25,7 +25,9 @@ def read_early(graph: Graph) -> Graph:
     stored = {node.inputs[0] for node in graph.nodes if node.op == "store"}
     needed = dict.fromkeys(graph.outputs, len(graph.nodes))  # the last root that may inline it
     for node in reversed(graph.nodes):
-        step = needed.get(node.output, 0) if node.role in ("view", "compute") else position[node]
+        step = position[node]
+        if node.role in ("view", "compute"):  # one that may fail runs even if it goes unused
+            step = needed.setdefault(node.output, step)
         for value in node.inputs:
             needed[value] = max(needed.get(value, 0), step)
 

@@ -29,6 +29,7 @@ def split(prices: Prices, cut: Cut) -> tuple[Graph, Graph]:
     _extract(ahead, new, (node for node in graph.nodes if node in early), early)
 
     late = {value: value.like() for value in (*objects, *phases.tangents)}
+    largest_copy = replay.largest_copy(graph)
     kept, given, owners = [], [], assign_layouts.unused_owners(graph)
     for value in tensors:
         ahead.loc = back.loc = value.node.loc if value.node else graph.loc
@@ -38,7 +39,7 @@ def split(prices: Prices, cut: Cut) -> tuple[Graph, Graph]:
         elif value in phases.overwritten:
             x = ahead.place(x, sizes.dense_strides(value.shape, order), next(owners))
         elif value in prices.exposed:
-            x = _snapshot(ahead, x, next(owners))
+            x = _snapshot(ahead, x, graph.bytes(value) <= largest_copy, next(owners))
         kept.append(x)
         given.append(x.like())
         late[value] = (
@@ -73,9 +74,9 @@ def _extract(b: Builder, new: dict[Value, Value], nodes: Iterable[Node], own: se
     b.marks = {}
 
 
-def _snapshot(b: Builder, x: Value, owner: int) -> Value:
+def _snapshot(b: Builder, x: Value, is_small: bool, owner: int) -> Value:
     """The elements that `x` has now, whatever the caller does to it."""
-    is_small = isinstance(x.numel, int) and b.graph.bytes(x) <= replay.LARGEST_COPY
+    is_small &= isinstance(x.numel, int)
     if is_small and x.node is None and x.dtype.is_generated and layout.is_dense(b.graph, x):
         return b.place(x, x.strides, owner)
     return b.add("call", [x], [x.like()], target=table.SNAPSHOT, args=(Tagged("operand", 0),))[0]

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection
 
-from ...dialects.graph import Value
+from ...dialects.graph import Graph, Value
 from ..analysis import effects
 from .phases import Phases
 
-LARGEST_COPY = 1 << 14  # bytes, which a kernel copies as quickly as torch sets up copy-on-write
+QUICK_COPY = 1 << 14  # bytes, which a kernel copies as quickly as torch sets up copy-on-write
 
 
 def needed_arguments(phases: Phases) -> list[Value]:
@@ -23,17 +23,25 @@ def needed_arguments(phases: Phases) -> list[Value]:
 def kept_arguments(phases: Phases, exposed: Collection[Value]) -> list[Value]:
     """Those to save. The caller holds on to the other needed ones, and sees if they change.
 
-    That is cheaper for a weight, and for a table that is larger than anything computed from it.
+    That is enough for a weight that eager saves as well. It has to do for a large table, since a
+    copy would cost more than the graph.
     """
+    needed = needed_arguments(phases)
+    if not needed:
+        return []
     graph, weights = phases.graph, set(phases.listed_arguments("forward_weights"))
-    computed = (
-        node for node in graph.nodes if node.role in ("compute", "root") or node.op == "call"
-    )
+    computed = (n for n in phases.forward if n.role in ("compute", "root") or n.op == "call")
     largest = max((graph.bytes(x) for node in computed for x in node.outputs), default=0)
+    limit = max(largest, largest_copy(graph))
 
     def is_kept(x: Value) -> bool:
-        if x in weights and x not in phases.overwritten:
-            return x in exposed and graph.bytes(x) <= LARGEST_COPY
-        return graph.bytes(x) <= max(largest, LARGEST_COPY)
+        is_safe = x in weights and x not in exposed and x not in phases.overwritten
+        return x.is_tensor and not is_safe and graph.bytes(x) <= limit
 
-    return [x for x in needed_arguments(phases) if x.is_tensor and is_kept(x)]
+    return list(filter(is_kept, needed))
+
+
+def largest_copy(graph: Graph) -> int:
+    """How many bytes a kernel may copy as a snapshot, without showing in the time of a step."""
+    written = (x for node in graph.nodes if node.op == "call" for x in node.outputs)
+    return max(QUICK_COPY, sum(map(graph.bytes, written)) // 128)
