@@ -202,7 +202,7 @@ class Graph:
     forward_replays       the caller may want to run the forward again, for a second derivative
     forward_weights       the arguments that outlive the step in any case
     branch                it is one side of a `torch.cond`
-    deterministic         its threads may not race for an element, as a GPU's do in a scatter
+    deterministic         no threads may race for an element, and `empty` fills as eager's then does
     peak_limit            the most bytes that the step may need, if it has collectives and a budget
     """
 

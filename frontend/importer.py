@@ -75,7 +75,7 @@ def import_graph(
         function.outputs += [] if data is None else [data]
     for each in (*importer.branches, function):
         each.attrs |= target.attrs | {"hints": importer.symbols.hints}
-        if target.is_gpu and torch.are_deterministic_algorithms_enabled():
+        if torch.are_deterministic_algorithms_enabled():
             each.attrs["deterministic"] = None
     if forward_outputs is not None:
         results = [x for x in outputs[:forward_outputs] if x is not None]

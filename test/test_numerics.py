@@ -292,3 +292,18 @@ def test_write_that_overlaps_only_at_a_later_size_raises():
     agree(compiled, fn, (torch.randn(4, 6),))
     with pytest.raises(RuntimeError, match="clone"):
         compiled(torch.randn(4, 5))
+
+
+def test_last_assignment_at_colliding_indices_wins():
+    def fn(x, i, rows):
+        return x.index_put((i,), rows), x.index_copy(0, i, rows), x[0].scatter(0, i, rows[:, 0])
+
+    check(fn, torch.zeros(3, 20), torch.randint(3, (50,)), torch.randn(50, 20))
+
+
+def test_empty_is_filled_if_algorithms_are_to_be_deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        check(lambda x: (torch.empty_like(x), x.new_empty(3, dtype=torch.int16)), torch.ones(4))
+    finally:
+        torch.use_deterministic_algorithms(False)

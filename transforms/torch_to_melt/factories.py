@@ -10,15 +10,22 @@ from ...dialects import dtypes
 from ...dialects.sizes import Expr, Size
 from ...dialects.target import Target
 from .rules import Context, Results, rule
-from .tensor import Decline, Operand, Tensor, clamp, dim, exp, fma, fn, log, where
+from .tensor import NAN, Decline, Operand, Tensor, clamp, dim, exp, fma, fn, log, where
 
 _WIDEST_RANGE = 2**24  # of random integers, whose odds are then even to 1 part in 2^28
 
 
 @rule("zeros zeros_like new_zeros zero _efficientzerotensor")
-@rule("empty empty_like new_empty empty_strided new_empty_strided empty_permuted")
 def _zeros(c: Context, *_: Any) -> Tensor:
     return c.full(0)
+
+
+@rule("empty empty_like new_empty empty_strided new_empty_strided empty_permuted")
+def _empty(c: Context, *_: Any) -> Tensor:
+    """Eager defines its elements only if it is asked for deterministic algorithms."""
+    if "deterministic" not in c.b.graph.attrs:
+        return c.full(0)
+    return c.full(NAN if c.dtype.is_float else c.dtype.highest)
 
 
 @rule("ones ones_like new_ones")
