@@ -55,7 +55,7 @@ EXCLUDED = {
     "sparse.* to_sparse": "Dynamo gives no backend a sparse tensor",
     "imag view_as_real istft nn.functional.silu.complex": "takes complex tensors only",
 }
-# Everything but the values is compared for these, and for a graph that draws random numbers.
+# Everything but the values is compared for these, and for a GPU graph that draws random numbers.
 UNDEFINED = {
     "empty* new_empty* resize_ resize_as_": "its result is uninitialised",
     "nn.functional.max_unpool?d": "the samples repeat indices, and either write may win",
@@ -306,7 +306,8 @@ def judge(case, settings, has_values):
         if "not implemented for" in str(error) or "X.is_contiguous" in str(error):
             raise Skip("eager has no kernel for this type or layout") from None
         return [], f"it returns, but eager raises: {error}"
-    has_values &= torch.equal(torch.get_rng_state(), torch.manual_seed(0).get_state())
+    if settings.target.startswith(("emulate", "cuda")):
+        has_values &= torch.equal(torch.get_rng_state(), torch.manual_seed(0).get_state())
     try:
         got, calls = attempt(case, settings)
     except Skip:
