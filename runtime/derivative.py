@@ -22,6 +22,7 @@ from torch.autograd import forward_ad
 from . import routing
 from .plan import Data
 
+_unpack_dual: Any = forward_ad.unpack_dual
 _transform = torch._C._functorch.peek_interpreter_stack
 
 
@@ -109,6 +110,6 @@ def _beyond_kernels(gradients: Sequence[Any]) -> str | None:
             continue
         if gradient.layout is not torch.strided and not gradient.is_nested:
             return "it is given a sparse gradient"
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(gradient).tangent is not None:
+        if forward_ad._current_level >= 0 and _unpack_dual(gradient).tangent is not None:
             return "it is given a gradient with a forward-mode derivative"
     return None

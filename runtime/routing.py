@@ -27,6 +27,7 @@ Backward = Callable[[Any, list[Any]], Sequence[Any]]  # of a node, and its resul
 
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _will_run = torch._C._will_engine_execute_node
+_is_plain_backward: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # with no `inputs`
 _task_id = torch._C._current_graph_task_id
 _START_OF_ENGINE = torch.autograd.graph._engine_run_backward.__code__
 
@@ -204,7 +205,7 @@ def _nodes_asked_for() -> list[Any]:
 
     The engine does not tell a node that, so it is read from the call that has started the engine.
     """
-    if torch.autograd._is_checkpoint_valid():  # a plain `backward()`
+    if _is_plain_backward():
         return []
     asked = []
     frame: FrameType | None

@@ -16,6 +16,8 @@ from torch._subclasses import FakeTensor
 from .. import dynamo, exposed
 from . import Refused
 
+_GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+
 _library = torch.library.Library("remelt", "FRAGMENT")  # type: ignore[no-untyped-call]
 _library.define("assign_data(int position, Tensor value) -> ()")  # type: ignore[no-untyped-call]
 _library.impl("assign_data", lambda *_: None, "Meta")  # type: ignore[no-untyped-call]
@@ -40,7 +42,7 @@ def rewrite(gm: fx.GraphModule) -> Uses:
 def _hide_writes(graph: fx.Graph, arguments: dict[fx.Node, int]) -> set[int]:
     """AOTAutograd takes `.data` for a view, and would have autograd see a write through it."""
     positions = {id(dynamo.example(node)): i for node, i in arguments.items()}
-    reads = graph.find_nodes(op="call_function", target=torch._C._autograd._get_data_attr)
+    reads = graph.find_nodes(op="call_function", target=_GET_DATA)
     found = (dynamo.example(node.args[0]) for node in reads)
     owners = [x for x in found if id(x) in positions and not x.is_inference() and not x._version]
     tracked = {x.untyped_storage() for x in owners if x.requires_grad}

@@ -29,7 +29,7 @@ def gating(found: Found) -> Iterator[None]:
     differentiate = torch.autograd.grad
 
     def grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        mode, tangents = proxy_tensor.get_proxy_mode(), kwargs.get("grad_outputs")
+        mode, tangents = proxy_tensor.get_proxy_mode(), kwargs.get("grad_outputs", ())
         if not mode or not _is_the_joint(mode.tracer, inputs, tangents):
             return differentiate(outputs, inputs, *args, **kwargs)
         found.parts = [list(map(_unless_tensor, _parts(tangent))) for tangent in tangents]
