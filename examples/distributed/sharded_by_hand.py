@@ -1,7 +1,7 @@
 """Each rank keeps some rows of every weight, and the graph gathers them.
 
-The backward of a gather is a reduce_scatter, so nothing else is needed to train. Remelt puts the
-small ones into buckets, and fetches later weights while earlier layers run.
+The backward of a gather is a reduce_scatter, so nothing else is needed to train. Remelt fetches
+later weights while earlier layers run.
 
 torchrun --nproc-per-node 2 examples/distributed/sharded_by_hand.py
 """
