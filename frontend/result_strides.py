@@ -58,11 +58,6 @@ def _image(result: Tensor, x: Tensor, *_: Any) -> Sequence[int]:
     return torch.empty_like(result, memory_format=suggest_memory_format(x)).stride()
 
 
-def _padded(result: Tensor, x: Tensor, padding: Sequence[int]) -> Sequence[int]:
-    is_batch = x.dim() == len(padding) // 2 + 2
-    return _image(result, x) if is_batch else result.stride()
-
-
 def _unique(result: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Sequence[int]:
     """Eager stacks the distinct slices, and moves that axis back to where it was."""
     axis = args[2] if len(args) > 2 else kwargs.get("dim")
@@ -82,8 +77,6 @@ _ON_IMAGES = (
     *(aten._native_batch_norm_legit_no_training.default, aten._batch_norm_with_update.default),
     *(aten.native_batch_norm.default, aten.native_group_norm.default),
     *(aten.channel_shuffle.default, aten.max_unpool2d.default),
-)
-_PADS = (
     *(aten.reflection_pad2d.default, aten.reflection_pad3d.default),
     *(aten.replication_pad2d.default, aten.replication_pad3d.default),
 )
@@ -94,7 +87,6 @@ _CONTIGUOUS = (
 _STRIDES: dict[OpOverload, _Strides] = {
     **dict.fromkeys(_BINARY, _binary),
     **dict.fromkeys(_ON_IMAGES, _image),
-    **dict.fromkeys(_PADS, _padded),
     **dict.fromkeys(_CONTIGUOUS, _contiguous),
     aten.angle.default: _angle,
     aten.ldexp.Tensor: _ldexp,

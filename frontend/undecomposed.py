@@ -47,6 +47,8 @@ def _install() -> None:
         _divert(aten.dropout.default, key, _dropout)
     one_hot = aten.one_hot.default.py_kernels[_COMPOSITE]
     _divert(aten.one_hot.default, _COMPOSITE, lambda *a, **k: one_hot(*a, **k).contiguous())
+    for overload in ("out", "out_tol_tensor", "atol_rtol_float_out", "atol_rtol_tensor_out"):
+        _divert(getattr(aten.linalg_matrix_rank, overload), _COMPOSITE, _rank_into)
     for name in _RESIZING:
         packet = getattr(aten, name)
         op, backward = packet.default, getattr(aten, f"{name}_backward").default
@@ -77,6 +79,11 @@ def _divert(op: OpOverload, key: DispatchKey, ours: Callable[..., Any]) -> None:
 def _dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
     """An idle one returns its operand, and no copy: a later write to either is seen in both."""
     return torch.native_dropout(x, p, train)[0] if train and p != 0 else x
+
+
+def _rank_into(*args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+    """While it is traced, ATen's own leaves `out` as it was."""
+    return out.copy_(aten.linalg_matrix_rank(*args, **kwargs))
 
 
 def _resize(op: OpOverload, x: torch.Tensor, size: Sequence[int] | None, *rest: Any) -> Any:

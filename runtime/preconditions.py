@@ -1,6 +1,7 @@
 """Eager's checks of the sizes and numbers that only a call reveals."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,4 +27,7 @@ def overflows(number: float, lowest: float, highest: float) -> bool:
     return not lowest <= number <= highest
 
 
-HELPERS = {"remelt.check_nonempty": check_nonempty, "remelt.check_fits": check_fits}
+HELPERS: dict[str, Callable[..., None]] = {
+    "remelt.check_nonempty": check_nonempty,
+    "remelt.check_fits": check_fits,
+}

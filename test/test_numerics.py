@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from compiled import Compiled, agree, check
 
+import remelt
+
 INF, NAN = float("inf"), float("nan")
 CONSTANTS = torch.tensor([0.1, 3.3, -1234.567, 7e-9, 1e9 / 3])
 EXACT = {"rtol": 0, "atol": 0}
@@ -163,8 +165,8 @@ def test_operands_of_two_layouts_give_eagers_strides(fn, dynamic):
 
 @each(
     {
-        "reflection": lambda x: F.pad(x, (1, 1, 2, 0), mode="reflect"),
-        "replication": lambda x: F.pad(x, (1, 1, 2, 0), mode="replicate"),
+        "reflection": lambda x: F.pad(x, (1, 1, 2, 0, 1, 1), mode="reflect"),
+        "replication": lambda x: F.pad(x, (1, 1, 2, 0, 1, 1), mode="replicate"),
         "group norm": lambda x: F.group_norm(x.transpose(0, 2), 2),
     }
 )
@@ -257,6 +259,14 @@ def test_changing_number_that_overflows_raises_and_writes_nothing(fn, dtype, num
     assert not compiled.report.fallbacks
 
 
+def test_bundle_checks_for_an_empty_selection(tmp_path):
+    remelt.export(lambda x: x[x > 5].max(), (torch.arange(8.0),), tmp_path / "peak.remelt")
+    peak = remelt.runtime.load(tmp_path / "peak.remelt")
+    assert peak(torch.arange(8.0)) == 7
+    with pytest.raises(RuntimeError, match="no elements"):
+        peak(torch.zeros(8))
+
+
 @each(
     {
         "shift": lambda x: x[:, 1:].copy_(x[:, :-1]),
@@ -307,3 +317,10 @@ def test_empty_is_filled_if_algorithms_are_to_be_deterministic():
         check(lambda x: (torch.empty_like(x), x.new_empty(3, dtype=torch.int16)), torch.ones(4))
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_matrix_rank_writes_its_out():
+    compiled = Compiled(lambda x, out: torch.linalg.matrix_rank(x, out=out))
+    out = torch.tensor(0)
+    assert compiled(torch.eye(3), out) == out == 3
+    assert compiled.report.kernels

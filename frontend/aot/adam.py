@@ -31,7 +31,8 @@ def _operands(node: Any, target: Any) -> tuple[Any, Any]:
 
 
 def _restore(step: fx.Node) -> bool:
-    parameter, mean, denominator = step.args
+    operands: tuple[Any, ...] = step.args
+    parameter, mean, denominator = operands
     quotient, scaled_eps = _operands(denominator, "add_")
     root, divisor = _operands(quotient, operator.truediv)
     correction, size = _operands(divisor, operator.mul)
