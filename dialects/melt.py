@@ -281,7 +281,8 @@ class CollectiveOp(_Verified, name="collective"):
     sends, receives      how many rows go to each rank, and come from each
 
     All ranks give it the same `number`. `needs` are the numbers of those that it depends on.
-    It runs exactly once, even if this rank ignores its result.
+    It runs exactly once, even if this rank ignores its result. But in a backward, `only_for` may
+    list tangents: if all of those are missing, nothing is sent, and the result is undefined.
     """
 
     out: ext.Result[Tensor]

@@ -13,7 +13,7 @@ say what passes would otherwise have to ask torch:
     pointwise                 eager raises if an operand overlaps a part of what it overwrites
     updates = [0]             it overwrites copies of these operands, which follow its results
     reveals                   a size of its results is known only once it has run
-    effects, phase, recompute     as in `melt`
+    effects, phase, recompute, only_for     as in `melt`
 
 An offset counts from the first element of the tensor that owns the memory.
 """

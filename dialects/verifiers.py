@@ -8,6 +8,7 @@ from . import dtypes, sizes, table
 from .graph import Node, Tagged, Value, is_index, leaves
 
 MAX_COLLECTIVES = 1 << 20
+MAX_TANGENTS = 1 << 20  # likewise
 
 
 def _require(holds: object, message: str) -> None:
@@ -184,6 +185,7 @@ def _communication(node: Node) -> None:
     for name, least in (("ranks", 1), ("root", 0)):
         number = attrs.get(name, least)
         _require(type(number) is int and number >= least, f"needs '{name}' to be at least {least}")
+    _positions(attrs.get("only_for", ()), MAX_TANGENTS, "only_for")
     for value in node.inputs:
         _require(_is_row_major(value), "needs its tensors in row-major memory")
 

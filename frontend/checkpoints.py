@@ -5,7 +5,7 @@ to the last operator that saves a tensor. That sends the collectives again, and 
 """
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -36,8 +36,13 @@ def note_settings(gm: fx.GraphModule) -> None:
                 inner.meta["custom"] = inner.meta.get("custom", {}) | notes
 
 
-def repetitions(joint: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
-    """For nodes of the backward, the forward's collectives that are repeated just before them."""
+class Repetition(NamedTuple):
+    collectives: list[fx.Node]  # of the forward
+    reach: int  # the results whose backward repeats them, as a bit mask; 0 if any does
+
+
+def repetitions(joint: fx.Graph) -> dict[fx.Node, Repetition]:
+    """For nodes of the backward, what is repeated just before them."""
     regions: dict[int, list[fx.Node]] = defaultdict(list)
     for node in joint.nodes:
         if is_collective(node) and not exposed.is_backward(node) and "ac_graph_id" in node.meta:
@@ -47,9 +52,9 @@ def repetitions(joint: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
 
     position = {node: i for i, node in enumerate(joint.nodes)}
     creators: dict[int, fx.Node] = {}  # of autograd's nodes, by their sequence numbers
-    found: dict[fx.Node, list[fx.Node]] = defaultdict(list)
     triggers: dict[int, fx.Node] = {}  # by region
     ends: dict[int, int] = defaultdict(int)
+    reach: dict[int, int] = defaultdict(int)
     for node in joint.nodes:
         if "seq_nr" not in node.meta:
             continue
@@ -65,8 +70,11 @@ def repetitions(joint: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
             triggers.setdefault(region, node)
             last = len(position) if whole else max(position[x] for x in (creator, *saved))
             ends[region] = max(ends[region], last)
+            reach[region] |= node.meta.get("reach", 0)
+    found = {}
     for region, trigger in triggers.items():
-        found[trigger] += (node for node in regions[region] if position[node] <= ends[region])
+        if repeated := [node for node in regions[region] if position[node] <= ends[region]]:
+            found[trigger] = Repetition(repeated, reach[region])
     return found
 
 

@@ -1,6 +1,7 @@
 """Traces a backward with the gates of `runtime.unused`, and finds which results lead where."""
 
 import functools
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -35,6 +36,8 @@ def differentiate(
     for node, results in reach.items():
         for edge in node.next_functions:
             users[edge] |= results
+        if len(masks) > 1:
+            _note_reach(graph, node, results)
         joins = [reach.get(successor, results) != results for successor, _ in node.next_functions]
         if any(joins):
             node.register_hook(functools.partial(_gate_joins, graph, results, joins))
@@ -51,6 +54,21 @@ def differentiate(
         ],
         "inputs": [0 if gradient is None else reach[end.node] for end, gradient in pairs],
     }
+
+
+def _note_reach(graph: fx.Graph, node: Any, results: int) -> None:
+    """On all that autograd's node traces, which eager runs only if one of the results is used."""
+    before: list[fx.Node] = []
+
+    def begin(_: Any) -> None:
+        before.append(next(iter(reversed(graph.nodes))))
+
+    def end(*_: Any) -> None:
+        for traced in itertools.takewhile(lambda x: x is not before[-1], reversed(graph.nodes)):
+            traced.meta["reach"] = results
+
+    node.register_prehook(begin)
+    node.register_hook(end)
 
 
 def _saves(node: Any) -> bool:

@@ -63,7 +63,7 @@ def import_graph(
                 importer.arguments(tangents)
                 tangents = []
             if repeated := repetitions.get(node):
-                importer.recompute(repeated)
+                importer.recompute(*repeated)
             importer.node(node)
     importer.arguments(tangents)
 
@@ -94,6 +94,11 @@ def _feeds_later_checkpoint(node: fx.Node) -> bool:
     own = node.meta.get("ac_graph_id", 0)
     users = (u for user in node.users for u in (user, *user.users) if u is user or _is_item(user))
     return any(user.meta.get("ac_graph_id", own) > own for user in users)
+
+
+def _only_for(reach: int) -> dict[str, Any]:
+    positions = tuple(i for i in range(reach.bit_length()) if reach >> i & 1)
+    return {"only_for": positions} if positions else {}
 
 
 def _is_item(node: fx.Node) -> bool:
@@ -222,9 +227,9 @@ class _Importer:
             name = f"{module}.{getattr(target, '__name__', target)}"
             self.emit(node, name, self.argument(node.args), example, {})
 
-    def recompute(self, collectives: list[fx.Node]) -> None:
+    def recompute(self, collectives: list[fx.Node], reach: int) -> None:
         results = tuple(calls.leaves(self.argument(collectives)))
-        attrs = {"effects": "ordered", "phase": "backward"}
+        attrs = {"effects": "ordered", "phase": "backward"} | _only_for(reach)
         loc = _location("checkpoint", collectives[0])
         self.function.ops.append(Op(torch_graph.RECOMPUTE, results, [], attrs, loc))
 
@@ -317,6 +322,8 @@ class _Importer:
             self.origins[args[0]] = int(self.origins[args[0]])
         if self.is_joint and (attrs["writes"] or attrs["effects"]):
             attrs["phase"] = self.phase
+        if checkpoints.is_collective(node):
+            attrs |= _only_for(node.meta.get("reach", 0))
         self.emit(node, str(op), args, example, {k: v for k, v in attrs.items() if v})
 
     def locate(self, op: OpOverload, args: tuple[Any, ...], example: Any) -> None:

@@ -1,6 +1,7 @@
 """The option `check`: each launch is compared with the reference, on the same operands."""
 
 import copy
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -63,8 +64,7 @@ class _Watched:
     def launcher(self, step: plan.Data) -> Callable[..., None]:
         inner, count = self.inner, len(step["operands"])
         if "fusion" not in step:
-            draw = inner.launcher(step)
-            return lambda context, out, *numbers: draw(context, out.data_ptr(), *numbers)
+            return functools.partial(_checked_draw, step, inner.launcher(step))
         own = len(step["sizes"]) - len(step["symbols"])
         start = inner.launcher(step | {"sizes": step["sizes"][:own]})
 
@@ -96,6 +96,17 @@ class _Watched:
         # They are copied, since the kernel may overwrite them.
         operands = [x.detach().to("cpu", copy=True) for x in tensors[: len(body.inputs)]]
         return enclosures.evaluate(body, operands, interpreter)
+
+
+def _checked_draw(
+    step: plan.Data, start: Callable[..., None], context: Any, out: Tensor, *numbers: int
+) -> None:
+    generator = torch.Generator().set_state(torch.get_rng_state())
+    expected = generators.draw(generator, *numbers)
+    start(context, out.data_ptr(), *numbers)
+    is_in_step = torch.equal(generator.get_state(), torch.get_rng_state())
+    if not (is_in_step and torch.equal(out, expected)):
+        raise Mismatch(f"{faults.where(step)} draws other numbers than torch's generator gives")
 
 
 def _compare(step: plan.Data, results: list[Tensor], expected: list[Range]) -> None:

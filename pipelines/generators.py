@@ -1,4 +1,4 @@
-"""The random numbers of `melt.random` in plain numpy, for the check of kernels to compare with."""
+"""The numbers of `melt.random` and `melt.draw` without kernels, for their check to compare with."""
 
 import math
 
@@ -18,6 +18,18 @@ def uniform(seed: int, stream: int, shape: tuple[int, ...], dtype: torch.dtype) 
     if digits > 32:
         bits |= _philox(seed & _LONG, stream, 1, position)
     return torch.from_numpy((bits >> 64 - digits) * 2.0**-digits).to(dtype).view(shape)
+
+
+def draw(generator: torch.Generator, count: int, threshold: int | None = None) -> torch.Tensor:
+    """It advances `generator`."""
+    words = count if threshold is None else 2 * count
+    copy = torch.Generator().set_state(generator.get_state())
+    torch.empty(words, dtype=torch.int32, device="cpu").random_(generator=generator)  # a word each
+    pairs = torch.empty(-(-words // 2), dtype=torch.int64, device="cpu")
+    both = pairs.random_(-(2**63), None, generator=copy).numpy().view(np.uint64)
+    if threshold is None:
+        return torch.from_numpy(np.stack([both >> 32, both], 1).astype(np.uint32).ravel()[:count])
+    return torch.from_numpy(np.packbits(both % 2**53 < threshold, bitorder="little"))
 
 
 def _philox(seed: int, stream: int, draw: int, position: Words) -> Words:

@@ -148,7 +148,8 @@ class _Planner:
         self.overwritten[self.memory[self.numbers[node.inputs[-1]]]] = None
         kwargs = {key: attrs[key] for key in ("group", *kind.attributes)}
         kwargs |= {"direct": "direct" in attrs} if kind.may_be_direct else {}
-        return self._helper(attrs["kind"], node.inputs, node.outputs, **kwargs)
+        step = self._helper(attrs["kind"], node.inputs, node.outputs, **kwargs)
+        return step | ({"only_for": list(attrs["only_for"])} if "only_for" in attrs else {})
 
     def _wait(self, node: Node) -> Data:
         self.rename(node.output, node.inputs[-1])

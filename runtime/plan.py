@@ -12,7 +12,8 @@ seen before is read from the value that it describes.
     size     `out` is the integer that describes it
     launch   run `kernel` on `operands` and `sizes`, once its `limits` are checked
     call     `outs` are the `results` of `target` on `args` and `kwargs`; with `columns`, that is
-             a matrix product to be made in blocks
+             a matrix product to be made in blocks; with `only_for`, a collective that is left out
+             if those tangents are missing
     free     forget `values`
 
 A call's result with other strides is copied. One that is missing, or has another type or shape, is
@@ -27,6 +28,7 @@ No text of a plan reaches the source but checked size expressions.
 """
 
 import contextlib
+import contextvars
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -41,6 +43,8 @@ from .script import Script
 
 Data = dict[str, Any]
 Function = Callable[[list[Any]], list[Any]]
+
+missing_tangents = contextvars.ContextVar("of the running backward, as a bit mask", default=0)
 
 _fast: Any = torch._C._dynamo.guards  # C functions, which do not import Dynamo
 
@@ -235,6 +239,9 @@ class _Writer(Script):
         if "columns" in step:
             function = functools.partial(calls.multiply_by_columns, step["columns"])
         text = f"{self.known(function)}({', '.join(arguments)})"
+        if "only_for" in step:
+            results = self.known(sum(1 << position for position in step["only_for"]))
+            text = f"{text} if {results} & ~{self.known(missing_tangents)}.get() else None"
         if (
             step["is_library"]
             and step["results"] == [0]

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from . import calls, expressions
-from .plan import Data, Function
+from .plan import Data, Function, missing_tangents
 
 _CPU = torch.device("cpu")
 
@@ -39,7 +39,11 @@ def gated(backward: Function, plan: Data, reach: Data, device: torch.device) -> 
                 place = _CPU if tangents_on_host[i] else device
                 arguments[i] = _zeros(described[i], place, described, arguments)
         arguments += [_flag(bool(used & results), place) for results, place in flags]
-        return backward(arguments)
+        token = missing_tangents.set(~used)
+        try:
+            return backward(arguments)
+        finally:
+            missing_tangents.reset(token)
 
     return run
 

@@ -5,7 +5,7 @@ from torch.utils import _pytree as pytree
 
 from remelt.dialects import sizes
 from remelt.dialects.graph import Tagged
-from remelt.pipelines import reference
+from remelt.pipelines import generators, reference
 from remelt.runtime import calls, snapshots
 
 
@@ -65,6 +65,10 @@ class _Host(reference.Interpreter):
     def _alias(self, node, x):
         offset = x.storage_offset() + self.size(node.attrs["offset"])
         return x.as_strided(self.shape(node.output.shape), self.shape(node.output.strides), offset)
+
+    def _draw(self, node):
+        count = self.size(node.attrs["count"])
+        return generators.draw(torch.default_generator, count, node.attrs.get("threshold"))
 
     def _global(self, node):
         return self.constants[node.attrs["key"]]

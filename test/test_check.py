@@ -11,6 +11,7 @@ from compiled import Compiled, leaf
 from remelt.pipelines import check
 from remelt.runtime.gpu import GpuKernels
 from remelt.transforms.kernels import folds, functions, random
+from remelt.transforms.kernels.cpu import twister
 
 
 @pytest.fixture
@@ -71,7 +72,8 @@ def test_a_right_kernel_passes(name, target, compared):
     fn, args = PROGRAMS[name]()
     compiled = Compiled(fn, target, check=True)
     step(compiled, *args)
-    assert compared == [kernel.name for kernel in compiled.report.kernels] != []
+    fusions = [kernel for kernel in compiled.report.kernels if kernel.schedules != ("draw",)]
+    assert compared == [kernel.name for kernel in fusions] != []
 
 
 @pytest.mark.parametrize("name", ["add_rms_norm_bf16", "masked_softmax", "rotary", "adamw_step"])
@@ -126,6 +128,7 @@ def test_a_sum_that_is_slightly_off_is_found(monkeypatch, target, axis):
 def test_wrong_random_numbers_are_found(monkeypatch, target):
     uniform = random.uniform
     monkeypatch.setattr(random, "uniform", lambda seed, *rest: uniform(seed + 1, *rest))
+    monkeypatch.setattr(twister, "MIDDLE", 396)
     with pytest.raises(check.Mismatch):
         Compiled(lambda x: F.dropout(x, 0.5), target, check=True)(torch.ones(64))
 

@@ -341,7 +341,19 @@ def under_checkpoints(**settings):
     return fn
 
 
+def with_unused_results(a, b, c):
+    def region(b):
+        return summed(b * 2).sqrt()
+
+    shared = summed(a.sin())
+    return shared * 2, [
+        checkpoint(region, b * shared[0], use_reentrant=False),
+        summed(c * shared[1]),
+    ]
+
+
 UNLIKE_RANKS = {
+    "unused results": with_unused_results,
     "small ones": small_ones,
     "a graph break": with_a_break,
     "checkpoints": under_checkpoints(use_reentrant=False),
@@ -356,7 +368,8 @@ def on_one_rank_eager(name):
     ours = Compiled(fn)
     for run in (fn, fn if dist.get_rank() == 2 else ours):
         args = local(3), local(4), local(5)
-        results = [x * 1 for x in tensors(run(*args))]
+        results = run(*args)
+        results = [x * 1 for x in tensors(results[0] if name == "unused results" else results)]
         sum(x.sum() for x in results).backward()
         found.append([*results, *(x.grad for x in args)])
     for expected, got in zip(*found, strict=True):

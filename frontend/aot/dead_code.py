@@ -6,6 +6,7 @@ In eager it still draws its random numbers, or raises. Our own passes know which
 import functools
 from collections.abc import Callable
 
+import torch
 from torch import fx
 from torch._ops import OpOverload
 from torch.fx.experimental import proxy_tensor
@@ -32,6 +33,8 @@ def _eliminate(graph: fx.Graph, is_impure: Callable[[fx.Node], bool] = fx.Node.i
 
 
 def _is_kept(node: fx.Node) -> bool:
+    if node.target is torch.ops.higher_order.cond:
+        return not exposed.is_backward(node)
     if not isinstance(node.target, OpOverload) or node.target.is_view:
         return False
     return not node.target.__name__.startswith("sym_") and not exposed.is_backward(node)

@@ -44,7 +44,8 @@ def measure(details: Details) -> list[Timing | None]:
             found[key] = Timing(seconds, copying(launch.kernel.bytes)) if seconds else None
         return found[key]
 
-    return list(map(timing, details.launches))
+    with torch.random.fork_rng(devices=[]):  # some kernels draw
+        return list(map(timing, details.launches))
 
 
 def _launching(kernels: plan.Kernels, launch: Launch) -> float | None:

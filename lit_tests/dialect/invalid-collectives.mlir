@@ -125,3 +125,11 @@ func.func @short_order(%x: tensor<4xf32>) {
   %0 = "melt.place"(%x) {order = []} : (tensor<4xf32>) -> tensor<4xf32>
   return
 }
+
+// -----
+
+func.func @for_no_tangent(%x: tensor<4xf32>) {
+  // expected-error @+1 {{needs distinct 'only_for' below}}
+  %0 = "melt.collective"(%x) {kind = "all_reduce", op = "sum", group = "0", number = 0, needs = [], only_for = [-1]} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}

@@ -407,3 +407,27 @@ func.func @unpack_too_many(%x: tensor<1xui8>) {
   %0 = "melt.unpack_bits"(%x) : (tensor<1xui8>) -> tensor<9xi1>
   return
 }
+
+// -----
+
+func.func @threshold_above_one() {
+  // expected-error @+1 {{needs a threshold from 0 to 2^53}}
+  %0 = "melt.draw"() {count = 8, threshold = 9007199254740993} : () -> tensor<1xui8>
+  return
+}
+
+// -----
+
+func.func @draw_with_two_destinations(%a: tensor<4xui32>) {
+  // expected-error @+1 {{takes at most a destination}}
+  %0 = "melt.draw"(%a, %a) {count = 4} : (tensor<4xui32>, tensor<4xui32>) -> tensor<4xui32>
+  return
+}
+
+// -----
+
+func.func @mask_of_the_wrong_length() {
+  // expected-error @+1 {{needs a dense result of type u8[2]}}
+  %0 = "melt.draw"() {count = 9, threshold = 5} : () -> tensor<1xui8>
+  return
+}

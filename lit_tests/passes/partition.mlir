@@ -37,6 +37,28 @@ func.func @mask(%x: !m, %y: !m, %g: !m) -> (!m, !m) attributes {melt.forward_inp
   return %out, %dx : !m, !m
 }
 
+// CHECK-LABEL: func.func @exposed_forward
+// CHECK: %[[KEPT:.*]] = "melt.call"(%arg0) {{.*}}target = "remelt.snapshot"
+// CHECK: return %{{.*}}, %[[KEPT]] :
+func.func @exposed(%x: !m, %g: !m) -> (!m, !m) attributes {melt.forward_inputs = 1, melt.forward_outputs = 1, melt.forward_exposed = [0]} {
+  %y = "melt.elementwise"(%x, %x) {fn = "add"} : (!m, !m) -> !m
+  %out = "melt.elementwise"(%y) {fn = "sin"} : (!m) -> !m
+  %dx = "melt.elementwise"(%g, %y) {fn = "mul"} : (!m, !m) -> !m
+  return %out, %dx : !m, !m
+}
+
+// The gradient depends on %x, though a mask is all that the backward reads, and not on %z.
+// CHECK-LABEL: func.func @replayed_forward
+// CHECK-SAME: melt.replay_needs = [0]
+// CHECK: return %{{.*}}, %arg0 :
+func.func @replayed(%x: !m, %z: !m, %g: !m) -> (!m, !m) attributes {melt.forward_inputs = 2, melt.forward_outputs = 1, melt.forward_replays} {
+  %zero = "melt.constant"() {value = 0.0} : () -> !m
+  %is = "melt.elementwise"(%x, %zero) {fn = "gt"} : (!m, !m) -> !mask
+  %out = "melt.elementwise"(%is, %x, %z) {fn = "where"} : (!mask, !m, !m) -> !m
+  %dx = "melt.elementwise"(%is, %g, %zero) {fn = "where"} : (!mask, !m, !m) -> !m
+  return %out, %dx : !m, !m
+}
+
 // CHECK-LABEL: func.func @overwritten_forward
 // CHECK: %[[COPY:.*]] = "melt.place"(%arg0) {owner
 // CHECK: return %{{.*}}, %[[COPY]] :

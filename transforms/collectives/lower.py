@@ -61,6 +61,8 @@ class LowerCollectives(GraphPass):
             if members := firsts.get(node):
                 payloads = [_unplaced(new[member.inputs[0]]) for member in members]
                 attrs = {k: v for k, v in node.attrs.items() if k not in _DROPPED}
+                if self.bucket:  # the members of one may be for other results
+                    attrs.pop("only_for", None)
                 if is_direct and table.COLLECTIVES[attrs["kind"]].may_be_direct:
                     attrs["direct"] = None
                 b.marks = {}

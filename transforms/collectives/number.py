@@ -14,6 +14,7 @@ from ..base import Pass
 
 _SPACES = ("_c10d_functional.", "_c10d_functional_autograd.")
 _WAIT = "_c10d_functional.wait_tensor.default"
+_INHERITED = ("phase", "recompute", "only_for")  # attributes
 # The kind of each operator, and the names of its arguments after the first.
 _OPERATORS = {
     "all_reduce": ("all_reduce", "op group"),
@@ -92,7 +93,7 @@ def _split(op: Op) -> Iterator[Op]:
     is_plain = not list(vars_in(op.args[1:])) and isinstance(attrs.get("group"), str)
     is_plain &= attrs.get("op", "sum") in table.REDUCE_OPS and Expr not in map(type, attrs.values())
     if is_plain and len(tensors) == len(op.results) and all(x.is_generated for x in tensors):
-        attrs |= {key: data for key, data in op.attrs.items() if key in ("phase", "recompute")}
+        attrs |= {key: data for key, data in op.attrs.items() if key in _INHERITED}
         for x, result in zip(tensors, op.results, strict=True):
             yield Op(COLLECTIVE, (x,), [result], {"kind": kind, **attrs}, op.loc)
 
@@ -138,7 +139,9 @@ def _repeat_checkpointed(graph: Function, backward: set[Op]) -> None:
             missing = ordering.reachable(unrepeated(op), unrepeated)
             for old in sorted(missing, key=position.__getitem__):
                 attrs = {key: data for key, data in old.attrs.items() if key != "recompute"}
-                attrs |= {"phase": "backward"} if _communicates(old) else {}
+                if _communicates(old):
+                    attrs |= {key: data for key, data in op.attrs.items() if key == "only_for"}
+                    attrs["phase"] = "backward"
                 ops.append(Op(old.name, redirect(old.args), [], attrs, old.loc))
                 again.update((var, replace(var)) for var in old.results if var)
                 ops[-1].results = [var and again[var] for var in old.results]
