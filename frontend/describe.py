@@ -46,8 +46,11 @@ def describe(compiled: Compiled) -> Report:
                 report._library[target.rpartition(".")[0]] += 1
             elif node.op == "call" and not target.startswith(_OURS):
                 report.fallbacks.append(Fallback(target, phase, source_of(node.loc)))
-        pairs = zip(graph.saved, graph.attrs.get("reasons", ()), strict=False)
-        report.saved += (_saved(graph, value, reason) for value, reason in pairs if value.node)
+        saved = graph.saved
+        for i, reason in enumerate(graph.attrs.get("reasons", ())):
+            listed = report.snapshots if i in graph.attrs.get("snapshots", ()) else report.saved
+            if saved[i].node:
+                listed.append(_saved(graph, saved[i], reason))
         report.collectives += _collectives(graph)
     if "backward" in compiled.fused:
         report.recomputed += _recomputed(compiled.fused["forward"], compiled.fused["backward"])

@@ -76,4 +76,6 @@ def operands_read(node: fx.Node) -> list[fx.Node]:
 
 def storage_of(node: Any) -> Any:
     x = node.meta.get("val") if isinstance(node, fx.Node) else None
-    return x.untyped_storage() if isinstance(x, torch.Tensor) else None
+    return (
+        x.untyped_storage() if isinstance(x, torch.Tensor) and x.layout == torch.strided else None
+    )

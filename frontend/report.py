@@ -135,6 +135,7 @@ class Report:
     recomputed: list[Recomputed] = field(default_factory=list)
     collectives: list[Collective] = field(default_factory=list)
     peak: int = 0
+    snapshots: list[Saved] = field(default_factory=list)
     _library: Counter[str] = field(default_factory=Counter, repr=False)
     _details: Counter[Details] = field(default_factory=Counter, repr=False)  # with their runs
     _in_eager: Counter[Fallback] = field(default_factory=Counter, repr=False)  # calls, by reason
@@ -158,6 +159,9 @@ class Report:
             (f"{s.dtype}{list(s.shape)}", spell(s.bytes), s.op, s.reason, s.source)
             for s in self.saved
         )
+        snapshots = [
+            (f"{s.dtype}{list(s.shape)}", spell(s.bytes), s.reason) for s in self.snapshots
+        ]
         collectives = [
             (
                 c.phase,
@@ -183,6 +187,8 @@ class Report:
                 *_table((each.reason, each.source) for each in self.breaks),
                 f"Saved for backward: {spell(sum(s.bytes for s in self.saved))}",
                 *_table(saved),
+                *[f"Snapshots of arguments: {len(snapshots)}"] * bool(snapshots),
+                *_table(snapshots),
                 f"Predicted peak: {spell(self.peak)}",
             ]
         )

@@ -105,6 +105,8 @@ class Interpreter:
         return index.to(_dtype(node.output)).expand(self.shape(node.output.shape))
 
     def _elementwise(self, node: Node, *operands: Tensor) -> Tensor:
+        if node.attrs["fn"] == "fmod" and operands[0].dtype is torch.uint32:  # torch has none
+            return torch.fmod(*(x.long() for x in operands)).to(torch.uint32)
         return function(node.attrs["fn"])(*operands)
 
     def _cast(self, node: Node, x: Tensor) -> Tensor:

@@ -16,7 +16,6 @@ import pytest
 import safetensors.torch
 import torch
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 import remelt
 from remelt.frontend import cli, demo
@@ -276,19 +275,6 @@ def test_gradients_may_be_batched(made):
         for module in (load(made), Model())
     ]
     assert_close(*found)
-
-
-def test_a_saved_argument_that_is_overwritten_in_a_checkpoint_is_noticed(path):
-    x = torch.randn(8, requires_grad=True)
-    remelt.export(lambda x: (x + 1).sin(), (x,), path, training=True)
-    module = load(path)
-
-    def region(x):
-        hidden = x * 2
-        return module(hidden) + hidden.add_(1).cos()
-
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        checkpoint(region, x, use_reentrant=False).sum().backward()
 
 
 def test_threads_share_a_bundle(made):

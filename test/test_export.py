@@ -170,7 +170,7 @@ def test_backward_follows_autograds_rules(export):
     assert_close(x.grad, 2 * fixed * fn(x, unused, fixed)[0])
     with pytest.raises(RuntimeError, match="backward through the graph a second time"):
         loss.backward()
-    with pytest.raises(RuntimeError, match="no second derivative"):
+    with pytest.raises(RuntimeError, match="only its compiled backward"):
         torch.autograd.grad(loaded(x, unused, fixed)[0].sum(), x, create_graph=True)
     with pytest.raises(ValueError, match="'fixed' requires a gradient, but did not"):
         loaded(x, unused, leaf(4))

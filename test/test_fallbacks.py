@@ -99,7 +99,8 @@ def test_a_checkpoint_may_update_a_modules_state():
     model, args = Model(), (leaf(5, 4),)
     other, compiled = copy.deepcopy(model), Compiled(model)
     assert_same(seeded(compiled, model, args), seeded(other, other, args))
-    assert reasons(compiled.report) == [SPARSE]
+    (reason,) = reasons(compiled.report)
+    assert "a checkpoint updates state" in reason
 
 
 def test_an_autograd_function_keeps_its_second_derivative():

@@ -318,7 +318,7 @@ def test_a_bundle_says_that_its_mode_is_fixed(export, caplog):
     loaded = export(nn.Dropout(), leaf(8), training=True)
     loaded.train()
     export(nn.Tanh(), leaf(8), training=True).eval()
-    export(nn.Dropout().eval(), leaf(8), training=True).eval()
+    export(nn.Sequential(nn.Dropout(), nn.Tanh()).eval(), leaf(8), training=True).eval()
     assert not caplog.text
     loaded.eval().train().eval()
     assert caplog.text.count("do not change what a bundle computes") == 1

@@ -89,7 +89,8 @@ def test_an_unknown_operator_runs_once():
     compiled = Compiled(lambda x, w: counted(x) * w, memory_budget=0)
     compiled(torch.randn(99), leaf(99)).sum().backward()
     assert len(calls) == 1
-    assert [each.reason for each in compiled.report.saved] == ["we do not know its operator"]
+    (result,) = compiled.report.saved
+    assert result.reason.endswith("its call has effects")
 
 
 def test_views_of_one_tensor_are_saved_once():

@@ -129,3 +129,5 @@ def test_the_copy_that_a_write_would_cause_counts_in_the_peak():
         compiled(x)
         peaks.append(compiled.report.peak)
     assert peaks[1] == peaks[0] + x.nbytes
+    assert [each.bytes for each in compiled.report.snapshots] == [x.nbytes]
+    assert "the caller may change it" in str(compiled.report)

@@ -56,7 +56,9 @@ class _OldValues:
                 self._note_view(node)
             else:
                 first = len(node.inputs) - len(effects.operands_read(node))
-                if node.op != "wait":
+                if node.role == "host" and node.op != "wait":
+                    node.inputs[first:] = map(self._in_memory, node.inputs[first:])
+                elif node.op != "wait":
                     node.inputs[first:] = map(self._intact, node.inputs[first:])
                 if node.role == "compute":
                     self._note(node)
@@ -94,6 +96,10 @@ class _OldValues:
             spoilt, self.computed = [x for x in self.computed if x in self.reads], []
         for value in spoilt:
             self.spoilers.setdefault(value, node)
+
+    def _in_memory(self, value: Value) -> Value:
+        """A computed value that the host takes is put into memory where it stands."""
+        return value if value.node and value.node.role == "compute" else self._intact(value)
 
     def _intact(self, value: Value) -> Value:
         """The same elements, from memory that has not changed."""

@@ -3,8 +3,9 @@
 In eager it still draws its random numbers, or raises. Our own passes know which ones can.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import fx
@@ -14,12 +15,17 @@ from torch.fx.experimental import proxy_tensor
 from .. import exposed
 
 
-def keep(gm: fx.GraphModule) -> None:
+@contextlib.contextmanager
+def keeping(gm: fx.GraphModule) -> Iterator[None]:
     """Have `gm` protect the graph that it is traced into, and no other."""
-    first = next(node for node in gm.graph.nodes if node.op != "placeholder")
-    with gm.graph.inserting_before(first):
-        gm.graph.call_function(_protect_traced_graph)
+    with gm.graph.inserting_before(gm.graph.output_node()):
+        node = gm.graph.call_function(_protect_traced_graph)
     gm.recompile()
+    try:
+        yield
+    finally:
+        gm.graph.erase_node(node)
+        gm.recompile()
 
 
 def _protect_traced_graph() -> None:

@@ -109,13 +109,13 @@ def _run_aot_autograd(
     skipped = len(dynamo.held(gm))
     scalar_indices.rewrite(gm)
     adam.rewrite(gm)
-    dead_code.keep(gm)
     checkpoints.note_settings(gm)
     try:
         with (
             modes.restored_on_error(),
             hooks.noting_overwritten(),
             undecomposed.keeping(),
+            dead_code.keeping(gm),
             empties.tying(),
             unused.gating(hooks.gated),
             wrapped.recording(hooks.complete, hooks.source) as records,

@@ -427,7 +427,7 @@ func.func @draw_with_two_destinations(%a: tensor<4xui32>) {
 // -----
 
 func.func @mask_of_the_wrong_length() {
-  // expected-error @+1 {{needs a dense result of type u8[2]}}
+  // expected-error @+1 {{needs a dense result of type ui8[2]}}
   %0 = "melt.draw"() {count = 9, threshold = 5} : () -> tensor<1xui8>
   return
 }

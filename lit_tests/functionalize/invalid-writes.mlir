@@ -92,3 +92,13 @@ func.func @negated_result(%x: !torch.tensor<[4],f32>) -> (!torch.tensor<[4],f32>
   %neg = torch.operator "aten._neg_view.default"(%y) {aliases = [0]} : (!torch.tensor<[4],f32>) -> !torch.tensor<[4],f32>
   return %y, %neg : !torch.tensor<[4],f32>, !torch.tensor<[4],f32>
 }
+
+// -----
+
+func.func @frees_a_temporary(%x: !torch.tensor<[4],f32>) {
+  %zero = torch.constant.int 0
+  %y = torch.operator "aten.sin.default"(%x) : (!torch.tensor<[4],f32>) -> !torch.tensor<[4],f32>
+  // expected-error @+1 {{cannot resize the storage of a tensor that is no argument}}
+  torch.operator "inductor.resize_storage_bytes_.default"(%y, %zero) {effects = "ordered"} : (!torch.tensor<[4],f32>, !torch.int) -> ()
+  return
+}

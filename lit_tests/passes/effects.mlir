@@ -16,11 +16,10 @@ func.func @only_the_last_write_is_made(%x: !v) {
 }
 
 // CHECK-LABEL: func.func @an_unused_lookup_stays_between_the_writes
-// CHECK: fn = "sin"
-// CHECK: "melt.fusion"
+// CHECK: "melt.fusion"(%arg0, %arg0)
 // CHECK: "melt.gather"
-// CHECK: "melt.fusion"
-// CHECK: fn = "cos"
+// CHECK: }) {{.*}}may_fail
+// CHECK: "melt.fusion"({{.*}}, %arg1)
 func.func @an_unused_lookup_stays_between_the_writes(%x: !v, %y: !v, %table: !v, %i: tensor<4xi64>) {
   %a = "melt.elementwise"(%x) {fn = "sin"} : (!v) -> !v
   "melt.store"(%x, %a) : (!v, !v) -> ()

@@ -27,8 +27,7 @@ class Fuse(GraphPass):
     name = "fuse"
 
     def transform(self, graph: Graph) -> Graph:
-        graph = places.resolve(writes.sink(graph))  # which may put a copy between two writes
-        graph = writes.keep_old_values(updates.read_early(writes.sink(graph)))
+        graph = writes.keep_old_values(updates.read_early(places.resolve(writes.sink(graph))))
         found = groups.form_groups(graph)
         stored = groups.stored_values(graph, found)
         position = {node: i for i, node in enumerate(graph.nodes)}

@@ -30,8 +30,8 @@ class Partition(GraphPass):
 
     A mask is saved as bits, and an argument that the forward overwrites as a copy. An argument or
     a result that eager does not save stays the caller's: it is saved as a copy-on-write snapshot.
-    On @forward, `melt.saved` counts the saved values, and `melt.reasons` says why each tensor is
-    saved.
+    On @forward, `melt.saved` counts the saved values, `melt.reasons` says why each tensor is saved,
+    and `melt.snapshots` lists those that are snapshots of arguments.
 
     With `melt.forward_replays`, the arguments on which the gradients depend are saved too, but for
     weights and large tables. `melt.replay_needs` lists them all, and `melt.arguments` says of each

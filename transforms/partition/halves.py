@@ -56,6 +56,9 @@ def split(prices: Prices, cut: Cut) -> tuple[Graph, Graph]:
     forward.prune()
     backward.prune()
     notes = {"saved": len(kept), "reasons": tuple(_reason(prices, cut, x) for x in tensors)}
+    exposed = (prices.exposed - phases.overwritten).intersection(phases.primals)
+    if snapshots := tuple(i for i, value in enumerate(tensors) if value in exposed):
+        notes["snapshots"] = snapshots
     if "forward_replays" in graph.attrs:
         positions = {value: i for i, value in enumerate(graph.inputs)}
         notes["arguments"] = tuple(positions.get(value, -1) for value in tensors)
@@ -101,8 +104,9 @@ def _reason(prices: Prices, cut: Cut, value: Value) -> str:
     if value not in cut.saved:
         return "a second derivative would need it"
     if value.node is None:
-        is_copied = value in prices.phases.overwritten or value in prices.exposed
-        return "it may be overwritten" if is_copied else "an argument"
+        if value in prices.phases.overwritten:
+            return "it may be overwritten"
+        return "the caller may change it" if value in prices.exposed else "an argument"
     cause = prices.obstacle(value.node)
     if cause is None and value in prices.returned:
         cause = "it is a result as well"

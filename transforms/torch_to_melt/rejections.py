@@ -150,8 +150,8 @@ class RunTimeChecks:
         """Check what eager would of `op`, which is being expanded."""
         for count, is_index_error in _reduced_counts(op):
             if not sizes.is_nonnegative(count - 1):
-                message = f"{op.base_name}(): cannot reduce no elements, since it has no identity"
-                self.call("nonempty", count, is_index_error, message)
+                complaint = f"{op.base_name}(): cannot reduce no elements, since it has no identity"
+                self.call("nonempty", count, is_index_error, complaint)
         for result in filter(None, op.results):
             dtype = result.dtype
             for number in _converted(op, result):

@@ -1,12 +1,13 @@
 """Views, their inverses and their gradients."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...dialects import dtypes, sizes
-from ...dialects.graph import Value
+from ...dialects.graph import Node, Value
 from ...dialects.sizes import Shape, Size
 from .rules import Context, Results, rule
 from .tensor import Tensor, dim, fn, positions, where
@@ -65,8 +66,7 @@ def _permute(c: Context, x: Tensor, order: Sequence[int]) -> Tensor:
         base = c.wrap(node.inputs[0]).permute(order)
         if base.value.op != "view":  # this undoes the permutation that was written through
             index = [node.attrs["map"][axis] for axis in order]
-            source, *indices = node.inputs[1:]
-            return c.wrap(c.b.scatter(base.value, source, indices, index, node.attrs["combine"]))
+            return _moved(node, base, index)
     return x.permute(order)
 
 
@@ -121,7 +121,18 @@ def _rebased(base: Tensor, written: Tensor, index: Shape) -> Tensor | None:
             if uses != [(dim(axis), written.shape[axis])]:
                 return None
     composed = [sizes.substitute(entry, inner, sizes.dim_ranges(data.shape)) for entry in index]
-    return base.wrap(base.b.scatter(base.value, data, indices, composed, node.attrs["combine"]))
+    return _moved(node, base, composed)
+
+
+def _moved(scatter: Node, base: Tensor, index: Sequence[Size]) -> Tensor:
+    """The same write into `base`. Unless an effect lies between, it takes over the checks."""
+    b, (_, data, *indices) = base.b, scatter.inputs
+    moved = b.scatter(base.value, data, indices, index, scatter.attrs["combine"])
+    between = itertools.takewhile(lambda node: node is not scatter, reversed(b.graph.nodes))
+    is_checked = moved.node is not None and moved.node is not scatter and moved.node.may_fail
+    if is_checked and not any(node.has_effects for node in between):
+        scatter.attrs.pop("may_fail", None)
+    return base.wrap(moved)
 
 
 def put(base: Tensor, source: Tensor, index: Shape) -> Tensor:
