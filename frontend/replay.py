@@ -5,6 +5,7 @@ same modes, and with the same random numbers. It writes only to copies.
 """
 
 import contextlib
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,6 +18,9 @@ from . import dynamo
 from .fallback import Eager
 
 Geometry = tuple[Sequence[int], Sequence[int]]  # a shape and strides
+
+_version, _is_leaf = operator.attrgetter("_version"), operator.attrgetter("is_leaf")
+_unsafe_view = torch.ops.aten._unsafe_view.default  # a view that does not keep its base alive
 
 
 class Type(NamedTuple):
@@ -38,12 +42,13 @@ class Recipe:
     types: dict[int, Type] = field(default_factory=dict)  # of the arguments that are not held
 
 
-class _Note(NamedTuple):
-    histories: list[torch.Tensor]
-    held: list[Any]
+@dataclass(slots=True)
+class _Note:
+    histories: Sequence[torch.Tensor]
+    held: Sequence[Any]
     versions: list[int]
-    geometries: list[Geometry]
-    generator: torch.Tensor | None
+    geometries: Sequence[Geometry] = ()
+    generator: torch.Tensor | None = None
 
 
 class Modes:
@@ -84,15 +89,20 @@ class Replay:
         self.dynamic = [i for i, type_ in recipe.types.items() if type_.geometry is None]
 
     def note(self, inputs: Sequence[Any]) -> _Note:
-        recipe = self.recipe
-        differentiable = [inputs[i] for i in recipe.differentiable]
-        return _Note(
-            [x if x.is_leaf else _history(x) for x in differentiable],
-            [inputs[i] for i in recipe.held],
-            [inputs[i]._version for i in recipe.watched],
-            [(inputs[i].shape, inputs[i].stride()) for i in self.dynamic],
-            torch.get_rng_state() if recipe.draws else None,
+        """Every call pays for this, so the usual case stays out of Python's loops."""
+        recipe, take = self.recipe, inputs.__getitem__
+        note = _Note(
+            [*map(take, recipe.differentiable)],
+            [*map(take, recipe.held)],
+            [*map(_version, map(take, recipe.watched))],
         )
+        if not all(map(_is_leaf, note.histories)):
+            note.histories = [x if x.is_leaf else _history(x) for x in note.histories]
+        if self.dynamic:
+            note.geometries = [(inputs[i].shape, inputs[i].stride()) for i in self.dynamic]
+        if recipe.draws:
+            note.generator = torch.get_rng_state()
+        return note
 
     def run(self, note: _Note, saved: Sequence[torch.Tensor], cause: str) -> "_Run":
         recipe, source = self.recipe, self.source
@@ -152,9 +162,6 @@ def _history(x: torch.Tensor) -> torch.Tensor:
         torch._C._set_grad_enabled(False)
     handle.data = x.new_empty(0)
     return handle
-
-
-_unsafe_view = torch.ops.aten._unsafe_view.default._op
 
 
 def _copy(x: torch.Tensor) -> torch.Tensor:

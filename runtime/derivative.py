@@ -13,6 +13,8 @@ A graph's `reach` is plain data. Its sets of results are bit masks, as in `unuse
     on_host   for each tensor among the tangents, whether it stays on the CPU
 """
 
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -22,6 +24,7 @@ from torch.autograd import forward_ad
 from . import routing
 from .plan import Data
 
+_NONES = itertools.repeat(None)
 _unpack_dual: Any = forward_ad.unpack_dual
 _transform = torch._C._functorch.peek_interpreter_stack
 
@@ -66,7 +69,7 @@ class Derivative:
     def backward(self, ctx: Any, gradients: list[Any]) -> Sequence[Any]:
         """It may empty the list, so as to free the gradients early."""
         unused = 0
-        if self.routes:
+        if self.routes and not all(map(operator.is_not, gradients, _NONES)):
             unused = sum(self.routes.results[i] for i in self.tangents if gradients[i] is None)
             if unused == self.routes.every_result:
                 return [None] * len(self.routes.inputs)

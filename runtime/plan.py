@@ -246,7 +246,7 @@ class _Writer(Script):
             step["is_library"]
             and step["results"] == [0]
             and target.endswith(("mm.default", "mm.out"))
-        ):
+        ) or function is snapshots.take:
             self.line(f"{outs[0]} = {text}")
         else:
             self.line(f"results = {self.known(calls.leaves)}({text})")

@@ -64,5 +64,10 @@ def vector_bits(features: tuple[str, ...]) -> int:
     return 512 if "avx512f" in features else 256 if "avx2" in features else 128
 
 
+def prefetches_to_first_level(name: str) -> bool:
+    """Zen 5 gains 4% so. Elsewhere a line on its way there takes a slot that loads need."""
+    return name == "znver5"
+
+
 def is_arm(name: str) -> bool:
     return CPUS.get(name) is _NEON

@@ -33,6 +33,7 @@ class Scope:
 
     If `lane` names an axis, the scope covers `width` points along it, from a multiple of `width`
     on, of which only those in `mask` exist. A value that is alike at all of them stays a scalar.
+    Only `within`, `bit` and `random` scalars rely on the multiple; without them, any start will do.
     """
 
     emit: Emitter

@@ -6,13 +6,13 @@ from torch_mlir import ir
 
 from ....dialects.dtypes import BOOL, I32, I64, U8, U64, DType
 from ....dialects.sizes import Size
-from .. import casts, control, functions
+from .. import casts, control, functions, machines
 from ..lanes import Emitter, Lanes
 from ..loops import Buffer, Store
 from ..scope import Scope, is_multiple
 
 LINE_BYTES = 64
-PREFETCH_LEVEL = 2  # 3 is the nearest cache
+_SECOND_LEVEL, _FIRST_LEVEL = 2, 3  # as `llvm.prefetch` names the caches
 _SEQUENTIALLY_CONSISTENT = 7
 
 
@@ -154,6 +154,13 @@ class CpuMemory:
             lambda: store(value.dtype.bytes, "volatile_"),  # or LLVM would merge the two stores
         )
 
+    def until_aligned(self, scope: Scope, store: Store, width: int) -> Lanes:
+        """How many elements lie between the one that `store` writes here and an aligned vector."""
+        emit, dtype = self.emit, store.buffer.dtype
+        pointer = self.address(self.pointers[store.buffer], dtype, scope.first(store.offset))
+        gap = (0 - control.address_of(emit, pointer)) & min(width * dtype.bytes, LINE_BYTES) - 1
+        return casts.cast(gap >> dtype.bytes.bit_length() - 1, scope.nest.index)
+
     def fence(self) -> None:
         """Stores that bypass the caches are not ordered with the others."""
         if self.uncached:
@@ -189,7 +196,8 @@ class CpuMemory:
     def prefetch(self, scope: Scope, buffer: Buffer, offset: Size) -> None:
         """Ask for the cache lines of a vector, which need not exist."""
         emit, dtype = self.emit, buffer.dtype
-        hints = {"rw": 0, "hint": PREFETCH_LEVEL, "cache": 1}
+        is_near = machines.prefetches_to_first_level(emit.target.arch)
+        hints = {"rw": 0, "hint": _FIRST_LEVEL if is_near else _SECOND_LEVEL, "cache": 1}
         attrs = {key: ir.IntegerAttr.get(emit.type(I32), n) for key, n in hints.items()}
         for lane in range(0, scope.width, LINE_BYTES // dtype.bytes):
             pointer = self.address(self.pointers[buffer], dtype, scope.first(offset + lane, I64))

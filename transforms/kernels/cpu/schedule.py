@@ -19,15 +19,16 @@ from ....dialects.sizes import Size
 from .. import casts, control, sweeps
 from ..folds import FOLDINGS, WELFORD, State, states_of
 from ..lanes import Lanes
-from ..loops import PART, Axis, Fold, Scalar, walk
+from ..loops import PART, Axis, Fold, Scalar, Store, walk
 from ..scope import Scope, unflatten
 from ..sweeps import Sweep
 from . import streams, tiles, walks
-from .memory import CpuMemory
+from .memory import LINE_BYTES, CpuMemory
 from .scratch import Scratch
 
 BLOCK = 4096  # elements of the last axis in an item, and in one level of a cascaded sum
 ENOUGH_ITEMS = 64
+ROWS_AHEAD = 3
 KEPT_BYTES = 1 << 19  # what a thread may keep between sweeps and still find in its cache
 HEAVY = 16  # instructions for each element
 LIGHT_REGISTERS, HEAVY_REGISTERS, MOST_LANES = 2, 4, 32
@@ -189,8 +190,30 @@ class Schedule:
     def _block(self, scope: Scope, span: walks.Span) -> None:
         sweep = self.sweeps[0]
         self._hoist(scope, sweep)
-        unroll = self._unroll(sweep, [])
-        walks.cover(scope, self.last, span, self.width, unroll, lambda at, _: self._step(at, sweep))
+        self._cover(scope, span, sweep)
+
+    def _cover(self, scope: Scope, span: walks.Span, sweep: Sweep) -> None:
+        """Run a sweep that carries nothing along over a part of the last axis."""
+
+        def step(points: list[Scope], _: list[Lanes]) -> None:
+            self._step(points, sweep)
+
+        if store := self._peeled(sweep):
+            narrow = min(self.width, LINE_BYTES // store.buffer.dtype.bytes)
+            first = scope.at(**{self.last.name: span[0]})
+            if self.nest.estimate(self.last.extent) <= BLOCK:
+                # The line that two rows share is read first, and all later stores would wait.
+                self.memory.prefetch(
+                    first, store.buffer, store.offset + ROWS_AHEAD * self.last.extent
+                )
+            head = self.memory.until_aligned(first, store, narrow)
+            walks.cover_peeled(scope, self.last, span, self.width, head, step, narrow)
+        else:
+            walks.cover(scope, self.last, span, self.width, self._unroll(sweep, []), step)
+
+    def _peeled(self, sweep: Sweep) -> Store | None:
+        is_streaming = self.memory.uncached and self.width > 1
+        return self.streams.peeled.get(self.sweeps.index(sweep)) if is_streaming else None
 
     def _row(self, scope: Scope) -> None:
         folded = [scalar for scalar in self.nest.scalars() if scalar.op == "folded"]
@@ -264,6 +287,9 @@ class Schedule:
 
         def unit(at: Scope, span: walks.Span, totals: list[Lanes]) -> list[Lanes]:
             self._hoist(at, sweep)
+            if self._peeled(sweep):
+                self._cover(at, span, sweep)
+                return []
             found = walks.cover(at, axes[-1], span, width, unroll, add, fresh)
             if not is_cascade:
                 return found

@@ -41,6 +41,8 @@ class Scratch:
                 row_bytes = sizes.product(extents) * scalar.dtype.computed_in.bytes
                 self.size += sizes.ceildiv(row_bytes, 64) * 64
             self.starts[scalar] = starts[slot]
+        if self.starts:  # a peeled sweep's last vector may start at the last element
+            self.size += sizes.ceildiv(8 * width, 64) * 64
         self.base: ir.Value
 
     @contextlib.contextmanager
@@ -69,7 +71,7 @@ class Scratch:
 
     def reload(self, scope: Scope, scalar: Scalar) -> Lanes:
         held = scalar.dtype.computed_in
-        raw = self.memory.read(self._address(scope, scalar), held, self.width)
-        value = scope.emit.from_memory(raw, held, self.width).view(scalar.dtype)
+        raw = self.memory.read(self._address(scope, scalar), held, scope.width)
+        value = scope.emit.from_memory(raw, held, scope.width).view(scalar.dtype)
         is_uniform = scope.lane not in scalar.axes
         return scope.emit.extract(value, 0) if is_uniform else value

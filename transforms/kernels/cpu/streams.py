@@ -1,18 +1,21 @@
 """Plans how a nest treats operands that are too large for the caches.
 
 The hardware's prefetcher stops at each page, and rests while a row is swept for the second time.
-An ordinary store first reads the line that it is about to replace.
+An ordinary store first reads the line that it is about to replace. One that bypasses the
+caches must be aligned, so rows of an odd length are *peeled*: their whole vectors start where the
+result's do.
 """
 
 from dataclasses import dataclass, field
 
 from ....dialects import sizes
 from ....dialects.sizes import Size
-from ..loops import Buffer, Nest, Scalar, walk
+from ..loops import Buffer, Nest, Scalar, Store, walk
 from ..sweeps import Sweep
 
 PREFETCHED_BYTES = 1 << 20  # an operand this large is taken to come from beyond the core
 DISTANCE = 2048  # bytes ahead
+SHORTEST_PEELED = 512  # bytes of a row; both its ends are ordinary stores
 NEXT_ROW_BYTES = 1 << 16  # of all streams; a row this short is fetched during the one before
 UNCACHED_BYTES = 24 << 20  # a kernel that touches more would push its own results out anyway
 
@@ -23,19 +26,17 @@ class Streams:
 
     prefetches: dict[int, list[tuple[Buffer, Size]]] = field(default_factory=dict)
     uncached: set[Buffer] = field(default_factory=set)  # results that bypass the caches
+    peeled: dict[int, Store] = field(default_factory=dict)  # the store that a sweep aligns to
 
 
 def plan(nest: Nest, sweeps: list[Sweep], vector_bytes: int) -> Streams:
-    def size(buffer: Buffer) -> int:
-        return nest.estimate(buffer.span) * buffer.dtype.bytes
-
     streams, last = Streams(), nest.axes[-1]
     first: dict[Scalar, int] = {}
     for number, sweep in enumerate(sweeps):
         for scalar in walk(sweep.roots(nest), sweep.reloads):
             is_plain = scalar.op == "load" and not nest.lookups_in(scalar.exprs[0])
             is_contiguous = is_plain and sizes.slope(scalar.exprs[0], last.name) == 1
-            if is_contiguous and size(scalar.data) >= PREFETCHED_BYTES:
+            if is_contiguous and is_prefetched(nest, scalar.data):
                 first.setdefault(scalar, number)
     row_bytes = nest.estimate(nest.volume("row")) * sum(load.dtype.bytes for load in first)
     by_rows = len(sweeps) > 1 and last.role == "row" and row_bytes <= NEXT_ROW_BYTES
@@ -45,18 +46,53 @@ def plan(nest: Nest, sweeps: list[Sweep], vector_bytes: int) -> Streams:
         offset = load.exprs[0] + _ahead(nest, load, by_rows)
         streams.prefetches.setdefault(number, []).append((load.data, offset))
 
-    if sum(map(size, nest.buffers)) >= UNCACHED_BYTES:
-        for store in nest.stores:
-            steps = sizes.coefficients(store.offset, [axis.name for axis in nest.axes])
-            is_whole = steps.pop(sizes.symbol(last.name), 0) == 1 and not any(
-                nest.estimate(step) * store.buffer.dtype.bytes % vector_bytes
-                for step in (*steps.values(), last.extent if len(nest.axes) > 1 else 0)
-            )
-            is_fresh = store.combine == "set" and not store.buffer.is_in_place
-            is_large = 8 * size(store.buffer) >= UNCACHED_BYTES
-            if is_whole and is_fresh and is_large and not nest.lookups_in(store.offset):
-                streams.uncached.add(store.buffer)
+    if sum(_bytes(nest, buffer) for buffer in nest.buffers) >= UNCACHED_BYTES:
+        for number, sweep in enumerate(sweeps):
+            for store in filter(lambda store: _may_bypass(nest, store), sweep.stores):
+                if _is_aligned(nest, store, vector_bytes):
+                    streams.uncached.add(store.buffer)
+                elif _may_peel(nest, sweep, store):
+                    streams.uncached.add(store.buffer)
+                    streams.peeled.setdefault(number, store)
     return streams
+
+
+def is_prefetched(nest: Nest, buffer: Buffer) -> bool:
+    return _bytes(nest, buffer) >= PREFETCHED_BYTES
+
+
+def _bytes(nest: Nest, buffer: Buffer) -> int:
+    return nest.estimate(buffer.span) * buffer.dtype.bytes
+
+
+def _may_bypass(nest: Nest, store: Store) -> bool:
+    is_fresh = store.combine == "set" and not store.buffer.is_in_place
+    is_large = 8 * _bytes(nest, store.buffer) >= UNCACHED_BYTES
+    is_contiguous = sizes.slope(store.offset, nest.axes[-1].name) == 1
+    return is_fresh and is_large and is_contiguous and not nest.lookups_in(store.offset)
+
+
+def _is_aligned(nest: Nest, store: Store, vector_bytes: int) -> bool:
+    """Whether each row starts at a whole vector."""
+    *outer, last = nest.axes
+    steps = sizes.coefficients(store.offset, [axis.name for axis in nest.axes])
+    steps[sizes.symbol(last.name)] = last.extent if outer else 0
+    return not any(
+        nest.estimate(n) * store.buffer.dtype.bytes % vector_bytes for n in steps.values()
+    )
+
+
+def _may_peel(nest: Nest, sweep: Sweep, store: Store) -> bool:
+    """Whether the vectors may start anywhere in a row. For a fold, that would change its bits."""
+    last = nest.axes[-1]
+    if sweep.keeps or sweep.folds or nest.packs_bits or nest.transposed():
+        return False
+    if last.role == "split" or (last.role == "parallel" and nest.having("row")):
+        return False
+    scalars = walk(sweep.roots(nest), sweep.reloads)
+    counts_lanes = any(scalar.op in ("within", "bit", "random") for scalar in scalars)
+    is_long = nest.estimate(last.extent) * store.buffer.dtype.bytes >= SHORTEST_PEELED
+    return is_long and not counts_lanes
 
 
 def _ahead(nest: Nest, load: Scalar, by_rows: bool) -> Size:

@@ -2,12 +2,12 @@
 
 from torch_mlir import ir
 
-from ....dialects import dtypes
+from ....dialects import dtypes, sizes
 from .. import control
 from ..lanes import Lanes
 from ..loops import Axis, Scalar
 from ..scope import Scope, exact
-from . import walks
+from . import streams, walks
 from .memory import CpuMemory
 
 ROWS, COLUMNS = 64, 64  # of a tile, along the other axis and along the last one
@@ -51,6 +51,7 @@ class Tiles:
                     pointer = self.memory.address(
                         self.memory.pointers[load.data], raw, at.first(load.exprs[0])
                     )
+                    self._prefetch(at, load)
                     vectors.append(
                         emit.wrap(self.memory.read(pointer, raw, width, inner.mask), raw, width)
                     )
@@ -61,6 +62,12 @@ class Tiles:
             walks.cover(scope, self.across, rows, width, 0, lambda at, _: square(at[0], column))
 
         control.loop(emit, scope.nest.index, (*columns, width), strip)
+
+    def _prefetch(self, scope: Scope, load: Scalar) -> None:
+        """For the next tile. Each of its columns is too short for the hardware to notice."""
+        step = sizes.slope(load.exprs[0], self.lane.name)
+        if step and streams.is_prefetched(scope.nest, load.data):
+            self.memory.prefetch(scope, load.data, load.exprs[0] + COLUMNS * step)
 
     def supply(self, scope: Scope) -> None:
         row, column = scope.indices[self.across.name], scope.indices[self.lane.name]

@@ -83,3 +83,27 @@ def cover(
         carried = control.loop(emit, index, (start, middle, stride), whole, carried)
         start = middle
     return control.loop(emit, index, (start, stop, width), single, carried)
+
+
+def cover_peeled(
+    scope: Scope, axis: Axis, span: Span, width: int, head: Lanes, step: Step, narrow: int
+) -> None:
+    """Run `step` on `head` points, then on whole vectors, then on the rest.
+
+    Both ends take masked vectors of `narrow` lanes, which are more than `head`.
+    """
+    emit, index = scope.emit, scope.nest.index
+    start, stop = span
+    middle = emit.imin(exact("add", start, head), stop)
+    end = exact("add", middle, exact("sub", stop, middle) & -width)
+
+    def masked(first: Lanes, last: Lanes) -> None:
+        step([scope.lanes(axis.name, first, narrow, tail_mask(first, last, narrow))], [])
+
+    def whole(first: Lanes, _: list[Lanes]) -> None:
+        step([scope.lanes(axis.name, first, width)], [])
+
+    with control.when(start < middle):
+        masked(start, middle)
+    control.loop(emit, index, (middle, end, width), whole)
+    control.loop(emit, index, (end, stop, narrow), lambda first, _: masked(first, stop))
