@@ -19,11 +19,14 @@ from .. import casts, control
 from ..lanes import Emitter, Lanes
 from ..loops import Nest
 from ..scope import Scope
-from . import twister
+from . import streams, twister
 from .memory import CpuMemory
 from .schedule import Schedule
 
 PARALLEL_WORK = 1 << 18  # instructions on single elements that repay waking the other threads
+SHARE_BYTES = 4 << 20  # a smaller kernel gives each thread one share, which may be in its cache
+MOST_SHARES = 8  # for each thread; each one starts with nothing prefetched
+_ADD, _MONOTONIC = 1, 2  # as `llvm.atomicrmw` numbers them
 
 
 class CpuKernels:
@@ -83,7 +86,8 @@ class CpuKernels:
                 self.names[id(nest)] = f"{name}.nest{number}"
                 self._nest(self.names[id(nest)], nest)
         self._share(name, nests, operands, symbols)
-        self._team(name)
+        touched = sum(streams.touched_bytes(nest) for nest, _ in nests)
+        self._team(name, min(max(touched // SHARE_BYTES, 1), MOST_SHARES))
 
         def is_large(memory: CpuMemory, word: Callable[[int], Lanes]) -> Lanes:
             known = {symbol: word(1 + operands + i) for i, symbol in enumerate(symbols)}
@@ -108,7 +112,7 @@ class CpuKernels:
             )
             share = twister.Twister(CpuMemory(emit, {}, frame), out, count, threshold)
             share.build(before, after, *(emit.wrap(x, I64) for x in team))
-        self._team(name)
+        self._team(name, 1)
         self._entry(
             name, lambda _, word: twister.words_for(word(2), is_mask) >= twister.PARALLEL_WORDS
         )
@@ -135,7 +139,7 @@ class CpuKernels:
         operands: int,
         symbols: list[str],
     ) -> None:
-        """One thread's share of every nest. The frame is the fault flag, then the arguments."""
+        """One share of every nest. The frame is the fault flag, the arguments and a counter."""
         with self._function(f"{name}.share", [self.pointer, self.i64, self.i64]) as (emit, given):
             frame, *team = given
             arguments = self._word(emit, frame, 1, self.pointer)
@@ -145,14 +149,31 @@ class CpuKernels:
                 known = [self._word(emit, arguments, place, self.i64) for place in places]
                 control.call(emit, self.names[id(nest)], [frame, *pointers, *team, *known])
 
-    def _team(self, name: str) -> None:
+    def _team(self, name: str, shares: int) -> None:
+        """With several `shares` for each thread, whichever is free takes the next one.
+
+        A core that wakes late, or that another process slows down, then holds up no other.
+        """
         with self._function(f"{name}.team", [self.pointer]) as (emit, (frame,)):
             asked = (
                 control.call(emit, f"omp_get_{what}", [], self.i32)
                 for what in ("thread_num", "num_threads")
             )
-            team = [casts.cast(emit.wrap(call.result, I32), I64).ir for call in asked]
-            control.call(emit, f"{name}.share", [frame, *team])
+            thread, threads = (casts.cast(emit.wrap(call.result, I32), I64) for call in asked)
+            if shares == 1:
+                control.call(emit, f"{name}.share", [frame, thread.ir, threads.ir])
+                return
+            count = threads * shares
+            taken = control.element_pointer(frame, self.i64, emit.constant(2, I64))
+
+            def run(number: Lanes) -> list[Lanes]:
+                control.call(emit, f"{name}.share", [frame, number.ir, count.ir])
+                return [threads + _increment(emit, taken)]
+
+            def turn(_: Lanes, state: list[Lanes]) -> list[Lanes]:
+                return emit.patch(state[0] < count, state, lambda: run(state[0]))
+
+            control.loop(emit, I64, (emit.constant(0, I64), count, 1), turn, [thread])
 
     def _entry(
         self, name: str, is_large: Callable[[CpuMemory, Callable[[int], Lanes]], Lanes]
@@ -160,8 +181,9 @@ class CpuKernels:
         """`is_large` reads the arguments by position, and says if the work repays threads."""
         with self._function(name, [self.pointer], [self.i64]) as (emit, (arguments,)):
             memory = CpuMemory(emit, {}, arguments)
-            frame, zero, one = memory.stack(16), emit.constant(0, I64), emit.constant(1, I64)
+            frame, zero, one = memory.stack(24), emit.constant(0, I64), emit.constant(1, I64)
             memory.write(frame, zero)
+            memory.write(memory.address(frame, I64, emit.constant(2, I64)), zero)
             emit.op("llvm.store", [], [arguments, memory.address(frame, I64, one)])
 
             def word(position: int) -> Lanes:
@@ -178,6 +200,14 @@ class CpuKernels:
             with control.when(~is_parallel):
                 control.call(emit, f"{name}.share", [frame, zero.ir, one.ir])
             func.ReturnOp([self._word(emit, frame, 0, self.i64)])
+
+
+def _increment(emit: Emitter, counter: ir.Value) -> Lanes:
+    """Atomically. Returns the value before."""
+    kinds = {"bin_op": _ADD, "ordering": _MONOTONIC}
+    attrs = {key: ir.IntegerAttr.get(emit.type(I64), kind) for key, kind in kinds.items()}
+    op = emit.op("llvm.atomicrmw", [emit.type(I64)], [counter, emit.constant(1, I64).ir], attrs)
+    return emit.wrap(op.result, I64)
 
 
 def _work(nest: Nest) -> sizes.Size:

@@ -1,7 +1,7 @@
 """Builds the code that one thread runs for a nest.
 
-The parallel axes and the parts are flattened into *items*, and each thread takes a contiguous
-share of them. Vectors always lie along the last axis, whose role decides what an item does:
+The parallel axes and the parts are flattened into *items*, of which a thread takes one contiguous
+share at a time. Vectors always lie along the last axis, whose role decides what an item does:
 
     parallel, and no row    a block of that axis; for each step of the split axes, if any
     parallel                one vector of it, each lane sweeping a row of its own

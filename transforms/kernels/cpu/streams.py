@@ -46,7 +46,7 @@ def plan(nest: Nest, sweeps: list[Sweep], vector_bytes: int) -> Streams:
         offset = load.exprs[0] + _ahead(nest, load, by_rows)
         streams.prefetches.setdefault(number, []).append((load.data, offset))
 
-    if sum(_bytes(nest, buffer) for buffer in nest.buffers) >= UNCACHED_BYTES:
+    if touched_bytes(nest) >= UNCACHED_BYTES:
         for number, sweep in enumerate(sweeps):
             for store in filter(lambda store: _may_bypass(nest, store), sweep.stores):
                 if _is_aligned(nest, store, vector_bytes):
@@ -59,6 +59,10 @@ def plan(nest: Nest, sweeps: list[Sweep], vector_bytes: int) -> Streams:
 
 def is_prefetched(nest: Nest, buffer: Buffer) -> bool:
     return _bytes(nest, buffer) >= PREFETCHED_BYTES
+
+
+def touched_bytes(nest: Nest) -> int:
+    return sum(_bytes(nest, buffer) for buffer in nest.buffers)
 
 
 def _bytes(nest: Nest, buffer: Buffer) -> int:
