@@ -197,8 +197,8 @@ class Graph:
     forward_inputs        in a joint graph, how many arguments are not tangents
     forward_outputs       in a joint graph, how many results are not gradients
     forward_overwrites    the arguments that the caller will overwrite between forward and backward
-    forward_exposed       the arguments that eager does not save, so that the caller may do so
-    forward_exposes       likewise, the results
+    forward_exposed_arguments, forward_exposed_results
+                          those that eager does not save, so that the caller may change them
     forward_replays       the caller may want to run the forward again, for a second derivative
     forward_weights       the arguments that outlive the step in any case
     branch                it is one side of a `torch.cond`

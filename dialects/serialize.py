@@ -146,8 +146,9 @@ def _check_attributes(graph: Graph) -> None:
     for key, values in (("forward_inputs", graph.inputs), ("forward_outputs", graph.outputs)):
         if graph.attrs.get(key, 0) not in range(len(values) + 1):
             raise ValueError(f"'melt.{key}' must be between 0 and {len(values)}")
-    for key in ("forward_overwrites", "forward_exposed", "forward_exposes", "forward_weights"):
-        count = graph.attrs.get("forward_outputs" if key == "forward_exposes" else "forward_inputs")
+    for name in ("overwrites", "weights", "exposed_arguments", "exposed_results"):
+        key = f"forward_{name}"
+        count = graph.attrs.get("forward_outputs" if key.endswith("results") else "forward_inputs")
         listed = graph.attrs.get(key, ())
         if type(listed) is not tuple or any(i not in range(count or 0) for i in listed):
             raise ValueError(f"'melt.{key}' must list positions below {count or 0}")

@@ -62,6 +62,7 @@ def key(gm: fx.GraphModule, arguments: Sequence[Any], options: Options) -> str:
         _spell(_settings()),
         *map(_argument, arguments),
         repr(overlaps.sharing(arguments)),
+        repr(dynamo.managed_by_fsdp(gm)),
         *_graph(gm, list(dynamo.held(gm))),
     ]
     return hashlib.sha256("\n".join(parts).encode(errors="backslashreplace")).hexdigest()
@@ -158,7 +159,7 @@ def _argument(x: Any) -> str:
         return _spell(x)
     if type(x) not in dynamo.TENSORS or x.layout != torch.strided or x.is_nested or x.is_quantized:
         raise Unkeyable(f"an argument is a {type(x).__name__} that is not a plain tensor")
-    flags = (x.requires_grad, x.is_leaf, x._is_view(), x.is_inference())
+    flags = (x.requires_grad, x.is_leaf, x._is_view(), x.is_inference(), type(x).__name__)
     lazy = (x.is_conj(), x.is_neg(), x._is_zerotensor())
     gradient = x.is_leaf and x.requires_grad and x.grad_dtype
     return repr((x.dtype, x.device, x.shape, x.stride(), flags, lazy, gradient))

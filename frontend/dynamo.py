@@ -44,6 +44,12 @@ def argument_nodes(gm: fx.GraphModule) -> dict[fx.Node, int]:
     return found | {node: i for i, node in enumerate(inputs, len(own))}
 
 
+def managed_by_fsdp(gm: fx.GraphModule) -> list[int]:
+    """The positions of the arguments that come from such a module."""
+    sources = {i: getattr(node, "_dynamo_source", None) for node, i in argument_nodes(gm).items()}
+    return [i for i, source in sources.items() if source and source.guard_source.is_fsdp_module()]
+
+
 def data_assignments(module: torch.nn.Module) -> list[tuple[fx.Node, fx.Node]]:
     """For each `x.data = value`, a `set_` and the node that takes back its change of version."""
     nodes = module.graph.nodes if isinstance(module, fx.GraphModule) else ()

@@ -109,6 +109,15 @@ class _Interior(torch.autograd.Function):
         return leaf.new_empty_strided(leaf.shape, leaf.stride())
 
 
+class _NoAssignmentToData(torch.overrides.TorchFunctionMode):
+    """Tracing would go on with the tensor's old data."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise NotImplementedError("cannot export an assignment to `.data`: use `.data.copy_`")
+        return func(*args, **(kwargs or {}))
+
+
 class _Tracer:
     def __init__(self, source: Source, is_training: bool, orders: Orders) -> None:
         self.source, self.is_training, self.orders = source, is_training, orders
@@ -226,7 +235,7 @@ class _Tracer:
             for table, name in state.homes:
                 table[name] = fake
         self.modes.clear()  # torch too looks at them, before and after
-        with non_strict_utils._NonStrictTorchFunctionHandler():
+        with non_strict_utils._NonStrictTorchFunctionHandler(), _NoAssignmentToData():
             result = self.source.call(self.arguments)
         self.trace.modes = set(self.modes)
         known = len(self.reassigned)

@@ -26,11 +26,13 @@ def attributes(
     def marked(key: str) -> tuple[int, ...]:
         return tuple(i for i, node in enumerate(primals) if node.meta.get(key))
 
+    # A snapshot would leave a storage copy-on-write, and torch cannot give that another size.
+    copied = {*marked("is_overwritten"), *set(marked("is_resized")).intersection(unsaved(primals))}
     found = {
-        "forward_overwrites": marked("is_overwritten"),
+        "forward_overwrites": tuple(sorted(copied)),
         "forward_weights": marked("is_weight"),
-        "forward_exposed": unsaved(primals),
-        "forward_exposes": tuple(
+        "forward_exposed_arguments": unsaved(primals),
+        "forward_exposed_results": tuple(
             i for i in unsaved(results) if storage_of(results[i]) not in given
         ),
     }

@@ -44,16 +44,20 @@ def _forbid_hooks(message: str | None) -> None:
 
 
 # Each is a function that reads a mode, and one that sets it to what was read.
-_MODES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+_Mode = tuple[Callable[[], Any], Callable[[Any], Any]]
+_STACKS: list[_Mode] = [  # these can only be left
     (
         _C._functorch.get_dynamic_layer_stack_depth,
         _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth,
     ),
     (lambda: forward_ad._current_level, _leave_dual_levels),
     (_C._autograd._saved_tensors_hooks_get_disabled_error_message, _forbid_hooks),
+    (_autocast_depth, _leave_autocast),
+]
+_SETTINGS: list[_Mode] = [
     (torch.is_grad_enabled, _C._set_grad_enabled),
     (_C._is_fwd_grad_enabled, _C._set_fwd_grad_enabled),
-    (_autocast_depth, _leave_autocast),
+    (torch.get_default_dtype, torch.set_default_dtype),
     (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
     *(
         (functools.partial(read, device), functools.partial(write, device))
@@ -65,6 +69,30 @@ _MODES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
         for kernel in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
     ),
 ]
+_MODES = [*_STACKS, *_SETTINGS]
+
+
+def settings() -> list[Any]:
+    """Those of the modes that decide what an operator computes."""
+    return [read() for read, _ in _SETTINGS]
+
+
+@contextlib.contextmanager
+def applied(wanted: list[Any]) -> Iterator[None]:
+    before = settings()
+    _apply(wanted)
+    torch.autocast_increment_nesting()
+    try:
+        yield
+    finally:
+        _leave_autocast(_autocast_depth() - 1)
+        _apply(before)
+
+
+def _apply(states: list[Any]) -> None:
+    for (read, write), state in zip(_SETTINGS, states, strict=True):
+        if read() != state:
+            write(state)
 
 
 def in_inference_mode(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ same modes, and with the same random numbers. It writes only to copies.
 
 import contextlib
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import torch
 from torch._functorch import pyfunctorch
 
 from ..runtime import snapshots
-from . import dynamo
+from . import dynamo, modes
 from .fallback import Eager
 
 Geometry = tuple[Sequence[int], Sequence[int]]  # a shape and strides
@@ -36,6 +36,7 @@ class Recipe:
     obstacle: str | None = None  # why the graph cannot run again
     draws: bool = False
     differentiable: list[int] = field(default_factory=list)
+    copied: Collection[int] = ()  # since the graph may write to them
     saved: dict[int, int] = field(default_factory=dict)  # by positions among the saved tensors
     held: list[int] = field(default_factory=list)  # by reference
     watched: list[int] = field(default_factory=list)  # the tensors among those
@@ -51,32 +52,12 @@ class _Note:
     generator: torch.Tensor | None = None
 
 
-class Modes:
-    """Those in which a graph is entered, which Dynamo guards. So they are as they are now."""
-
-    def __init__(self) -> None:
-        self.is_grad_enabled = torch.is_grad_enabled()
-        kinds = ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",)
-        self.autocasts = [
-            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-            for kind in kinds
-        ]
-
-    @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(self.is_grad_enabled))
-            for settings in self.autocasts:
-                stack.enter_context(torch.autocast(*settings))
-            yield
-
-
 @dataclass(frozen=True)
 class Source:
-    """The uncompiled graph."""
+    """The uncompiled graph, and the modes in which it is traced, and so entered."""
 
     eager: Eager
-    modes: Modes = field(default_factory=Modes)
+    settings: list[Any] = field(default_factory=modes.settings)
 
 
 class Replay:
@@ -121,7 +102,7 @@ class Replay:
             inputs = [_edge(x) if getattr(x, "requires_grad", False) else None for x in arguments]
             if note.generator is not None:
                 torch.set_rng_state(note.generator)
-            with source.modes.entered():
+            with modes.applied(source.settings):
                 results = list(source.eager.whole(*arguments))
         bases = [results[i]._base for i in self.bases]
         return _Run([*(arguments[i] for i in self.mutated), *results, *bases], inputs)
@@ -142,11 +123,10 @@ class Replay:
                     x = x if x.stride() == tuple(strides) else snapshots.copy(x, strides)
                 else:
                     x = torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
+            if isinstance(x, torch.Tensor):
+                x = _copy(x) if i in recipe.copied else x.detach()
             if i in histories:
-                with torch.enable_grad():
-                    x = _Copy.apply(histories[i], [x])  # type: ignore[no-untyped-call]
-            elif isinstance(x, torch.Tensor):
-                x = _copy(x)
+                x = _with_history(x, histories[i])
             arguments.append(x)
         return arguments
 
@@ -165,7 +145,18 @@ def _history(x: torch.Tensor) -> torch.Tensor:
 
 
 def _copy(x: torch.Tensor) -> torch.Tensor:
-    return snapshots.take(x.detach()) if dynamo.is_plain(x) else x.detach().clone()
+    return snapshots.copy(x.detach(), x.stride()) if dynamo.is_plain(x) else x.detach().clone()
+
+
+def _with_history(x: torch.Tensor, history: torch.Tensor) -> Any:
+    """A leaf may have been frozen since the call, and be thawed before its gradient arrives."""
+    was_frozen = not history.requires_grad
+    try:
+        with torch.enable_grad():
+            return _Attached.apply(history.requires_grad_(), [x])  # type: ignore[no-untyped-call]
+    finally:
+        if was_frozen:
+            history.requires_grad_(False)
 
 
 def _edge(x: torch.Tensor) -> Any:
@@ -173,13 +164,13 @@ def _edge(x: torch.Tensor) -> Any:
     return torch.autograd.graph.get_gradient_edge(x)
 
 
-class _Copy(torch.autograd.Function):
+class _Attached(torch.autograd.Function):
     """The elements of the tensor in a list, with the history of another."""
 
     @staticmethod
     def forward(ctx: Any, history: torch.Tensor, value: list[torch.Tensor]) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        return _copy(value[0])
+        return value[0].detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Any, None]:

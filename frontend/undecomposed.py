@@ -78,7 +78,9 @@ def _divert(op: OpOverload, key: DispatchKey, ours: Callable[..., Any]) -> None:
 
 def _dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
     """An idle one returns its operand, and no copy: a later write to either is seen in both."""
-    return torch.native_dropout(x, p, train)[0] if train and p != 0 else x
+    if not train or p == 0:
+        return x
+    return x * x.new_zeros(()) if p == 1 else torch.native_dropout(x, p, train)[0]
 
 
 def _rank_into(*args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:

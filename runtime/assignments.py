@@ -10,7 +10,7 @@ _pending = contextvars.ContextVar[dict[int, torch.Tensor]]("assignments to .data
 
 
 def assign(position: int, value: torch.Tensor) -> None:
-    _pending.get()[position] = value
+    _pending.get()[position] = value.detach()  # it may be an argument that is assigned to as well
 
 
 def applied(function: Callable[..., Any]) -> Callable[..., Any]:

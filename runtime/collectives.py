@@ -64,9 +64,9 @@ def wait(work: Work | None) -> None:
 
 
 def settle(works: Iterable[Work | None]) -> None:
-    """Wait while another error is on its way. If a peer is gone, that is the one to report."""
-    with contextlib.suppress(RuntimeError):
-        for work in works:
+    """Wait while another error is being raised, which a failing wait must not replace."""
+    for work in works:
+        with contextlib.suppress(RuntimeError):
             wait(work)
 
 

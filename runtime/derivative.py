@@ -91,6 +91,8 @@ class Derivative:
             raise RuntimeError(f"a Remelt bundle has only its compiled backward, but {cause}")
         saved, note = ctx.saved_tensors, ctx.note
         ctx.maybe_clear_saved_tensors()
+        if not routing.keeps_graph():
+            ctx.note = None
         return self.replay.run(note, saved, cause)
 
 

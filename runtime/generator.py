@@ -22,7 +22,8 @@ os.register_at_fork(after_in_child=_unlock)
 def advance(draw: Callable[[int, int], None]) -> None:
     """`draw` takes the addresses of the state, and of a copy in which it is to leave the next one.
 
-    Torch's own lock is out of reach. So if another thread has drawn meanwhile, this draws again.
+    Torch's own lock is out of reach. So if another thread's eager code has drawn meanwhile, this
+    draws again. One that draws just between that check and the update gets numbers that we took.
     """
     generator = torch.default_generator
     with _lock:

@@ -125,7 +125,7 @@ class _Call:
     def note(self, position: int, result: Any) -> None:
         if result.grad_fn is None:
             return
-        self.collectors[position] = weakref.ref(result.grad_fn)
+        self.collectors[position] = weakref.ref(result.grad_fn, self._release)
         if self.routes.inner[position]:  # as `register_hook` begins, since hooks outlive a tensor
             result._backward_hooks = OrderedDict()
             result.grad_fn._register_hook_dict(result)
@@ -135,8 +135,20 @@ class _Call:
         if (number := _task_id()) not in self.tasks:
             self.tasks[number] = _Task()
             engine: Any = torch.autograd.Variable._execution_engine
-            engine.queue_callback(lambda: self.tasks.pop(number))
+            engine.queue_callback(lambda: self._finish(number))
         return self.tasks[number]
+
+    def _finish(self, number: int) -> None:
+        task = self.tasks.pop(number)
+        if not keeps_graph():
+            self.spent |= sum(self.routes.results[i] for i in task.visited)
+            self._release()
+
+    def _release(self, _: Any = None) -> None:
+        """Free the saved tensors once no result that is still alive could have a backward."""
+        alive = (i for i, collector in self.collectors.items() if collector() is not None)
+        if not self.tasks and all(self.routes.shared[i] & self.spent for i in alive):
+            self.node = None
 
     def collect(self, position: int, gradient: Any, nearest: list[int]) -> list[Any]:
         task, own = self.task(), self.routes.results[position]
@@ -176,6 +188,11 @@ class _Call:
         Another thread may bring it, or a later backward from a result that shares nothing with
         these.
         """
+        if self.node is None:
+            raise RuntimeError(
+                "Trying to backward through a compiled graph a second time, after its saved "
+                "tensors have been freed: pass retain_graph=True the first time"
+            )
         if keeps_graph():
             return self.node
         self.spent |= sum(self.routes.results[i] for i in task.visited)

@@ -4,7 +4,12 @@ Torch's copy-on-write does that without a copy, until someone asks for a pointer
 So whatever only reads an argument must ask for its `address`, and not for its `data_ptr`.
 """
 
+import contextlib
+import os
+import threading
+import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -12,21 +17,56 @@ import torch
 ADDRESS = "const_data_ptr" if hasattr(torch.Tensor, "const_data_ptr") else "data_ptr"
 address = getattr(torch.Tensor, ADDRESS)
 
+_borrow: Any = torch._C._construct_storage_from_data_pointer
+_lock = threading.RLock()  # torch takes none when a storage becomes copy-on-write, or ceases to be
+
+
+def _unlock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock)
+
 
 def take(x: torch.Tensor) -> torch.Tensor:
-    """A tensor like `x`, which no write to `x` reaches."""
-    return torch._lazy_clone(x) if _can_share(x) else copy(x, x.stride())
+    """A tensor like `x`, which no write to `x` reaches. Nobody may write to it."""
+    source = x.untyped_storage()
+    size, offset = source.nbytes(), x.storage_offset()
+    # NumPy, a mapped file and another process write without asking torch, which marks such a
+    # storage as not resizable, or as shared. And a write would copy all of a storage.
+    is_watched = source.resizable() and not (x.is_cpu and source.is_shared())
+    if not (is_watched and 0 < size <= 2 * x.nbytes):
+        return copy(x, x.stride())
+    lease = _Lease(x, source)
+    storage = _borrow(address(lease.clone) - offset * x.itemsize, x.device, size)
+    storage.lease = lease
+    return x.new_empty(0).set_(storage, offset, x.shape, x.stride())
 
 
-def _can_share(x: torch.Tensor) -> bool:
-    """Whether torch would notice each write, and then copy little besides `x`.
+class _Lease:
+    """Holds a copy-on-write clone for as long as a snapshot uses its memory.
 
-    NumPy, a mapped file and another process write to memory without asking. Torch marks such a
-    storage as not resizable, or as shared.
+    When the last one ends, the source becomes an ordinary storage again, at no cost. Torch would
+    leave it copy-on-write, and cannot give such a storage another size.
     """
-    storage = x.untyped_storage()
-    is_torchs = storage.resizable() and not (x.is_cpu and storage.is_shared())
-    return is_torchs and storage.nbytes() <= 2 * x.nbytes
+
+    __slots__ = ("clone", "source")
+
+    def __init__(self, x: torch.Tensor, source: Any) -> None:
+        with _lock:
+            self.source = weakref.ref(source)
+            source.leases = getattr(source, "leases", 0) + 1
+            self.clone: torch.Tensor | None = torch._lazy_clone(x)
+
+    def __del__(self) -> None:
+        with _lock:
+            self.clone = None
+            if (source := self.source()) is not None:
+                source.leases -= 1
+                if not source.leases:
+                    with contextlib.suppress(RuntimeError):  # it has been given another size
+                        source.data_ptr()
 
 
 def copy(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:

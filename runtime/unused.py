@@ -59,4 +59,5 @@ def _zeros(value: Data, device: torch.device, inputs: list[Data], arguments: lis
 
 @functools.cache
 def _flag(is_open: bool, device: torch.device) -> torch.Tensor:
-    return torch.tensor(is_open, device=device)
+    with torch._C._DisableTorchDispatch():  # or a fake tensor might be remembered
+        return torch.tensor(is_open, device=device)

@@ -43,6 +43,8 @@ STATEMENTS = [
     "state.data = state * 0.5 + {a}.detach()",
     "p.data = p.data - 0.1 * {a}.data",
     "p.data.clamp_(-0.5, 0.5)",
+    "p.data -= 0.1 * {a}.data",
+    "state.data, bias.data = bias.data, state.data",
     "torch.rand(3)",
     "{a}.index_select(0, rows)",
 ]

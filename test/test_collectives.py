@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from compiled import Compiled, agree, assert_close, check, tensors
 from ranks import Ranks
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -429,6 +430,32 @@ def on_an_unused_dtensor():
 
 def test_a_dtensor_result_may_go_unused(ranks):
     ranks.run(2, on_an_unused_dtensor)
+
+
+def on_weights_that_fsdp_frees():
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift = torch.nn.Parameter(torch.randn(64, 256))
+
+        def forward(self, x):
+            return (x + self.shift).sin()
+
+    found = []
+    for backend in (None, "remelt"):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(Block(), Block())
+        for block in model:
+            if backend:
+                block.compile(backend=backend)
+            fully_shard(block)
+        fully_shard(model)(local(64, 256)).sum().backward()
+        found.append([p.grad.to_local() for p in model.parameters()])
+    torch.testing.assert_close(*found)
+
+
+def test_a_weight_that_fsdp_frees_and_refills_is_not_left_copy_on_write(ranks):
+    ranks.run(2, on_weights_that_fsdp_frees)
 
 
 def on_foreign_calls():

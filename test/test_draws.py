@@ -9,6 +9,7 @@ from compiled import Compiled, leaf, twin
 
 import remelt
 from remelt.runtime import generator
+from remelt.transforms.torch_to_melt import rules
 
 
 def observe(fn, args, skipped):
@@ -141,3 +142,12 @@ def test_a_draw_of_another_thread_is_not_undone():
 
     generator.advance(draw)
     assert len(states) == 2 and torch.equal(torch.get_rng_state(), states[0])
+
+
+def test_a_dropout_of_everything_draws_as_eagers_does():
+    drawn(lambda x: F.dropout(x, 1.0) + torch.native_dropout(x, 1.0, True)[0] + x, leaf(50))
+
+
+def test_a_users_rule_for_a_random_operator_is_used(monkeypatch):
+    monkeypatch.setitem(rules.RULES, "bernoulli.default", lambda c, p, *_: p + 5)
+    assert Compiled(lambda p: torch.bernoulli(p))(torch.zeros(2)).tolist() == [5, 5]

@@ -9,6 +9,8 @@ from compiled import Compiled, gradients, leaf
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import remelt
+
 calls = []
 
 
@@ -38,6 +40,46 @@ def test_a_hand_written_optimizer_moves_its_parameters(direct):
     direct.check(scenario)
 
 
+def test_augmented_assignments_and_a_swap(jit):
+    def fn(p, a, b, slope):
+        p.data -= 0.1 * slope
+        p.data = p.data.clamp_(-0.5, 0.5)
+        a.data, b.data = b.data, a.data
+
+    def scenario(compile_):
+        args = nn.Parameter(torch.randn(9)), *(torch.randn(9) for _ in range(3))
+        compile_(fn)(*args)
+        return args
+
+    jit.check(scenario)
+
+
+def test_a_bundle_refuses_an_assignment(tmp_path):
+    def rounded(x):
+        y = x * 2
+        y.data = y.data.round()
+        return y + 1
+
+    with pytest.raises(NotImplementedError, match=r"assignment to `\.data`"):
+        remelt.export(rounded, (torch.randn(3),), tmp_path / "rounded.remelt")
+
+
+@pytest.mark.parametrize("filled", [slice(None), slice(40)], ids=["whole", "part"])
+def test_a_storage_is_allocated_before_it_is_touched(direct, filled):
+    def fn(x, w, shard):
+        w.untyped_storage().resize_(4 * 64)
+        with torch.no_grad():
+            w[filled] = shard[filled]
+        return (x[filled] * w[filled]).sin()
+
+    def scenario(compile_):
+        x, w = leaf(64), nn.Parameter(torch.empty(64))
+        w.untyped_storage().resize_(0)
+        return gradients(compile_(fn)(x, w, torch.randn(64)).sum(), x, w)
+
+    direct.check(scenario, "resize_storage_bytes_")
+
+
 def test_assigned_data_is_shared_and_the_old_memory_is_left_alone(jit):
     def fn(p, q, x):
         before = p * 1
@@ -58,7 +100,7 @@ def test_a_parameter_keeps_its_gradient_after_an_assignment(jit):
     def fn(x, w, mean):
         mean.data = 0.9 * mean + 0.1 * x.mean(0)
         w.data = w.data.sign()
-        return ((x - mean) * w).sin(), w
+        return (x - mean + w).sin(), w
 
     def scenario(compile_):
         x, w, mean = leaf(4, 3), nn.Parameter(torch.randn(3)), torch.zeros(3)
@@ -111,6 +153,18 @@ def test_data_that_is_replaced_after_autograd_saved_it_is_left_to_eager():
     def scenario(compile_):
         x, w = leaf(4), leaf(4)
         return gradients(compile_(binary)(x, w).sum(), x, w)
+
+    in_eager(scenario, "that its backward reads")
+
+
+def test_so_is_data_that_the_next_call_replaces():
+    def fn(x, scale):
+        scale.data = scale * 0.5
+        return x * scale
+
+    def scenario(compile_):
+        x, scale, run = leaf(4), torch.ones(4), compile_(fn)
+        return gradients((run(x, scale) + run(x, scale)).sum(), x)
 
     in_eager(scenario, "that its backward reads")
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from compiled import Compiled, Compiler, gradients, leaf
 from torch import nn
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 CREATED = "create_graph=True"
@@ -62,6 +63,29 @@ def test_the_replay_has_the_modes_of_the_call(jit):
         with torch.autocast("cpu"):
             y = compile_(lambda x, w: (x @ w).float().sin())(x, w)
         return gradients(penalty(y, x), x, w)
+
+    jit.check(scenario, CREATED)
+
+
+def test_attention_keeps_the_kernel_that_was_chosen_for_the_call(direct):
+    def scenario(compile_):
+        x = leaf(1, 2, 5, 4)
+        with sdpa_kernel(SDPBackend.MATH):
+            y = compile_(lambda x: F.scaled_dot_product_attention(x, x, x))(x)
+        return gradients(penalty(y, x), x)
+
+    direct.check(scenario, CREATED)
+
+
+def test_a_weight_is_frozen_for_a_while_and_a_pooled_argument_is_changed(jit):
+    def scenario(compile_):
+        x, w = leaf(64, 512), leaf(64)
+        hidden = x * 2
+        y = compile_(lambda x, w: (x.mean(1) * 9 + w).sin())(hidden, w)
+        hidden += 1
+        w.requires_grad_(False)
+        loss = penalty(y, x)
+        return gradients(loss, w.requires_grad_())
 
     jit.check(scenario, CREATED)
 
@@ -153,9 +177,9 @@ def test_a_sparse_gradient_arrives(jit):
     jit.check(scenario, "sparse gradient")
 
 
-def test_a_weight_that_has_changed_since_the_call_is_an_error():
-    x, w = leaf(2, 80), nn.Parameter(torch.randn(80, 80))
-    y = Compiled(lambda x, w: (x.detach() @ w + x).sin())(x, w)
+def test_a_table_that_has_changed_since_the_call_is_an_error():
+    x, w = leaf(2, 80), nn.Parameter(torch.randn(800, 80))
+    y = Compiled(lambda x, w, rows: (w[rows] + x).sin())(x, w, torch.tensor([3, 5]))
     with torch.no_grad():
         w += 1
     with pytest.raises(RuntimeError, match=r"again in eager.*modified by an inplace operation"):

@@ -170,3 +170,25 @@ def test_results_that_share_nothing_take_a_backward_each(any_way):
         return seen
 
     any_way.check(scenario)
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_a_loss_that_is_kept_after_its_backward_keeps_nothing_else(jit, is_watched):
+    def fn(x, w, scale):
+        hidden = (x @ w).tanh()
+        return hidden, (hidden @ w).sum(), scale.exp()
+
+    run, args, saved = jit(fn), (torch.randn(9, 9), leaf(9, 9), leaf(1)), []
+
+    def pack(x):
+        saved.append(weakref.ref(box := x.detach()))
+        return box
+
+    run(*args)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        hidden, loss, independent = run(*args)
+    if is_watched:
+        hidden.retain_grad()
+    loss.backward()
+    del hidden, independent
+    assert saved and [each() for each in saved] == [None] * len(saved)

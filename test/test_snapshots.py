@@ -119,7 +119,8 @@ def test_without_a_write_nothing_is_copied(any_way):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         loss = fn(x).sum() + fn(x).sum()
     loss.backward()
-    assert [each.const_data_ptr() for each in (x, *saved)] == [address] * 3
+    assert [each.data_ptr() for each in saved] == [address] * 2
+    assert x.const_data_ptr() == address
 
 
 def test_the_copy_that_a_write_would_cause_counts_in_the_peak():
@@ -131,3 +132,15 @@ def test_the_copy_that_a_write_would_cause_counts_in_the_peak():
     assert peaks[1] == peaks[0] + x.nbytes
     assert [each.bytes for each in compiled.report.snapshots] == [x.nbytes]
     assert "the caller may change it" in str(compiled.report)
+
+
+@pytest.mark.parametrize("has_backward", [True, False])
+def test_afterwards_the_argument_may_grow(any_way, has_backward):
+    fn, batch, w = any_way(lambda x, w: (x * 2 + w).sin().sum()), torch.randn(64, 256), leaf(256)
+    address, losses = batch.data_ptr(), [fn(batch, w), fn(batch, w)]
+    if has_backward:
+        sum(losses).backward()
+    else:
+        losses.clear()
+    assert batch.const_data_ptr() == address
+    assert batch.resize_(300, 256).fill_(1).sum() == 300 * 256

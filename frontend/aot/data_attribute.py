@@ -28,15 +28,17 @@ class Uses:
     """Positions of arguments."""
 
     assigned: set[int]
+    reused: set[int]  # the graph goes on to use what it has assigned to them
     written: set[int]  # only through `.data`, if at all
 
 
 def rewrite(gm: fx.GraphModule) -> Uses:
     arguments = dynamo.argument_nodes(gm)
-    assigned = _replace_assignments(gm, arguments)
+    assignments = _replace_assignments(gm, arguments)
+    reused = {node.args[0] for node in assignments if _is_reused(node)}
     written = _hide_writes(gm.graph, arguments)
     gm.recompile()
-    return Uses(assigned, written)
+    return Uses({node.args[0] for node in assignments}, reused, written)
 
 
 def _hide_writes(graph: fx.Graph, arguments: dict[fx.Node, int]) -> set[int]:
@@ -67,7 +69,7 @@ def _untracked(target: Any) -> Callable[..., Any]:
     return untracked
 
 
-def _replace_assignments(gm: fx.GraphModule, arguments: dict[fx.Node, int]) -> set[int]:
+def _replace_assignments(gm: fx.GraphModule, arguments: dict[fx.Node, int]) -> list[Any]:
     graph = gm.graph
     if any(dynamo.data_assignments(inner) for inner in gm.modules() if inner is not gm):
         raise Refused("it assigns to `.data` inside a checkpoint or another region")
@@ -86,17 +88,26 @@ def _replace_assignments(gm: fx.GraphModule, arguments: dict[fx.Node, int]) -> s
             user.replace_input_with(target, assignment)
     for assignment, original in originals.items():  # the caller's tensor has the new data too
         graph.output_node().replace_input_with(assignment, original)
-    return {arguments[original] for original in originals.values()}
+    return list(originals)
 
 
-def replaces_saved_data(joint: fx.Graph) -> bool:
-    """Whether it assigns to a tensor that autograd may have saved, and would read afresh."""
+def _is_reused(assignment: fx.Node) -> bool:
+    return any(user.target not in (_assign, _GET_DATA) for user in assignment.users)
+
+
+def replaces_saved_data(joint: fx.Graph, uses: Uses) -> bool:
+    """Whether it assigns to a tensor that autograd may save, in this call or an earlier one.
+
+    Eager's backward reads the data that such a tensor has by then.
+    """
     data: dict[Any, Any] = dict(enumerate(joint.find_nodes(op="placeholder")))
     replaced = set()
     for node in joint.find_nodes(op="call_function", target=torch.ops.remelt.assign_data.default):
         position, value = node.args
         if exposed.storage_of(value) is not exposed.storage_of(data[position]):
             replaced.add(exposed.storage_of(data[position]))
+            if position in uses.reused:
+                replaced.add(exposed.storage_of(value))
         data[position] = value
     late = filter(exposed.is_backward, joint.nodes) if replaced else ()
     return any(

@@ -27,6 +27,9 @@ def recipe(result: Result, arguments: Sequence[Any], overwritten: Collection[int
     watched = [i for i in tensors if i in needed and i not in saved]
     types = {i: _type(arguments[i], forward.inputs[i]) for i in tensors if i not in watched}
 
+    resized = {n.inputs[0] for n in forward.nodes if n.attrs.get("target") == table.RESIZE_STORAGE}
+    changed = {*overwritten, *(i for i, x in enumerate(forward.inputs) if x in resized)}
+
     if any(node.op == "start" for node in nodes) or any("c10d" in name for name in targets):
         return Recipe("it would send its collectives a second time")
     if draws and (result.device.type != "cpu" or table.SEED in targets):
@@ -36,6 +39,7 @@ def recipe(result: Result, arguments: Sequence[Any], overwritten: Collection[int
     return Recipe(
         draws=draws or any(map(table.is_unknown, targets)),
         differentiable=[i for i in tensors if arguments[i].requires_grad],
+        copied=changed if "replay_needs" in forward.attrs else tensors,
         saved=saved,
         held=[i for i in range(len(arguments)) if i not in types],
         watched=watched,

@@ -71,6 +71,7 @@ def trace(
     if any(x.is_neg() or x.is_conj() or x._is_zerotensor() for x in tensors):
         raise Refused("an argument's memory does not hold its values, as in a conjugated view")
     hooks = _Hooks(compile_, arguments, source, data_attribute.rewrite(gm))
+    hooks.sharded = dynamo.managed_by_fsdp(gm)
     with _settings(gm, bool(overlaps.sharing(arguments))):
         function, record = _run_aot_autograd(gm, arguments, hooks)
     traced = hooks.traced
@@ -165,6 +166,7 @@ class _Hooks:
         self.inputs: list[Any] = []  # examples of the graph's inputs
         self.examples: list[Any] = []  # of the graph's outputs
         self.is_under_compiled_autograd = dynamo.is_under_compiled_autograd()  # until tracing
+        self.sharded: Sequence[int] = ()  # the arguments whose storages FSDP frees and refills
         self.tensors = 0  # how many are saved
 
     def noting_overwritten(self) -> contextlib.AbstractContextManager[Any]:
@@ -205,6 +207,8 @@ class _Hooks:
         inputs = joint.graph.find_nodes(op="placeholder")
         for position in self.overwritten:
             inputs[position].meta["is_overwritten"] = True
+        for position in self.sharded if self.takes_arguments(joint.graph) else ():
+            inputs[position].meta["is_resized"] = True
         if self.may_be_replayed(joint.graph):
             joint.meta["may_be_replayed"] = True
             for position in static_lifetime_input_indices:
@@ -248,7 +252,7 @@ class _Hooks:
             raise Refused(
                 "it assigns to `.data`, beside overlapping arguments or tensor subclasses"
             )
-        if data_attribute.replaces_saved_data(joint):
+        if data_attribute.replaces_saved_data(joint, self.through_data):
             raise Refused("it assigns to the `.data` of a tensor that its backward reads")
 
     def takes_arguments(self, joint: fx.Graph) -> bool:

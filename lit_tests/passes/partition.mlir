@@ -40,7 +40,7 @@ func.func @mask(%x: !m, %y: !m, %g: !m) -> (!m, !m) attributes {melt.forward_inp
 // CHECK-LABEL: func.func @exposed_forward
 // CHECK: %[[KEPT:.*]] = "melt.call"(%arg0) {{.*}}target = "remelt.snapshot"
 // CHECK: return %{{.*}}, %[[KEPT]] :
-func.func @exposed(%x: !m, %g: !m) -> (!m, !m) attributes {melt.forward_inputs = 1, melt.forward_outputs = 1, melt.forward_exposed = [0]} {
+func.func @exposed(%x: !m, %g: !m) -> (!m, !m) attributes {melt.forward_inputs = 1, melt.forward_outputs = 1, melt.forward_exposed_arguments = [0]} {
   %y = "melt.elementwise"(%x, %x) {fn = "add"} : (!m, !m) -> !m
   %out = "melt.elementwise"(%y) {fn = "sin"} : (!m) -> !m
   %dx = "melt.elementwise"(%g, %y) {fn = "mul"} : (!m, !m) -> !m

@@ -29,8 +29,12 @@ def may_raise(node: Node) -> bool:
 
 def overwritten(node: Node) -> Value | None:
     """The argument whose old elements are gone once the node has run."""
-    is_write = node.op == "store" or node.attrs.get("target") == table.RESIZE_STORAGE
-    return node.inputs[0] if is_write else None
+    if node.attrs.get("target") == table.RESIZE_STORAGE:
+        argument, size = node.inputs[0], node.attrs["args"][1]
+        needed = argument.span * argument.dtype.bytes
+        is_too_small = size == 0 or (type(size) is type(needed) is int and size < needed)
+        return argument if is_too_small else None
+    return node.inputs[0] if node.op == "store" else None
 
 
 def written_place(node: Node) -> Value | int | None:
@@ -44,9 +48,10 @@ def operands_read(node: Node) -> list[Value]:
     """The operands whose memory it reads. A collective reads its operand until its wait."""
     if node.op == "wait" and (start := node.inputs[0].node):
         return start.inputs[:1]
-    if node.op == "alias" or node.attrs.get("target") == table.RETYPE:
+    if node.op == "alias" or node.attrs.get("target") in (table.RETYPE, table.ASSIGN_DATA):
         return []
-    return node.inputs[1:] if overwritten(node) else node.inputs
+    is_write = node.op == "store" or node.attrs.get("target") == table.RESIZE_STORAGE
+    return node.inputs[1:] if is_write else node.inputs
 
 
 def predecessors(

@@ -114,11 +114,11 @@ class Prices:
 
 def _exposed(phases: Phases) -> set[Value]:
     """The memory that the caller has, and may change before the backward since eager allows it."""
-    given = [phases.results[i] for i in phases.graph.attrs.get("forward_exposes", ())]
+    given = [phases.results[i] for i in phases.graph.attrs.get("forward_exposed_results", ())]
     assigned = (node for node in phases.forward if node.attrs.get("target") == table.ASSIGN_DATA)
     given += (node.inputs[0] for node in assigned)
     computed = (value for value in map(memory_of, given) if value.node)
-    return {*phases.listed_arguments("forward_exposed"), *computed}
+    return {*phases.listed_arguments("forward_exposed_arguments"), *computed}
 
 
 def _is_free(value: Value) -> bool:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 from torch_mlir import ir
@@ -233,8 +234,12 @@ class _Converter:
             attrs = {key: data for key, data in op.attrs.items() if key != "updates"}
             op = Op(op.attrs["pure"], op.args, op.results[1:], attrs, op.loc)
         self.b.marks |= {key: data for key, data in op.attrs.items() if key == "phase"}
-        if Target.of(self.graph.attrs).is_gpu:
-            return op, rules.find(op)
+        general = rules.find(op)
+        is_users = isinstance(general, FunctionType) and not general.__module__.startswith(
+            "remelt."
+        )
+        if is_users or Target.of(self.graph.attrs).is_gpu:
+            return op, general
         return op, twister.RULES.get(op.name.removeprefix("aten."))
 
     def tensor(self, var: Var) -> Any:

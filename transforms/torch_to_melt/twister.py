@@ -66,10 +66,8 @@ def _mask(c: Context, p: Operand) -> Tensor:
 def _dropout(c: Context, x: Tensor, p: float, train: bool | None) -> Results:
     if train is False:
         return x, c.lift(True, dtypes.BOOL).broadcast(x.shape)
-    if p == 1:  # `dropout`, which traces to this, then draws nothing
-        return x.widen() * 0, c.lift(False, dtypes.BOOL).broadcast(x.shape)
     kept = _mask(c, 1 - p)
-    return dropout_backward(c, x, kept, 1 / (1 - p)), kept
+    return dropout_backward(c, x, kept, 0.0 if p == 1 else 1 / (1 - p)), kept
 
 
 @_rule("bernoulli.p")

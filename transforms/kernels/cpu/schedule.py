@@ -28,7 +28,7 @@ from .scratch import Scratch
 
 BLOCK = 4096  # elements of the last axis in an item, and in one level of a cascaded sum
 ENOUGH_ITEMS = 64
-ROWS_AHEAD = 3
+ROWS_AHEAD = 3  # short rows; they take about as long as a read from memory
 KEPT_BYTES = 1 << 19  # what a thread may keep between sweeps and still find in its cache
 HEAVY = 16  # instructions for each element
 LIGHT_REGISTERS, HEAVY_REGISTERS, MOST_LANES = 2, 4, 32

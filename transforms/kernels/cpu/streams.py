@@ -87,7 +87,11 @@ def _is_aligned(nest: Nest, store: Store, vector_bytes: int) -> bool:
 
 
 def _may_peel(nest: Nest, sweep: Sweep, store: Store) -> bool:
-    """Whether the vectors may start anywhere in a row. For a fold, that would change its bits."""
+    """Whether the vectors may start anywhere in a row.
+
+    That would change the bits of a fold. Kept values, tiles, packed masks and some scalars rely on
+    vectors that start at multiples of their width.
+    """
     last = nest.axes[-1]
     if sweep.keeps or sweep.folds or nest.packs_bits or nest.transposed():
         return False

@@ -90,7 +90,7 @@ def cover_peeled(
 ) -> None:
     """Run `step` on `head` points, then on whole vectors, then on the rest.
 
-    Both ends take masked vectors of `narrow` lanes, which are more than `head`.
+    Both ends take masked vectors of `narrow` lanes. One of those holds the whole head.
     """
     emit, index = scope.emit, scope.nest.index
     start, stop = span
