@@ -114,7 +114,7 @@ class Replay:
         histories = dict(zip(recipe.differentiable, note.histories, strict=True))
         arguments = []
         for i in range(len(values) + len(recipe.types)):
-            x = values.get(i)
+            x: Any = values.get(i)
             if i in recipe.types:
                 dtype, device, geometry = recipe.types[i]
                 shape, strides = geometry or dynamic[i]

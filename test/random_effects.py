@@ -124,7 +124,8 @@ def generate(seed):
             break
     for i in range(len(ARGUMENTS) + len(results)):
         bolder = replace(step, changed=(*step.changed, i))
-        if rng.random() < 0.7 and _is_legal(bolder):
+        is_embedding = i == ARGUMENTS.index("p") and "p.index_select" in source  # a stated limit
+        if rng.random() < 0.7 and not is_embedding and _is_legal(bolder):
             step = bolder
     return step
 

@@ -54,6 +54,17 @@ def test_augmented_assignments_and_a_swap(jit):
     jit.check(scenario)
 
 
+def test_with_dynamic_sizes_only_a_parameter_is_assigned_to_by_kernels():
+    def fn(p, slope):
+        p.data = p.data - slope.mean()
+
+    for make, reasons in ((nn.Parameter, 0), (torch.clone, 1)):
+        compiled, p = Compiled(fn, dynamic=True), make(torch.ones(5))
+        compiled(p, torch.ones(7))
+        assert p.tolist() == [0] * 5
+        assert sum("dynamic sizes" in each.op for each in compiled.report.fallbacks) == reasons
+
+
 def test_a_bundle_refuses_an_assignment(tmp_path):
     def rounded(x):
         y = x * 2

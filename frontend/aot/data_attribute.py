@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from .. import dynamo, exposed
 from . import Refused
@@ -45,9 +47,14 @@ def _hide_writes(graph: fx.Graph, arguments: dict[fx.Node, int]) -> set[int]:
     """AOTAutograd takes `.data` for a view, and would have autograd see a write through it."""
     positions = {id(dynamo.example(node)): i for node, i in arguments.items()}
     reads = graph.find_nodes(op="call_function", target=_GET_DATA)
-    found = (dynamo.example(node.args[0]) for node in reads)
-    owners = [x for x in found if id(x) in positions and not x.is_inference() and not x._version]
-    tracked = {x.untyped_storage() for x in owners if x.requires_grad}
+    found = {node: dynamo.example(node.args[0]) for node in reads}
+    owners = {
+        node: x
+        for node, x in found.items()
+        if id(x) in positions and not x.is_inference() and not x._version
+    }
+    # An owner's example has the storage that was assigned to it last.
+    tracked = {dynamo.example(n).untyped_storage() for n, x in owners.items() if x.requires_grad}
     for node in graph.nodes if tracked else ():
         operands = [x for x in map(dynamo.example, node.all_input_nodes) if type(x) is FakeTensor]
         is_on_data = any(
@@ -56,7 +63,7 @@ def _hide_writes(graph: fx.Graph, arguments: dict[fx.Node, int]) -> set[int]:
         is_call = node.op in ("call_function", "call_method") and node.target is not _assign
         if is_call and is_on_data and not any(x.requires_grad for x in operands):
             node.op, node.target = "call_function", _untracked(node.target)
-    return {positions[id(x)] for x in owners}
+    return {positions[id(x)] for x in owners.values()}
 
 
 def _untracked(target: Any) -> Callable[..., Any]:
@@ -81,6 +88,8 @@ def _replace_assignments(gm: fx.GraphModule, arguments: dict[fx.Node, int]) -> l
         original = originals.get(target, target)
         if original not in arguments or not dynamo.is_plain(dynamo.example(original)):
             raise Refused("it assigns to the `.data` of a tensor that is no plain argument")
+        if _is_dynamic(original):  # Dynamo guards nothing of its sizes after this
+            raise Refused("it assigns to the `.data` of a tensor with dynamic sizes")
         graph.erase_node(lowering)
         assignment.target, assignment.args = _assign, (arguments[original], target, value)
         originals[assignment] = original
@@ -89,6 +98,15 @@ def _replace_assignments(gm: fx.GraphModule, arguments: dict[fx.Node, int]) -> l
     for assignment, original in originals.items():  # the caller's tensor has the new data too
         graph.output_node().replace_input_with(assignment, original)
     return list(originals)
+
+
+def _is_dynamic(argument: fx.Node) -> bool:
+    """As it was passed. Its example has changed with the assignment."""
+    given = getattr(argument.meta.get("grapharg"), "example", None)
+    contexts = TracingContext.get().tensor_to_context
+    if given is None or given not in contexts:
+        return False
+    return any(kind is not DimDynamic.STATIC for kind in contexts[given].dynamic_sizes)
 
 
 def _is_reused(assignment: fx.Node) -> bool:

@@ -252,6 +252,8 @@ class _Hooks:
             raise Refused(
                 "it assigns to `.data`, beside overlapping arguments or tensor subclasses"
             )
+        if self.through_data.assigned.intersection(self.overwritten):
+            raise Refused("it assigns to the `.data` of a tensor that it overwrites under autograd")
         if data_attribute.replaces_saved_data(joint, self.through_data):
             raise Refused("it assigns to the `.data` of a tensor that its backward reads")
 
