@@ -115,10 +115,19 @@ def _laid_out(compute: Decomposition, strides_of: _Strides) -> Decomposition:
             return results
         with disable_proxy_modes_tracing():
             strides = strides_of(first, *args, **kwargs)
-        axes = zip(first.shape, first.stride(), strides, strict=True)
-        if all(statically_known_true(a == b) or statically_known_true(n == 1) for n, a, b in axes):
-            return results
-        first = aten.copy.default(first.new_empty_strided(first.shape, strides), first)
+            axes = zip(first.shape, first.stride(), strides, strict=True)
+            if all(
+                statically_known_true(a == b) or statically_known_true(n == 1) for n, a, b in axes
+            ):
+                return results
+            order = first.new_empty_strided(first.shape, strides).dim_order()
+        if all(type(stride) is int for stride in strides):
+            memory = first.new_empty_strided(first.shape, strides)
+        else:  # the tracer has not seen these symbolic strides being computed
+            memory = torch.empty_permuted(
+                first.shape, order, dtype=first.dtype, device=first.device
+            )
+        first = aten.copy.default(memory, first)
         return first if isinstance(results, Tensor) else (first, *results[1:])
 
     return decomposition

@@ -324,3 +324,18 @@ def test_matrix_rank_writes_its_out():
     out = torch.tensor(0)
     assert compiled(torch.eye(3), out) == out == 3
     assert compiled.report.kernels
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, y: F.group_norm(x, 2),
+        lambda x, y: F.group_norm(y, 2),
+        lambda x, y: F.batch_norm(y, None, None, training=True),
+        lambda x, y: torch.copysign(y, x) + torch.logaddexp(y, x),
+        lambda x, y: 2**y,
+    ],
+)
+def test_strides_are_corrected_with_dynamic_sizes_too(fn):
+    x, y = torch.randn(3, 4, 6, 6), torch.randn(3, 6, 6, 4).permute(0, 3, 1, 2)
+    check(fn, x.requires_grad_(), y.requires_grad_(), dynamic=True)
