@@ -190,7 +190,7 @@ class _Call:
         """
         if self.node is None:
             raise RuntimeError(
-                "Trying to backward through a compiled graph a second time, after its saved "
+                "Trying to backward through the graph a second time, after its saved "
                 "tensors have been freed: pass retain_graph=True the first time"
             )
         if keeps_graph():

@@ -38,7 +38,10 @@ def take(x: torch.Tensor) -> torch.Tensor:
     is_watched = source.resizable() and not (x.is_cpu and source.is_shared())
     if not (is_watched and 0 < size <= 2 * x.nbytes):
         return copy(x, x.stride())
-    lease = _Lease(x, source)
+    try:
+        lease = _Lease(x, source)
+    except RuntimeError:  # torch refuses the memory of some allocators, such as pinned memory
+        return copy(x, x.stride())
     storage = _borrow(address(lease.clone) - offset * x.itemsize, x.device, size)
     storage.lease = lease
     return x.new_empty(0).set_(storage, offset, x.shape, x.stride())

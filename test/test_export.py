@@ -490,7 +490,7 @@ REFUSALS = [
     ((lambda a: [a, object()], (X,)), {}, TypeError, r"cannot export 'result\[1\]'"),
     ((lambda a: a, (X.to_sparse(),)), {}, TypeError, "'a': a bundle takes only plain, dense"),
     ((lambda a: a.t_() + 1, (X,)), {}, NotImplementedError, "changes 'a' other than by writing"),
-    ((lambda a: setattr(a, "data", -a), (X,)), {}, NotImplementedError, "changes 'a' other"),
+    ((lambda a: setattr(a, "data", -a), (X,)), {}, NotImplementedError, "an assignment to"),
     ((lambda a: a.append(-a[0]), ([X],)), {}, NotImplementedError, "changes 'a' other"),
     (
         (lambda a: torch.cond(a.sum() > 0, torch.sin, torch.cos, (a,)), (X,)),

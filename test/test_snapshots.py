@@ -144,3 +144,17 @@ def test_afterwards_the_argument_may_grow(any_way, has_backward):
         losses.clear()
     assert batch.const_data_ptr() == address
     assert batch.resize_(300, 256).fill_(1).sum() == 300 * 256
+
+
+def test_memory_that_torch_refuses_to_share_is_copied(direct, monkeypatch):
+    def refuse(x):
+        raise RuntimeError("as for pinned memory")
+
+    def scenario(compile_):
+        x, bias = leaf(8192), torch.randn(8192)
+        y = compile_(lambda x, bias: (x + bias).sin())(x, bias)
+        bias.zero_()
+        return gradients(y.sum(), x)
+
+    monkeypatch.setattr(torch, "_lazy_clone", refuse)
+    direct.check(scenario)
