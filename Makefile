@@ -4,9 +4,10 @@ OWN_VENV := .venv
 VENV ?= $(OWN_VENV)
 BIN := $(abspath $(VENV))/bin
 READY := $(if $(filter $(OWN_VENV),$(VENV)),$(OWN_VENV)/.installed)
+SWEEP := cd test && "$(BIN)/python" -m sweeps
 EXAMPLES ?= custom_pass.py finetune.py 'finetune.py --trainer' generate.py export_embedder.py
 
-.PHONY: test demo lint docs examples op-db random random-collectives large fuzz
+.PHONY: test demo lint docs examples op-db random random-collectives same-code large fuzz
 
 # Each worker keeps two threads, so that kernels still run in parallel. An idle one must sleep:
 # by default it spins, on a core that another worker needs.
@@ -31,18 +32,23 @@ op-db: $(READY)
 	"$(BIN)/python" benchmarks/op_db.py
 
 random: $(READY)
-	"$(BIN)/python" test/random_programs.py 0 1000 cpu
-	"$(BIN)/python" test/random_programs.py 0 1000 emulate:sm_90
-	"$(BIN)/python" test/random_effects.py 0 1000
+	$(SWEEP).random_programs 0 1000 cpu
+	$(SWEEP).random_programs 0 1000 emulate:sm_90
+	$(SWEEP).random_effects 0 1000
 
 random-collectives: $(READY)
-	"$(BIN)/python" test/random_collectives.py 0 200
+	$(SWEEP).random_collectives 0 200
+
+# Shows that a refactoring leaves machine code and launch plans as they are in REVISION.
+REVISION ?= HEAD
+same-code: $(READY)
+	$(SWEEP).same_code against $(REVISION)
 
 large: $(READY)
-	"$(BIN)/python" test/large_tensors.py
+	$(SWEEP).large_tensors
 
 fuzz: $(READY)
-	REMELT_FUZZ_RUNS=20000 "$(BIN)/pytest" -q test/test_fuzz.py
+	REMELT_FUZZ_RUNS=20000 "$(BIN)/pytest" -q test/sweeps/test_fuzz.py
 
 # The root is the package, so mypy must see it under the name `remelt`.
 lint: $(READY)

@@ -16,8 +16,8 @@ from steps import Step
 from workloads import BLOCKS
 
 import remelt
-from remelt.pipelines import ptx
-from remelt.runtime import bundle
+from remelt.codegen.emission import ptx
+from remelt.runtime.bundles import bundle
 from remelt.runtime.emulator import Traffic, emulated_driver
 
 ARCHS = ("sm_80", "sm_90", "sm_100")

@@ -1,6 +1,6 @@
 """Fits the polynomials of the vector math, and prints the module that holds them.
 
-    python benchmarks/minimax.py > transforms/kernels/vector_math/coefficients.py
+    python benchmarks/minimax.py > codegen/math/coefficients.py
 
 Each fit minimises the greatest weighted error by Lawson's iteration. Coefficients are rounded
 one at a time from the constant term up, and the rest refitted to absorb the rounding.

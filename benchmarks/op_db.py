@@ -33,9 +33,9 @@ from torch.utils import _pytree as pytree
 from remelt.frontend import options
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
-import conversion
-import guards
-from compiled import Compiled, duplicate
+from support import conversion, guards
+from support.compiled import Compiled, duplicate
+from support.tensors import with_gradients
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "int64": torch.int64}
 DTYPES |= {"f64": torch.float64, "f16": torch.float16, "uint8": torch.uint8, "bool": torch.bool}
@@ -133,7 +133,7 @@ class Case:
         fn = fn or self.fn
         if not any(self.wanted):
             return fn
-        return conversion.with_gradients(fn, self.wanted)
+        return with_gradients(fn, self.wanted)
 
 
 def case_of(label, function, sample):

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
-import accuracy
+from support import accuracy
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch_mlir import ir
 from torch_mlir.dialects import func
 
-from . import encoding, flights, table
+from . import encoding, pending_collectives, table
 from .diagnostics import Diagnostic
 from .graph import Graph, Node, Value
 from .target import Target
@@ -131,7 +131,7 @@ def read(function: ir.OpView) -> Graph:
     except ValueError as error:
         raise Diagnostic(str(error), function.location) from None
     if any(node.op in ("start", "wait") for node in graph.nodes):
-        flights.verify(graph)
+        pending_collectives.verify(graph)
     graph.name, graph.loc = function.attributes["sym_name"].value, function.location
     return graph
 

@@ -9,11 +9,15 @@ from torch import fx
 from torch.autograd import forward_ad
 
 from ..pipelines import progress
-from ..runtime import assignments, calls
-from . import aot, cache, dynamo, fallback, modes, overlaps, regions, replay, untraceable
-from .aot.traced import Traced
+from ..runtime.plans import assignments, calls
+from . import cache, capture, fallback
+from .calling import modes, overlaps, replay
+from .calling.traced import Traced
+from .capture import untraceable
+from .capture.rewrites import regions
 from .options import Options
 from .report import Report
+from .torch_internals import dynamo
 
 
 def backend(
@@ -64,22 +68,22 @@ def _compile(
     source: replay.Source,
 ) -> tuple[Traced | None, Callable[..., Any] | None]:
     """Both are None if the graph must run in eager."""
-    from . import graphs
-    from .aot import tracing
+    from . import compilation
+    from .capture import tracing
 
     own = Report()  # a graph may yet be refused once it is compiled
 
-    def compile_(graph: fx.GraphModule, forward_outputs: int | None) -> graphs.Result:
-        result = graphs.compile_or_refuse(graph, forward_outputs, options)
+    def compile_(graph: fx.GraphModule, forward_outputs: int | None) -> compilation.Result:
+        result = compilation.compile_or_refuse(graph, forward_outputs, options)
         own._extend(result.report)
         return result
 
     try:
         untraceable.refuse(gm, arguments)
         source.eager.build()
-        with progress.shown("tracing"), graphs.without_collection():
+        with progress.shown("tracing"), compilation.without_collection():
             found = tracing.trace(gm, arguments, compile_, source)
-    except aot.Refused as refusal:
+    except capture.Refused as refusal:
         source.eager.accept(str(refusal))
         return None, None
     report._extend(own)

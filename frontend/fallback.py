@@ -9,9 +9,10 @@ from torch._subclasses import FakeTensor
 from torch.utils import _python_dispatch
 
 from ..transforms.budget import Budget
-from . import dynamo, eager
+from .calling import eager
 from .options import Options
 from .report import Fallback, Report, announce
+from .torch_internals import dynamo
 
 
 class Eager:

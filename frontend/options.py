@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from ..codegen import targets
 from ..dialects.target import Target
-from ..pipelines import targets
-from ..runtime import native
+from ..runtime.launchers import native
 from ..transforms.budget import Budget
 
 

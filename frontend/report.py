@@ -1,15 +1,14 @@
 """What the compiler made of a program, as plain data. Reading it does not load MLIR."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from ..runtime.plan import Data
-from ..runtime.program import Program
+from ..runtime.plans.plan import Data
+from ..runtime.plans.program import Program
 from ..transforms.budget import spell
 
 log = logging.getLogger("remelt")
@@ -145,12 +144,6 @@ class Report:
         for name, own in vars(self).items():
             own += getattr(other, name)
             setattr(self, name, own)
-
-    def to_html(self, path: str | os.PathLike[str]) -> None:
-        """Time each kernel, and write one page that needs no other file."""
-        from . import page
-
-        page.write(self, path)
 
     def __str__(self) -> str:
         distinct = len({kernel.name for kernel in self.kernels})

@@ -8,16 +8,18 @@ from pathlib import Path
 
 from torch_mlir import ir
 
+from ..codegen import emission
+from ..codegen.emission import llvm, ptx
 from ..dialects import serialize
 from ..dialects.diagnostics import Diagnostic
 from ..dialects.graph import Graph
 from ..dialects.target import Target
 from ..runtime import floats
-from ..runtime.plan import Data
-from ..runtime.program import Program, launches
+from ..runtime.plans.plan import Data
+from ..runtime.plans.program import Program, launches
 from ..transforms.base import Pass
-from . import emission, llvm, manager, opaque, pipeline_text, plans, progress, ptx, reproducers
-from .failures import InternalError
+from . import manager, opaque, pipeline_text, plans, progress, reproducers
+from .crashes import InternalError
 from .pipeline_text import Step
 
 VERIFY = False  # after every pass; the tests turn it on, and so does a dump

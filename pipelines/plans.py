@@ -1,4 +1,4 @@
-"""Writes a host program as the launch plan that `runtime.plan` describes."""
+"""Writes a host program as the launch plan that `runtime.plans.plan` describes."""
 
 from collections.abc import Container
 from typing import Any
@@ -8,7 +8,7 @@ from torch_mlir import ir
 from ..dialects import table
 from ..dialects.graph import Graph, Node, Tagged, Value
 from ..dialects.sizes import Expr
-from ..transforms.layout import under_aliases
+from ..transforms.analysis.layout import under_aliases
 
 Data = dict[str, Any]
 

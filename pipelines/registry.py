@@ -18,8 +18,8 @@ PASSES: dict[str, str | type[Pass]] = {
     "fuse": "transforms.fusion:Fuse",
     "overlap-collectives": "transforms.collectives:OverlapCollectives",
     "plan-memory": "transforms.plan_memory:PlanMemory",
-    "lower-kernels": "transforms.lower_kernels:LowerKernels",
-    "drop-host": "transforms.drop_host:DropHost",
+    "lower-kernels": "codegen.lower_kernels:LowerKernels",
+    "drop-host": "codegen.drop_host:DropHost",
 }
 
 # Both turn each op of the `math` dialect into a call of libm or libdevice; kernels spell single

@@ -8,7 +8,6 @@ from torch_mlir import ir
 
 from . import pipeline_text
 from .pipeline_text import Step
-from .source import Source
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _RESOURCE = re.compile(
@@ -20,7 +19,7 @@ _ENTRY = re.compile(rf"\b(\w++)\s*:\s*({_STRING})")
 
 @dataclass(frozen=True)
 class Reproducer:
-    module: Source
+    module: str
     steps: list[Step]
     emit_code: str  # the target, if machine code is to be emitted after the steps
 
@@ -33,12 +32,12 @@ def write(module: ir.Operation, steps: Iterable[Step], emit_code: str = "") -> s
     return f"{module.get_asm(enable_debug_info=True)}\n{{-#\n{resource}\n#-}}\n"
 
 
-def read(source: Source) -> Reproducer:
-    """Raises ValueError for anything else."""
-    text = source.content if isinstance(source.content, str) else ""
+def read(name: str, content: str | bytes) -> Reproducer:
+    """Raises ValueError if the file of that name and content is anything else."""
+    text = content if isinstance(content, str) else ""
     found = _RESOURCE.match(text, text.rfind("\n{-#") + 1)
     if found is None:
-        raise ValueError(f"'{source.name}' has no resource 'mlir_reproducer'")
+        raise ValueError(f"'{name}' has no resource 'mlir_reproducer'")
     context = ir.Context(load_on_create_dialects=[])
     try:
         pairs = _ENTRY.findall(found["entries"])
@@ -49,4 +48,4 @@ def read(source: Source) -> Reproducer:
         raise ValueError("the reproducer has no 'pipeline'")
     module = text[: found.start()] + "\n" * found[0].count("\n") + text[found.end() :]
     steps = pipeline_text.parse(entries["pipeline"])
-    return Reproducer(Source(source.name, module), steps, entries.get("emit_code", ""))
+    return Reproducer(module, steps, entries.get("emit_code", ""))

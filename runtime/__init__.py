@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .bundle import BundleError
-    from .loaded import load
+    from .bundles.bundle import BundleError
+    from .bundles.loaded import load
 
 __all__ = ["BundleError", "load"]
 
@@ -13,5 +13,5 @@ __all__ = ["BundleError", "load"]
 def __getattr__(name: str) -> Any:
     """On first use, so that `remelt-opt` can have `files` without the wait for torch."""
     if name in __all__:
-        return getattr(importlib.import_module(".loaded", __name__), name)
+        return getattr(importlib.import_module(".bundles.loaded", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,9 +2,10 @@ import uuid
 
 import pytest
 import torch
-from compiled import TARGETS, WAYS, Compiler
 
 from remelt.pipelines import compiler
+
+from support.compiled import TARGETS, WAYS, Compiler
 
 
 @pytest.fixture(autouse=True, scope="session")

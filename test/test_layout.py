@@ -12,26 +12,22 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from remelt.frontend import versions
+from remelt.frontend.torch_internals import versions
 
 ROOT = Path(__file__).parents[1]
 
+# A folder may import only those after it. `runtime` and `dialects` are both at the bottom.
+LAYERS = ["tools", "frontend", "pipelines", "codegen", "transforms", "dialects", "runtime"]
+BESIDES = {
+    "codegen": ["remelt.runtime", "torch"],
+    "transforms": ["remelt.runtime", "torch"],
+    "dialects": ["remelt.runtime", "torch"],
+    "runtime": ["torch_mlir", "torch._dynamo", "torch._functorch", "torch._inductor"],
+}
 # For each folder, the modules that it must not import, not even inside a function.
 FORBIDDEN = {
-    "frontend": [],
-    "pipelines": ["remelt.frontend"],
-    "transforms": ["remelt.frontend", "remelt.pipelines", "remelt.runtime", "torch"],
-    "dialects": [
-        "remelt.frontend",
-        "remelt.pipelines",
-        "remelt.transforms",
-        "remelt.runtime",
-        "torch",
-    ],
-    "runtime": [
-        *("remelt.frontend", "remelt.pipelines", "remelt.transforms", "remelt.dialects"),
-        *("torch_mlir", "torch._dynamo", "torch._functorch", "torch._inductor"),
-    ],
+    folder: [f"remelt.{above}" for above in LAYERS[:depth]] + BESIDES.get(folder, [])
+    for depth, folder in enumerate(LAYERS)
 }
 
 

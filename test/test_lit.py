@@ -32,8 +32,8 @@ def test_every_verifier_message_is_expected_somewhere():
 
 def test_every_diagnostic_is_expected_somewhere():
     patterns = (
-        "dialects/torch_reader.py",
-        "dialects/torch_serialize.py",
+        "dialects/torch_ir/reader.py",
+        "dialects/torch_ir/serialize.py",
         "transforms/functionalize/*.py",
         "transforms/torch_to_melt/*.py",
     )

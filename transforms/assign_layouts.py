@@ -11,9 +11,9 @@ from ..dialects.diagnostics import Diagnostic
 from ..dialects.graph import Graph, Node, Value
 from ..dialects.sizes import Shape
 from ..dialects.target import Target
-from . import layout
+from .analysis import layout
+from .analysis.layout import Layout, Order
 from .base import GraphPass
-from .layout import Layout, Order
 
 CHANNELS_LAST = (0, 2, 3, 1)
 

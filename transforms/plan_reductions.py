@@ -9,7 +9,8 @@ from ..dialects.builder import Builder, rewrite
 from ..dialects.graph import Graph, Node, Value
 from ..dialects.sizes import Size
 from ..dialects.target import Target
-from . import assign_layouts, layout
+from . import assign_layouts
+from .analysis import layout
 from .base import GraphPass
 
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from ..dialects import table
 from ..dialects.graph import Graph, Node, Tagged, Value
-from . import layout
-from .analysis import effects
+from .analysis import effects, layout
 
 
 def sink(graph: Graph) -> Graph:

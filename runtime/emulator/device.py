@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from .. import checks, snapshots
-from ..driver import Dim3, DriverError, Limits, Operand
-from . import isa, memory, syntax
+from .. import argument_checks, snapshots
+from ..launchers.driver import Dim3, DriverError, Limits, Operand
+from . import memory, syntax
 from .errors import InvalidPtx
+from .instructions import isa
 from .machine import Machine
 from .memory import Spans
 from .program import Kernel
@@ -155,7 +156,7 @@ def _span(operand: Operand) -> tuple[int, int]:
         return operand
     if operand.device.type != "cpu":
         raise DriverError(f"the emulator runs on CPU tensors, not on {operand.device}")
-    return snapshots.address(operand), checks.span(operand)
+    return snapshots.address(operand), argument_checks.span(operand)
 
 
 _drivers: dict[int, EmulatedDriver] = {}

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ..driver import DriverError
+from ..launchers.driver import DriverError
 
 
 class InvalidPtx(DriverError):

@@ -8,9 +8,9 @@ import functools
 
 import numpy as np
 
-from ..driver import Dim3
+from ..launchers.driver import Dim3
 from .errors import KernelFault, Violation
-from .isa import Array, unsigned
+from .instructions.isa import Array, unsigned
 from .program import Block, Kernel, Registers
 from .threads import Threads
 

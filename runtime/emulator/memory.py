@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from .errors import Violation, forbid
-from .isa import Array
+from .instructions.isa import Array
 
 MAX_ACCESS = 32  # bytes
 _CELLS = {n: np.dtype(f"u{n}" if n <= 8 else f"V{n}") for n in (1, 2, 4, 8, 16, 32)}

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from . import isa, legality, syntax
+from . import syntax
 from .errors import InvalidPtx
-from .isa import DTYPES, Array, Semantics
+from .instructions import isa, legality
+from .instructions.isa import DTYPES, Array, Semantics
 from .memory import MAX_ACCESS
 from .races import WARP
 
 for _family in ("integer_ops", "float_ops", "memory_ops", "group_ops"):
-    importlib.import_module(f".{_family}", __package__)  # each adds its rows to `isa`
+    importlib.import_module(f".instructions.{_family}", __package__)  # each adds its rows to `isa`
 
 Registers = list[Any]  # arrays, but for the first, which is the running `Threads`
 Step = Callable[[Registers], None]

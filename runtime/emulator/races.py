@@ -3,7 +3,7 @@
 import numpy as np
 
 from .errors import Violation, forbid
-from .isa import Array
+from .instructions.isa import Array
 from .memory import Spans
 
 WARP = 32

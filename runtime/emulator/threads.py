@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..driver import Dim3
-from .isa import Array
+from ..launchers.driver import Dim3
+from .instructions.isa import Array
 from .memory import Memory
 from .races import WARP, RaceDetector, StoreLog
 from .traffic import Launch

@@ -4,7 +4,7 @@ from dataclasses import astuple, dataclass, field
 
 import numpy as np
 
-from .isa import Array
+from .instructions.isa import Array
 
 SECTOR = 32
 Site = tuple[str, int, str]

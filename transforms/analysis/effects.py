@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 
 from ...dialects import table
 from ...dialects.graph import Node, Value
-from ..layout import under_aliases
+from .layout import under_aliases
 
 
 def is_fence(node: Node) -> bool:

@@ -11,8 +11,8 @@ from ...dialects.diagnostics import Diagnostic
 from ...dialects.graph import Graph, Node, Value
 from ...dialects.sizes import Shape
 from ...dialects.target import Target
-from .. import assign_layouts, layout, ordering
-from ..analysis import effects
+from .. import assign_layouts
+from ..analysis import effects, layout, ordering
 from ..base import GraphPass
 from . import buckets
 

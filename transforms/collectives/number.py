@@ -6,10 +6,11 @@ from typing import Any
 
 from torch_mlir import ir
 
-from ...dialects import table, torch_graph, torch_serialize
+from ...dialects import table, torch_ir
 from ...dialects.sizes import Expr
-from ...dialects.torch_graph import COLLECTIVE, Function, Op, Var, vars_in
-from .. import functionalize, ordering
+from ...dialects.torch_ir import COLLECTIVE, Function, Op, Var, serialize, vars_in
+from .. import functionalize
+from ..analysis import ordering
 from ..base import Pass
 
 _SPACES = ("_c10d_functional.", "_c10d_functional_autograd.")
@@ -46,10 +47,10 @@ class NumberCollectives(Pass):
     bucket: bool = False
 
     def run(self, module: ir.Operation) -> None:
-        for function in torch_serialize.functions(module):
-            if not torch_serialize.calls_any(function, _SPACES):
+        for function in serialize.functions(module):
+            if not serialize.calls_any(function, _SPACES):
                 continue
-            graph = torch_serialize.read(function)
+            graph = serialize.read(function)
             functionalize.verify(graph)
             _recognise(graph, self.bucket)
             backward = _backward(graph)
@@ -59,7 +60,7 @@ class NumberCollectives(Pass):
                     op.attrs = {"effects": "ordered"} | phase | op.attrs
             _repeat_checkpointed(graph, backward)
             _number(graph)
-            torch_serialize.replace(function, graph)
+            serialize.replace(function, graph)
 
 
 def _recognise(graph: Function, splits_coalesced: bool) -> None:
@@ -68,7 +69,7 @@ def _recognise(graph: Function, splits_coalesced: bool) -> None:
     same: dict[Var, Var] = {}
     makers: dict[Var, Op] = {}  # of the memory under each tensor
     for op in graph.ops:
-        op.args = torch_graph.map_vars(op.args, lambda var: same.get(var, var))
+        op.args = torch_ir.map_vars(op.args, lambda var: same.get(var, var))
         maker = makers.get(op.args[0]) if op.args and isinstance(op.args[0], Var) else None
         if op.name == _WAIT and maker and not table.is_unknown(maker.name):
             same.update(dict.fromkeys(filter(None, op.results), op.args[0]))
@@ -79,7 +80,7 @@ def _recognise(graph: Function, splits_coalesced: bool) -> None:
             if owner := maker if "aliases" in new.attrs else new:
                 makers.update(dict.fromkeys(filter(None, new.results), owner))
     graph.ops = ops
-    graph.outputs = list(torch_graph.map_vars(tuple(graph.outputs), lambda v: same.get(v, v)))
+    graph.outputs = list(torch_ir.map_vars(tuple(graph.outputs), lambda v: same.get(v, v)))
 
 
 def _split(op: Op) -> Iterator[Op]:
@@ -126,14 +127,14 @@ def _repeat_checkpointed(graph: Function, backward: set[Op]) -> None:
     ops: list[Op] = []
 
     def redirect(args: tuple[Any, ...]) -> Any:
-        return torch_graph.map_vars(args, lambda var: again.get(var, var))
+        return torch_ir.map_vars(args, lambda var: again.get(var, var))
 
     def unrepeated(op: Op) -> list[Op]:
         wanted = (x for x in vars_in(op.args) if x in makers and x not in again)
         return [makers[x] for x in wanted if awaited[x] <= repeated]
 
     for op in graph.ops:
-        if op.name == torch_graph.RECOMPUTE:
+        if op.name == torch_ir.RECOMPUTE:
             repeated.update(*(awaited.get(x, ()) for x in vars_in(op.args)))
         if op in backward:
             missing = ordering.reachable(unrepeated(op), unrepeated)
@@ -153,7 +154,7 @@ def _repeat_checkpointed(graph: Function, backward: set[Op]) -> None:
             if behind and (_communicates(op) or not _has_effects(op)):
                 makers.update(dict.fromkeys(filter(None, op.results), op))
                 awaited.update(dict.fromkeys(filter(None, op.results), behind))
-        if op.name != torch_graph.RECOMPUTE:
+        if op.name != torch_ir.RECOMPUTE:
             ops.append(op)
     graph.ops = ops
 

@@ -8,10 +8,11 @@ from torch_mlir import ir
 from ...dialects import serialize
 from ...dialects.builder import rewrite
 from ...dialects.graph import Graph, Node, Value
-from .. import ordering, peak, writes
+from .. import writes
+from ..analysis import ordering, peak
+from ..analysis.layout import under_aliases
+from ..analysis.liveness import held
 from ..base import Pass
-from ..layout import under_aliases
-from ..lives import held
 from ..plan_memory import PlanMemory
 
 LEAST_WINDOW = 1 << 24

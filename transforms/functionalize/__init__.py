@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from ...dialects import table, torch_graph, torch_serialize
+from ...dialects import table, torch_ir
 from ...dialects.diagnostics import Diagnostic
-from ...dialects.torch_graph import ALIAS, WRITE_BACK, Function, Var
+from ...dialects.torch_ir import ALIAS, WRITE_BACK, Function, Var, serialize
 from ..base import Pass
 from .rewriter import Rewriter
 
@@ -31,10 +31,10 @@ class Functionalize(Pass):
     remove_views: bool = False
 
     def run(self, module: ir.Operation) -> None:
-        for function in torch_serialize.functions(module):
-            result = Rewriter(torch_serialize.read(function), self.remove_views).run()
+        for function in serialize.functions(module):
+            result = Rewriter(serialize.read(function), self.remove_views).run()
             verify(result)
-            torch_serialize.replace(function, result)
+            serialize.replace(function, result)
 
 
 def verify(function: Function) -> None:
@@ -47,6 +47,6 @@ def verify(function: Function) -> None:
                 message = f"'{op.name}' writes to its operand: run 'functionalize' first"
                 raise Diagnostic(message, op.loc)
             overwritten.add(op.args[0])
-        elif op.name not in _OF_MEMORY and not overwritten.isdisjoint(torch_graph.vars_in(op.args)):
+        elif op.name not in _OF_MEMORY and not overwritten.isdisjoint(torch_ir.vars_in(op.args)):
             message = f"'{op.name}' reads an overwritten argument: run 'functionalize' first"
             raise Diagnostic(message, op.loc)

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...dialects import sizes, torch_graph
+from ...dialects import sizes, torch_ir
 from ...dialects.sizes import Size
-from ...dialects.torch_graph import Op, Unsupported, Var
+from ...dialects.torch_ir import Op, Unsupported, Var
 from .eager import Eager
 
 Tensors = Mapping[Var, Eager]
@@ -33,7 +33,7 @@ def is_sequential(tensors: Tensors, op: Op) -> bool:
     """Whether a step of a foreach operator touches memory that another step writes."""
     steps: dict[Eager, set[int]] = {}
     for arg in op.args:
-        for i, var in enumerate(torch_graph.vars_in(arg)):
+        for i, var in enumerate(torch_ir.vars_in(arg)):
             places = [i] if type(arg) is tuple else range(len(op.args[0]))
             steps.setdefault(tensors[var].root, set()).update(places)
     return any(len(steps[tensors[var].root]) > 1 for var in op.operands_at("writes"))
@@ -72,7 +72,7 @@ def _of_operands(
     """
     is_pointwise = "pointwise" in op.attrs or op.base_name.startswith(("copy_", "_foreach_"))
     may_be_alike = "pure" in op.attrs and not op.base_name.startswith((*INDEXED, "cat"))
-    for read in (tensors[var] for var in torch_graph.vars_in(operands)):
+    for read in (tensors[var] for var in torch_ir.vars_in(operands)):
         if read.root is not target.root or (read is target and is_pointwise):
             continue
         has_gaps = target.var.order is None or read.var.order is None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ...dialects.torch_graph import Op, Var
+from ...dialects.torch_ir import Op, Var
 
 
 @dataclass(eq=False)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...dialects import dtypes, sizes, table, torch_graph
+from ...dialects import dtypes, sizes, table, torch_ir
 from ...dialects.diagnostics import Diagnostic
 from ...dialects.graph import Tagged
-from ...dialects.torch_graph import ALIAS, WRITE_BACK, Function, Op, Unsupported, Var
+from ...dialects.torch_ir import ALIAS, WRITE_BACK, Function, Op, Unsupported, Var
 from . import collisions
 from .collisions import INDEXED
 from .eager import Eager
@@ -108,7 +108,7 @@ class Rewriter:
             op.name = f"aten.{stem}.{op.name.rpartition('.')[2]}"
 
     def values(self, data: Any) -> Any:
-        return torch_graph.map_vars(data, lambda var: self.read(self.tensors[var]))
+        return torch_ir.map_vars(data, lambda var: self.read(self.tensors[var]))
 
     def read(self, tensor: Eager) -> Var:
         """The present elements of `tensor`: a view is taken again if its root has changed."""

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...dialects.graph import Graph, Node, Value
-from .. import layout, ordering, writes
+from .. import writes
+from ..analysis import layout, ordering
 from ..base import GraphPass
-from . import groups, packs, places, roots, updates
+from . import destinations, groups, horizontal, materialised, updates
 from .groups import Group
 
 
@@ -27,13 +28,13 @@ class Fuse(GraphPass):
     name = "fuse"
 
     def transform(self, graph: Graph) -> Graph:
-        graph = writes.keep_old_values(updates.read_early(places.resolve(writes.sink(graph))))
+        graph = writes.keep_old_values(updates.read_early(destinations.resolve(writes.sink(graph))))
         found = groups.form_groups(graph)
         stored = groups.stored_values(graph, found)
         position = {node: i for i, node in enumerate(graph.nodes)}
         new = {value: value.like() for value in graph.inputs}
         result = replace(graph, inputs=list(new.values()), nodes=[])
-        for nests in packs.pack(graph, _without_empty(found), stored):
+        for nests in horizontal.pack(graph, _without_empty(found), stored):
             if nests[0].members:
                 result.nodes.append(_fusion(graph, nests, stored, position, new))
             else:
@@ -124,7 +125,7 @@ def _inlined_nodes(group: Group) -> set[Node]:
 def _overwritable(graph: Graph, group: Group, member: groups.Member) -> list[Value]:
     """The operands of which the nest reads each element only where it writes that of `member`."""
     node, domain = member.node, group.domain
-    if domain is None or node.op == "reduce" or not roots.is_readable(graph, node):
+    if domain is None or node.op == "reduce" or not materialised.is_readable(graph, node):
         return []
     in_step = {(layout.coalesce([(member.numel, 1)]), 0)}
     return [

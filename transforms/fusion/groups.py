@@ -4,11 +4,10 @@ from dataclasses import dataclass, field
 
 from ...dialects.graph import Graph, Node, Value
 from ...dialects.sizes import Size
-from .. import layout, ordering
-from ..analysis import effects
-from ..domain import Domain, Refusal
-from ..layout import Runs
-from . import roots
+from ..analysis import effects, layout, ordering
+from ..analysis.iteration_space import Domain, Refusal
+from ..analysis.layout import Runs
+from . import materialised
 
 MAX_COST = 1500  # instructions in one kernel's body
 MAX_OPERANDS = 48
@@ -53,7 +52,7 @@ class Group:
 
 def form_groups(graph: Graph) -> list[Group]:
     """The kernels and host operations of a graph whose places are resolved, in running order."""
-    recipes, hidden = roots.find_roots(graph), graph.size_sources()
+    recipes, hidden = materialised.find_roots(graph), graph.size_sources()
     rank = {
         v: i for i, v in enumerate([*graph.inputs, *(v for n in graph.nodes for v in n.outputs)])
     }
@@ -90,14 +89,16 @@ def form_groups(graph: Graph) -> list[Group]:
     return ordering.sort(groups, {group: group.after for group in groups})
 
 
-def _reads(node: Node, recipes: dict[Node, roots.Recipe]) -> list[Value]:
+def _reads(node: Node, recipes: dict[Node, materialised.Recipe]) -> list[Value]:
     if node not in recipes:
         return effects.operands_read(node)
     base = node.inputs[:1] if node.op == "scatter" else []
     return [*base, *(source for source, _ in recipes[node].reads)]
 
 
-def _describe(graph: Graph, group: Group, recipe: roots.Recipe, rank: dict[Value, int]) -> None:
+def _describe(
+    graph: Graph, group: Group, recipe: materialised.Recipe, rank: dict[Value, int]
+) -> None:
     node = group.nodes[0]
     shape, order = layout.iteration(graph, node)
     is_even = len({piece.shape for piece in node.inputs}) == 1
@@ -167,7 +168,7 @@ def _joint_domain(graph: Graph, a: Group, b: Group) -> Domain:
 def _check_edge(
     graph: Graph, domain: Domain, producer: Member, consumer: Member, walks: set[Walk]
 ) -> None:
-    if not roots.is_readable(graph, producer.node):
+    if not materialised.is_readable(graph, producer.node):
         raise Refusal("the producer's result is complete only when its kernel ends")
     is_row_value = producer.node.op == "reduce" or producer.numel != domain.numel
     expected = layout.coalesce([(consumer.numel, 1)])

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from ...dialects import sizes
 from ...dialects.builder import Builder, rewrite
 from ...dialects.graph import Graph, Node, Value
-from ..layout import under_aliases
+from ..analysis.layout import under_aliases
 
 
 def read_early(graph: Graph) -> Graph:

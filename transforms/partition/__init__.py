@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from ...dialects.diagnostics import Diagnostic
 from ...dialects.graph import Graph
-from .. import peak
+from ..analysis import peak
 from ..base import GraphPass
 from ..budget import Budget
 from ..collectives import LowerCollectives
 from ..fusion import Fuse
 from ..plan_memory import PlanMemory
-from . import halves, ladder
+from . import budget_search, outlining
 from .cut import Problem
 from .phases import find_phases
 from .prices import Prices
@@ -64,13 +64,13 @@ class Partition(GraphPass):
         prices = Prices(find_phases(graph))
         problem = Problem(prices)
         if budget is None:
-            return halves.split(prices, problem.best()), None
+            return outlining.split(prices, problem.best()), None
         cut, limit = budget.choose(
             problem.fastest,
-            lambda: ladder.build(problem, problem.best()),
-            lambda cut: self._peak_of(halves.split(prices, cut)),
+            lambda: budget_search.build(problem, problem.best()),
+            lambda cut: self._peak_of(outlining.split(prices, cut)),
         )
-        return halves.split(prices, cut), limit
+        return outlining.split(prices, cut), limit
 
     def _peak_of(self, functions: Sequence[Graph]) -> int:
         """Run the passes that follow, so that the prediction is of the very program."""

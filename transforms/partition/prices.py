@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from ...dialects import dtypes, table
 from ...dialects.graph import Graph, Node, Value
 from ...dialects.target import Target
-from .. import layout
-from ..fusion import groups, places
-from . import replay
+from ..analysis import layout
+from ..fusion import destinations, groups
+from . import replay_inputs
 from .phases import Phases
 
 
@@ -38,7 +38,7 @@ class Prices:
         self.stored = _stored_by_forward(phases)
         self.returned = set(map(memory_of, phases.results))
         self.exposed = _exposed(phases)
-        self.kept = set(replay.kept_arguments(phases, self.exposed))
+        self.kept = set(replay_inputs.kept_arguments(phases, self.exposed))
         marked = (node for node in self.graph.nodes if node.attrs.get("recompute") == "never")
         self.protected = {memory_of(value) for node in marked for value in node.outputs}
         self.called = {
@@ -160,6 +160,6 @@ def _stored_by_forward(phases: Phases) -> set[Value]:
     nodes = [node for node in phases.graph.nodes if node in phases.forward]
     forward = replace(phases.graph, inputs=phases.primals, nodes=nodes, outputs=phases.results)
     counterparts: dict[Value, Value] = {}
-    resolved = places.resolve(forward, counterparts)
+    resolved = destinations.resolve(forward, counterparts)
     stored = groups.stored_values(resolved, groups.form_groups(resolved))
     return {old for old, new in counterparts.items() if new in stored and memory_of(old) is old}

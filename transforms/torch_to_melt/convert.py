@@ -8,35 +8,19 @@ from typing import Any
 
 from torch_mlir import ir
 
-from ...dialects import dtypes, encoding, serialize, sizes, table, torch_graph, torch_serialize
+from ...dialects import dtypes, encoding, serialize, sizes, table, torch_ir
 from ...dialects.builder import Builder
 from ...dialects.diagnostics import Diagnostic
 from ...dialects.dtypes import DType
 from ...dialects.graph import Graph, Tagged, Value
 from ...dialects.sizes import Expr, Shape
 from ...dialects.target import Target
-from ...dialects.torch_graph import Function, Op, Var
-from .. import functionalize, layout, writes
+from ...dialects.torch_ir import Function, Op, Var
+from ...dialects.torch_ir import serialize as torch_serialize
+from .. import functionalize, writes
+from ..analysis import layout
 from ..base import Pass
-from . import (  # noqa: F401 (importing them registers their rules)
-    activations,
-    bessel,
-    factories,
-    indexing,
-    losses,
-    movement,
-    norms,
-    orthogonal,
-    pointwise,
-    pooling,
-    reductions,
-    resizing,
-    rules,
-    special,
-    strided,
-    twister,
-    views,
-)
+from . import draws, rules
 from .rejections import RunTimeChecks, is_rejected
 from .tensor import Decline, Tensor
 
@@ -83,7 +67,7 @@ def _marks(function: Function) -> Iterator[dict[str, Any]]:
     has_late_effects = any(op.attrs.get("phase") == "backward" for op in function.ops)
     phase = "forward"
     for op in function.ops:
-        if not tangents.isdisjoint(torch_graph.vars_in(op.args)):
+        if not tangents.isdisjoint(torch_ir.vars_in(op.args)):
             phase = "backward"
         phase = op.attrs.get("phase", phase)
         marks = {key: data for key, data in op.attrs.items() if key == "recompute"}
@@ -138,9 +122,9 @@ class _Converter:
 
     def convert(self, op: Op) -> Sequence[Value | None]:
         types = [var.to_value() for var in op.results if var]
-        if op.name == torch_graph.CONSTANT:
+        if op.name == torch_ir.CONSTANT:
             return self.b.add("global", [], types, key=str(op.args[0]))
-        if op.name == torch_graph.COLLECTIVE:
+        if op.name == torch_ir.COLLECTIVE:
             return self.collective(op)
         if "writes" in op.attrs:
             self.b.marks = {key: data for key, data in op.attrs.items() if key == "phase"}
@@ -159,7 +143,7 @@ class _Converter:
             and not x.shape
         ):
             self.holders.update(dict.fromkeys(filter(None, op.results), x))
-        if op.name == torch_graph.ALIAS:
+        if op.name == torch_ir.ALIAS:
             (result,) = filter(None, op.results)
             self.aliases[result] = op.args[0]
             return [self.alias(self.memory(op.args[0]), result)]
@@ -217,7 +201,7 @@ class _Converter:
             self.streams += 1
             return self.b.random(self.seed(op.attrs.get("phase")), self.streams - 1, shape, dtype)
 
-        args = torch_graph.map_vars(op.args, self.tensor)
+        args = torch_ir.map_vars(op.args, self.tensor)
         count, seeds = len(self.graph.nodes), dict(self.seeds)
         try:
             results = rules.Context(self.b, op, draw, self.facts).apply(rule, args)
@@ -240,7 +224,7 @@ class _Converter:
         )
         if is_users or Target.of(self.graph.attrs).is_gpu:
             return op, general
-        return op, twister.RULES.get(op.name.removeprefix("aten."))
+        return op, draws.RULES.get(op.name.removeprefix("aten."))
 
     def tensor(self, var: Var) -> Any:
         """An operand as rules see it."""

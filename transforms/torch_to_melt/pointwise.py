@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 from ...dialects import dtypes
 from ...dialects.sizes import Expr
 from ...dialects.target import Target
-from ...dialects.torch_graph import Op
+from ...dialects.torch_ir import Op
 from . import scalars
 from .rules import Context, Results, find, rule
 from .tensor import INF, Decline, Operand, Tensor, clamp, exp, fma, fn, lift, log, promote, where

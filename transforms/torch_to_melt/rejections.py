@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...dialects import dtypes, sizes, table, torch_graph
+from ...dialects import dtypes, sizes, table, torch_ir
 from ...dialects.builder import Builder
 from ...dialects.dtypes import DType
 from ...dialects.graph import Tagged, Value
 from ...dialects.sizes import Expr, Size
-from ...dialects.torch_graph import Op, Var
+from ...dialects.torch_ir import Op, Var
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ def _reduced_counts(op: Op) -> Iterator[tuple[Size, bool]]:
         return
     listed = (axes,) if type(axes) is int else axes if type(axes) is tuple else ()
     is_index_error = name.startswith("arg") or (name in _EXTREMES and bool(listed))
-    for x in torch_graph.vars_in(op.args[0]):
+    for x in torch_ir.vars_in(op.args[0]):
         lengths = [x.shape[axis] for axis in listed] if listed and x.shape else x.shape
         yield sizes.product(lengths), is_index_error
 

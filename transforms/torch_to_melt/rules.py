@@ -14,7 +14,7 @@ from ...dialects.builder import Builder
 from ...dialects.dtypes import DType
 from ...dialects.graph import Value
 from ...dialects.sizes import Shape
-from ...dialects.torch_graph import Op, Var
+from ...dialects.torch_ir import Op, Var
 from .tensor import Decline, Operand, Tensor, lift
 
 Results = Tensor | Sequence[Tensor | None]

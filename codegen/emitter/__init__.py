@@ -1,0 +1,1 @@
+"""Builds scalar and vector code in upstream's dialects, for either target."""

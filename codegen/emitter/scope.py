@@ -1,0 +1,242 @@
+"""Evaluates the scalars of a nest at a point, or at several neighbouring points in lanes."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from torch_mlir import ir
+
+from ...dialects import sizes
+from ...dialects.dtypes import I64, U32, U64, DType
+from ...dialects.sizes import Atom, Size
+from ..nests.loops import Buffer, Nest, Scalar, walk
+from . import casts, functions, random
+from .lanes import Emitter, Lanes
+
+# What a kernel tells the runtime; `runtime.launchers.device_errors` has the messages.
+BAD_INDEX, ZERO_DIVISION, NO_MEMORY, NO_PROBABILITY = 1, 2, 3, 4
+
+
+class Memory(Protocol):
+    """What differs between targets."""
+
+    def load(self, scope: "Scope", buffer: Buffer, offset: Size, guard: Lanes | None) -> Lanes: ...
+
+    def bit(self, scope: "Scope", buffer: Buffer, offset: Size, guard: Lanes | None) -> Lanes: ...
+
+    def fault(self, condition: Lanes, code: int) -> None: ...
+
+
+@dataclass
+class Scope:
+    """The indices that are known at a place in the code, and what has been computed there.
+
+    If `lane` names an axis, the scope covers `width` points along it, from a multiple of `width`
+    on, of which only those in `mask` exist. A value that is alike at all of them stays a scalar.
+    Only `within`, `bit` and `random` scalars rely on the multiple; without them, any start will do.
+    """
+
+    emit: Emitter
+    nest: Nest
+    memory: Memory
+    indices: dict[str, Lanes]  # axes and size symbols
+    lane: str | None = None
+    width: int = 1
+    mask: Lanes | None = None
+    values: dict[Scalar, Lanes] = field(default_factory=dict)
+
+    def at(self, **indices: Lanes) -> "Scope":
+        """A scope inside this one."""
+        return replace(self, indices=self.indices | indices, values=dict(self.values))
+
+    def lanes(self, axis: str, first: Lanes, width: int, mask: Lanes | None = None) -> "Scope":
+        inner = self.at(**{axis: first})
+        inner.lane, inner.width, inner.mask = axis, width, mask
+        return inner
+
+    def only_if(self, condition: Lanes) -> "Scope":
+        return replace(self, mask=self.active(condition), values=dict(self.values))
+
+    def value(self, root: Scalar) -> Lanes:
+        if root not in self.values:
+            for scalar in walk([root], self.values):
+                self.values[scalar] = self._compute(scalar)
+        return self.values[root]
+
+    def hoist(self, roots: Iterable[Scalar], skip: Iterable[Scalar] = ()) -> None:
+        """Compute here whatever `roots` need that no loop further in can change."""
+        # With an extent that may be 0, what looks invariant might be read from an empty tensor.
+        inner = [axis for axis in self.nest.axes if axis.name not in self.indices]
+        if not all(sizes.is_nonnegative(axis.extent - 1) for axis in inner):
+            return
+        for scalar in walk(roots, [*self.values, *skip]):
+            is_known = scalar.op != "folded" and scalar.axes <= self.indices.keys()
+            if is_known and all(need in self.values for need in scalar.needs):
+                self.values[scalar] = self._compute(scalar)
+
+    def active(self, guard: Lanes | None) -> Lanes | None:
+        if guard is None or self.mask is None:
+            return self.mask if guard is None else guard
+        return guard & self.mask
+
+    def stride(self, expr: Size) -> Size | None:
+        """How `expr` changes from lane to lane, if evenly."""
+        if self.lane is None or self.width == 1:
+            return 0
+        if any(self.value(lookup).width > 1 for lookup in self.nest.lookups_in(expr)):
+            return None
+        return sizes.slope(expr, self.lane)
+
+    def first(self, expr: Size, dtype: DType | None = None) -> Lanes:
+        """The value of an expression in the first lane."""
+        return self._evaluate(expr, dtype or self.nest.index, None)
+
+    def index(self, expr: Size, dtype: DType | None = None) -> Lanes:
+        """The value of an expression in each lane."""
+        return self._evaluate(expr, dtype or self.nest.index, self.lane if self.width > 1 else None)
+
+    def bit_by_bit(self, buffer: Buffer, offset: Size, guard: Lanes | None) -> Lanes:
+        """Read each lane's bit of a packed mask from a byte of its own."""
+        byte = self.memory.load(self, buffer, offset // 8, guard)
+        return (casts.cast(byte, U32) >> casts.cast(self.index(offset) & 7, U32) & 1).ne(0)
+
+    def is_valid(self, lookup: Scalar) -> Lanes:
+        """Whether the index that a `checked` scalar was given lies within its axis."""
+        raw = casts.cast(self.value(lookup.args[0]), I64)
+        return below(raw, self.first(lookup.exprs[0], I64))
+
+    def _evaluate(self, expr: Size, dtype: DType, lane: str | None) -> Lanes:
+        total = None
+        # What changes least comes first, so that LLVM can hoist the partial sums.
+        order = {name: position for position, name in enumerate(self.indices)}
+        for monomial, coefficient in sorted(
+            sizes.terms(expr).items(),
+            key=lambda t: max(
+                (order.get(n, len(order)) for a in t[0] for n in a.symbols), default=-1
+            ),
+        ):
+            factors = [self._atom(atom, dtype, lane) for atom in monomial]
+            if coefficient != 1 or not factors:
+                factors.insert(0, self.emit.constant(coefficient, dtype))
+            term = factors[0]
+            for factor in factors[1:]:
+                term = exact("mul", term, factor)
+            total = term if total is None else exact("add", total, term)
+        return self.emit.constant(0, dtype) if total is None else total
+
+    def _atom(self, atom: Atom, dtype: DType, lane: str | None) -> Lanes:
+        emit = self.emit
+        if not atom.fn:
+            lookup = self.nest.lookups.get(atom)
+            value = casts.cast(self.indices[atom] if lookup is None else self.value(lookup), dtype)
+            return exact("add", value, emit.iota(dtype, self.width)) if atom == lane else value
+        a, b = (self._evaluate(argument, dtype, lane) for argument in atom.args)
+        if atom.fn in ("min", "max"):
+            return emit.imin(a, b) if atom.fn == "min" else emit.imax(a, b)
+        if not sizes.is_nonnegative(atom.args[1] - 1):  # it is 0 only where nothing is computed
+            return functions.apply(
+                "floordiv" if atom.fn == "//" else "remainder", a, b, fault=_ignore
+            )
+        if sizes.is_nonnegative(atom.args[0], {axis.name: axis.extent for axis in self.nest.axes}):
+            return emit.udiv(a, b) if atom.fn == "//" else emit.urem(a, b)
+        return emit.floordiv(a, b) if atom.fn == "//" else emit.floormod(a, b)
+
+    def _compute(self, scalar: Scalar) -> Lanes:
+        args = [self.values[arg] for arg in scalar.args]
+        return _COMPUTE[scalar.op](self, scalar, *args)
+
+    def _guard(self, scalar: Scalar) -> Lanes | None:
+        return self.values[scalar.guard] if scalar.guard else None
+
+    def _fault(self, scalar: Scalar, condition: Lanes, code: int) -> None:
+        active = self.active(self._guard(scalar))
+        self.memory.fault(condition if active is None else condition & active, code)
+
+    def _within(self, scalar: Scalar) -> Lanes:
+        entry, size = scalar.exprs
+        is_uniform = self.stride(entry) == 1 and is_alike_in_lanes(scalar, self.lane, self.width)
+        return below(self.first(entry) if is_uniform else self.index(entry), self.first(size))
+
+    def _checked(self, scalar: Scalar, raw: Lanes) -> Lanes:
+        is_valid = self.is_valid(scalar)
+        self._fault(scalar, ~is_valid, BAD_INDEX)
+        return self.emit.select(is_valid, casts.cast(raw, I64), 0)
+
+    def _elementwise(self, scalar: Scalar, *args: Lanes) -> Lanes:
+        code = NO_PROBABILITY if scalar.data == "probability" else ZERO_DIVISION
+        return functions.apply(scalar.data, *args, fault=lambda bad: self._fault(scalar, bad, code))
+
+    def _random(self, scalar: Scalar, seed: Lanes) -> Lanes:
+        position, stream = scalar.exprs[0], self.first(scalar.exprs[1], I64)
+        in_step = self.stride(position) == 1
+        in_step &= is_multiple(position, min(self.width, 4), self.lane)
+        return random.uniform(seed, stream, self.index(position), scalar.dtype, in_step)
+
+    def _iota(self, scalar: Scalar) -> Lanes:
+        is_wide = scalar.dtype.bits == 64 or self.nest.index is I64
+        (expr,) = scalar.exprs
+        is_small = sizes.as_symbol(expr) in [axis.name for axis in self.nest.axes]
+        return casts.cast(self.index(expr, I64 if is_wide and not is_small else None), scalar.dtype)
+
+
+_COMPUTE: dict[str, Callable[..., Lanes]] = {
+    "constant": lambda scope, s: scope.emit.constant(s.data, s.dtype),
+    "index": Scope._iota,
+    "within": Scope._within,
+    "checked": Scope._checked,
+    "load": lambda scope, s: scope.memory.load(scope, s.data, s.exprs[0], scope._guard(s)),
+    "bit": lambda scope, s: scope.memory.bit(scope, s.data, s.exprs[0], scope._guard(s)),
+    "elementwise": Scope._elementwise,
+    "cast": lambda scope, s, x: casts.cast(x, s.dtype),
+    "bitcast": lambda scope, s, x: casts.bitcast(x, s.dtype),
+    "random": Scope._random,
+}
+
+
+def is_multiple(expr: Size, factor: int, lane: str | None) -> bool:
+    """Whether `factor` divides `expr` when it divides the index `lane`."""
+    return all(lane in monomial or c % factor == 0 for monomial, c in sizes.terms(expr).items())
+
+
+def is_alike_in_lanes(within: Scalar, lane: str | None, width: int) -> bool:
+    """Whether the bounds of a `within` scalar fall between vectors."""
+    is_even = lane is not None and sizes.slope(within.exprs[0], lane) == 1
+    return is_even and all(is_multiple(expr, width, lane) for expr in within.exprs)
+
+
+def _ignore(condition: Lanes) -> None:
+    """For a division whose divisor is replaced if it is zero."""
+
+
+def below(index: Lanes, size: Lanes) -> Lanes:
+    """0 <= index < size, in one comparison."""
+    unsigned = U64 if index.dtype.bits == 64 else U32
+    return index.view(unsigned) < size.view(unsigned)
+
+
+def exact(name: str, a: Lanes | int, b: Lanes | int) -> Lanes:
+    """Add, sub or mul of indices, which do not overflow. LLVM can then widen loop counters."""
+    emit = a.emit if isinstance(a, Lanes) else b.emit  # type: ignore[union-attr]
+    a, b = emit.unify(a, b)
+    if a.known is not None and b.known is not None:
+        x, y = int(a.known), int(b.known)
+        return emit.constant({"add": x + y, "sub": x - y, "mul": x * y}[name], a.dtype, a.width)
+    if b.known == (name == "mul"):
+        return a
+    attrs = {"overflowFlags": ir.Attribute.parse("#arith.overflow<nsw>")}
+    op = emit.op(f"arith.{name}i", [emit.type(a.dtype, a.width)], [a.ir, b.ir], attrs)
+    return emit.wrap(op.result, a.dtype, a.width)
+
+
+def unflatten(scope: Scope, position: Lanes, counts: list[Size]) -> list[Lanes]:
+    """The row-major index of `position` in a shape that is not empty."""
+    index = []
+    for count in reversed(counts[1:]):
+        size = scope.first(count, position.dtype)
+        index.append(
+            scope.emit.constant(0, position.dtype)
+            if count == 1
+            else scope.emit.urem(position, size)
+        )
+        position = position if count == 1 else scope.emit.udiv(position, size)
+    return [position, *reversed(index)][: len(counts)]

@@ -1,0 +1,309 @@
+"""Turns the body of a fusion into loop nests."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...dialects import sizes
+from ...dialects.diagnostics import Diagnostic
+from ...dialects.graph import Graph, Node, Value
+from ...dialects.sizes import Shape, Size
+from ...transforms.analysis import layout
+from ...transforms.analysis.iteration_space import Bands, Domain, Refusal
+from .elements import Elements, flatten
+from .loops import PART, Axis, Buffer, Fold, Nest, Role, Scalar, Store
+
+SHORTEST_SPLIT = 8  # the last axis is not split into pieces too short to vectorise
+MAX_UNROLLED = 4
+
+
+def describe(body: Graph, in_place: Sequence[int]) -> list[Nest]:
+    """The nests that compute `body.outputs`, which share a domain. Only a concatenation of uneven
+    pieces takes more than one. Their buffers are the body's arguments and then its results.
+    """
+    nodes = dict.fromkeys(value.node for value in body.outputs)
+    if None in nodes or len(set(body.outputs)) < len(body.outputs):
+        raise Diagnostic("a fusion must compute each result that it yields, once", body.loc)
+    anchors = [node for node in body.nodes if node in nodes or node.op in ("reduce", "scatter")]
+    first = anchors[0]
+    try:
+        if any(node.op == "scatter" or _is_uneven(node) for node in anchors):
+            if len(anchors) > 1 or (first.op == "scatter" and first.inputs[0].node):
+                raise Refusal("a scatter or an uneven concatenation has loops of its own")
+            if first.op == "scatter":
+                return [_Describer(body, in_place, _scatter_axes(body, first)).scatter(first)]
+            return [
+                _refined(body, in_place, Domain.of(body, first, piece.shape), anchors, [number])
+                for number, piece in enumerate(first.inputs)
+            ]
+        shapes = {n: n.inputs[0].shape if n.op == "concat" else None for n in anchors}
+        domains = [Domain.of(body, node, shape) for node, shape in shapes.items()]
+        domains.sort(key=lambda domain: domain.rows is None)
+        domain = functools.reduce(lambda a, b: a.join(body, b), domains)
+        return [_refined(body, in_place, domain, anchors, None)]
+    except Refusal as refusal:
+        raise Diagnostic(f"no schedule accepts this fusion: {refusal}", body.loc) from None
+
+
+def _is_uneven(node: Node) -> bool:
+    return node.op == "concat" and len({piece.shape for piece in node.inputs}) > 1
+
+
+def _roles(extents: list[Size], bands: Bands | None) -> list[bool]:
+    """Which of the loops `extents` lie in a reduced band."""
+    if bands is None:
+        return [False] * len(extents)
+    pending, reduced = list(bands), []
+    covered: Size = 1
+    for extent in extents:
+        reduced.append(pending[0][1])
+        covered *= extent
+        if covered == pending[0][0]:
+            del pending[0]
+            covered = 1
+    return reduced
+
+
+def _refined(
+    body: Graph,
+    in_place: Sequence[int],
+    domain: Domain,
+    anchors: list[Node],
+    pieces: list[int] | None,
+) -> Nest:
+    """Describe the nest, splitting axes until no reshape needs to divide an index."""
+    extents = domain.extents(body)
+    in_row, in_split = (
+        _roles(extents, domain.rows),
+        _roles(extents, domain.split and domain.split.bands),
+    )
+    loops: list[tuple[Size, Role]] = [
+        (extent, "row" if row else "split" if split else "parallel")
+        for extent, row, split in zip(extents, in_row, in_split, strict=True)
+    ] or [(1, "parallel")]
+    while True:
+        axes = [Axis(f"v{i}", extent, role) for i, (extent, role) in enumerate(loops)]
+        nest = _Describer(body, in_place, axes).results(domain, anchors, pieces)
+        if (found := _divided_axis(nest)) is None:
+            break
+        position, outer, inner = found
+        loops[position : position + 1] = [(outer, loops[position][1]), (inner, loops[position][1])]
+    if found := _pieced_axis(nest):
+        position, count, inner = found
+        piece = Axis("piece", count, "parallel")
+        axes[position : position + 1] = [piece, replace(axes[position], extent=inner)]
+        describer = _Describer(body, in_place, axes)
+        for number in range(count):
+            describer.unrolled[piece] = number
+            nest = describer.results(domain, anchors, pieces)
+    return _finished(nest)
+
+
+def _pieced_axis(nest: Nest) -> tuple[int, int, int] | None:
+    """An axis that the bounds of pads and concatenations cut into a few equal pieces.
+
+    If each point computes all the pieces, no bound is left to test and they share their loads:
+    `x + cat(x[32:], x[:32])` becomes 32 points that read two elements and write two.
+    """
+    if nest.folds or nest.packs_bits:
+        return None
+    bounds = [scalar.exprs for scalar in nest.scalars() if scalar.op == "within"]
+    for position, axis in enumerate(nest.axes):
+        found = [(entry - sizes.symbol(axis.name), size) for entry, size in bounds]
+        cuts = [n for pair in found if all(type(n) is int for n in pair) for n in pair]
+        if cuts and isinstance(axis.extent, int):
+            inner = math.gcd(axis.extent, *cuts)  # type: ignore[arg-type]
+            is_long = position < len(nest.axes) - 1 or inner >= 2 * SHORTEST_SPLIT
+            if is_long and 1 < axis.extent // inner <= MAX_UNROLLED:
+                return position, axis.extent // inner, inner
+    return None
+
+
+def _divided_axis(nest: Nest) -> tuple[int, Size, Size] | None:
+    positions: dict[Size, int] = {sizes.symbol(axis.name): i for i, axis in enumerate(nest.axes)}
+    indices = {axis.name for axis in nest.axes} | nest.lookups.keys()
+    for expr in nest.expressions():
+        for atom in sizes.atoms(expr):
+            if atom.fn in ("//", "%") and (position := positions.get(atom.args[0])) is not None:
+                inner = atom.args[1]
+                outer = sizes.exact_div(nest.axes[position].extent, inner)
+                is_even = not nest.packs_bits or sizes.exact_div(inner, 8) is not None
+                is_long = position < len(nest.axes) - 1 or (
+                    is_even and nest.estimate(inner) >= SHORTEST_SPLIT
+                )
+                if outer not in (None, 0, 1) and is_long and not sizes.symbols(inner) & indices:
+                    return position, outer or 0, inner
+    return None
+
+
+def _scatter_axes(body: Graph, node: Node) -> list[Axis]:
+    """Along an axis that alone decides one entry of the map, writes cannot collide."""
+    shape, order = layout.iteration(body, node)
+    indices = sizes.dim_ranges(shape).keys()
+    apart = {
+        name
+        for entry in node.attrs["map"]
+        for name in indices
+        if sizes.symbols(entry) & indices == {name} and sizes.slope(entry, name) not in (0, None)
+    }
+    axes = [
+        Axis(f"v{axis}", shape[axis], "parallel" if f"d{axis}" in apart else "split")
+        for axis in order
+        if shape[axis] != 1
+    ]
+    return axes or [Axis("v0", 1, "parallel")]
+
+
+class _Describer:
+    def __init__(self, body: Graph, in_place: Sequence[int], axes: list[Axis]) -> None:
+        self.body, self.axes = body, axes
+        self.ranges = {axis.name: axis.extent for axis in axes}
+        self.buffers = {value: Buffer(value.dtype, value.span) for value in body.inputs}
+        for position, value in enumerate(body.outputs):
+            self.buffers[value] = Buffer(value.dtype, value.span, True, position in in_place)
+        self.elements = Elements(self.buffers, self.ranges, self._folded)
+        self.folds: dict[Node, Fold] = {}
+        self.stores: list[Store] = []
+        self.unrolled: dict[Axis, int] = {}  # axes that are no loop, and where we are along them
+
+    def _nest(self, parts: Size = 1) -> Nest:
+        inner = (value.numel for node in self.body.nodes for value in node.outputs)
+        extremes = [*(buffer.span for buffer in self.buffers.values()), *inner]
+        return Nest(
+            [axis for axis in self.axes if axis not in self.unrolled],
+            list(self.buffers.values()),
+            self.stores,
+            list(self.folds.values()),
+            self.elements.lookups,
+            parts,
+            self.body.attrs.get("hints", {}),
+            list(dict.fromkeys(extremes)),
+        )
+
+    def _index(self, node: Node, shape: Shape, per_row: bool) -> Shape:
+        """The element of `shape` that the nest is at, walking it in the order of `node`."""
+        axes = [axis for axis in self.axes if not (per_row and axis.role == "row")]
+        entries: dict[int, Size] = {}
+        for own in reversed(layout.iteration(self.body, node)[1]):  # each takes some of the loops
+            covered: Size = 1
+            entries[own] = 0
+            while axes and covered != shape[own]:
+                axis = axes.pop()
+                at = self.unrolled.get(axis, 0 if axis.extent == 1 else sizes.symbol(axis.name))
+                entries[own], covered = entries[own] + at * covered, covered * axis.extent
+        return tuple(entries[axis] for axis in range(len(shape)))
+
+    def _offset(self, value: Value, index: Shape) -> Size:
+        return flatten(index, value.strides, self.elements.ranges)
+
+    def _store(self, value: Value, index: Shape, element: Scalar, per_row: bool) -> None:
+        self.stores.append(Store(self.buffers[value], self._offset(value, index), element, per_row))
+
+    def results(self, domain: Domain, anchors: list[Node], pieces: list[int] | None) -> Nest:
+        for node in anchors:
+            if node.op == "reduce":
+                self._reduce(node)
+                continue
+            if node.op == "pack_bits":
+                index = self._index(node, node.inputs[0].shape, False)
+                self._store(node.output, index, self.elements.at(node.inputs[0], index), False)
+                self.stores[-1].combine = "bit"
+                continue
+            walked = node.inputs[pieces[0] if pieces else 0] if node.op == "concat" else node.output
+            per_row = walked.numel != domain.numel
+            index = self._index(node, walked.shape, per_row)
+            if node.op != "concat":
+                self._store(node.output, index, self.elements.at(node.output, index), per_row)
+                continue
+            axis, shifted = node.attrs["axis"], list(index)
+            for number, piece in enumerate(node.inputs):
+                if pieces is None or number in pieces:
+                    self._store(
+                        node.output, tuple(shifted), self.elements.at(piece, index), per_row
+                    )
+                shifted[axis] += piece.shape[axis]
+        return self._nest(domain.split.parts if domain.split else 1)
+
+    def _reduce(self, node: Node) -> None:
+        source = node.inputs[0]
+        index = self._index(node, source.shape, False)
+        fold = self.folds[node] = Fold(node.attrs["kind"], self.elements.at(source, index))
+        kept = tuple(0 if axis in node.attrs["axes"] else i for axis, i in enumerate(index))
+        for value in node.outputs:
+            if "partial" in node.attrs:
+                if value not in self.buffers:
+                    raise Refusal("every result of a partial reduction must be stored")
+                offset = self._offset(value, (sizes.symbol(PART), *kept))
+                fold.partials.append((self.buffers[value], offset))
+            elif value in self.buffers:
+                self._store(value, kept, self._folded(value, kept), True)
+
+    def _folded(self, value: Value, index: Shape) -> Scalar:
+        node = value.node
+        assert node is not None
+        if "partial" in node.attrs:
+            raise Refusal("the producer's result is complete only when its kernel ends")
+        own = self._index(node, value.shape, True)
+        if index != own and not self._agree(index, own):
+            raise Refusal("the consumer reads the producer's elements in another order")
+        data = self.folds[node], node.outputs.index(value)
+        return self.elements.scalar("folded", value.dtype, data=data, cost=0)
+
+    def _agree(self, left: Shape, right: Shape) -> bool:
+        """The fuser's proof may be beyond the simplifier, so try the far end of each axis."""
+        hints = self.body.attrs.get("hints", {})
+        ends = {name: max(self.body.estimate(n) - 1, 0) for name, n in self.ranges.items()}
+        points = [ends, *(dict.fromkeys(ends, 0) | {name: end} for name, end in ends.items())]
+        return all(
+            sizes.estimate(a - b, hints | point) == 0
+            for point in points
+            for a, b in zip(left, right, strict=True)
+        )
+
+    def scatter(self, node: Node) -> Nest:
+        source = node.inputs[1]
+        index = tuple(0 if n == 1 else sizes.symbol(f"v{a}") for a, n in enumerate(source.shape))
+        target = self.elements.run(self.elements.look_up(node, node.inputs[2:], index, None))
+        self._store(node.output, target, self.elements.at(source, index), False)
+        self.stores[0].combine = node.attrs["combine"]
+        return _finished(self._nest())
+
+
+def _finished(nest: Nest) -> Nest:
+    """Merge the axes that every expression walks as one, and say what each scalar depends on."""
+    for position in reversed(range(len(nest.axes) - 1)):
+        outer, inner = nest.axes[position : position + 2]
+        if outer.role == inner.role and all(
+            _is_one_walk(e, outer, inner) for e in nest.expressions()
+        ):
+            _drop(nest, outer)
+            nest.axes[position : position + 2] = [
+                Axis(inner.name, outer.extent * inner.extent, inner.role)
+            ]
+    names = {axis.name for axis in nest.axes}
+    outside_row = frozenset(axis.name for axis in nest.axes if axis.role != "row")
+    for scalar in nest.scalars():
+        own = sizes.symbols(*scalar.exprs) & names
+        scalar.axes = own.union(*(need.axes for need in scalar.needs))
+        scalar.stage = max((need.stage for need in scalar.needs), default=0)
+        if scalar.op == "folded":
+            scalar.axes, scalar.stage = outside_row, scalar.data[0].input.stage + 1
+    return nest
+
+
+def _is_one_walk(expr: Size, outer: Axis, inner: Axis) -> bool:
+    slow, fast = sizes.slope(expr, outer.name), sizes.slope(expr, inner.name)
+    return slow is not None and fast is not None and slow == fast * inner.extent
+
+
+def _drop(nest: Nest, axis: Axis) -> None:
+    def without(expr: Size) -> Size:
+        return expr - sizes.symbol(axis.name) * (sizes.slope(expr, axis.name) or 0)
+
+    for scalar in nest.scalars():
+        scalar.exprs = tuple(map(without, scalar.exprs))
+    for store in nest.stores:
+        store.offset = without(store.offset)
+    for fold in nest.folds:
+        fold.partials = [(buffer, without(offset)) for buffer, offset in fold.partials]

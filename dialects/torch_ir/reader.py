@@ -1,0 +1,130 @@
+"""Decodes and checks the operations of the `torch` dialect, as our importer writes them."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch_mlir import ir
+
+from .. import dtypes, encoding, sizes
+from ..graph import Tagged
+from . import CONSTANT, LITERAL, Op, Var
+
+_TENSOR_TYPE = re.compile(r"!torch\.v?tensor<\[([\d?,]*)\],([\w<>]+)>")
+
+
+def _read_var(type_: str, layout: Any) -> Var | None:
+    if type_ == "!torch.none":
+        return None
+    if not isinstance(layout, dict):
+        raise ValueError("a layout must be a dictionary")
+    if type_ in ("!torch.int", "!torch.float", "!torch.bool", "!torch.any", "!torch.number"):
+        expr = encoding.to_size(layout["expr"]) if "expr" in layout else None
+        return Var(kind=type_[7:], expr=expr)
+    match = _TENSOR_TYPE.fullmatch(type_)
+    if not match or (dtype := dtypes.BY_NAME.get(match[2].removeprefix("s"))) is None:
+        raise ValueError(f"'{type_}' is not a tensor of known rank and element type")
+    stated = [None if n == "?" else int(n) for n in match[1].split(",") if n]
+    if None in stated and "sizes" not in layout:
+        raise ValueError(f"'{type_}' needs a layout that names its dynamic sizes")
+    shape = encoding.to_shape(layout.get("sizes", tuple(stated)))
+    strides = encoding.to_shape(layout["strides"]) if "strides" in layout else None
+    strides = sizes.row_major(shape) if strides is None else strides
+    if len(shape) != len(stated) or len(strides) != len(stated):
+        raise ValueError(f"'{type_}' needs one size and one stride for each axis")
+    if any(n not in (None, size) for n, size in zip(stated, shape, strict=True)):
+        raise ValueError(f"the layout of '{type_}' contradicts its shape")
+    if any(isinstance(n, int) and n < 0 for n in (*shape, *strides)):
+        raise ValueError(f"'{type_}' has a negative size or stride")
+    offset = encoding.to_size(layout.get("offset", 0))
+    return Var(shape, dtype, strides, offset, str(layout.get("device", "")))
+
+
+def _check(op: Op) -> None:
+    def is_list(key: str, holds: Callable[[Any], bool]) -> bool:
+        data = op.attrs.get(key, ())
+        return type(data) is tuple and all(map(holds, data))
+
+    def is_operand(i: Any) -> bool:
+        return type(i) is int and 0 <= i < len(op.args)
+
+    def is_tensor(data: Any) -> bool:
+        return isinstance(data, Var) and data.is_tensor
+
+    for key in ("writes", "updates"):
+        if not is_list(key, is_operand) or not all(map(is_tensor, op.operands_at(key))):
+            raise ValueError(f"'{key}' must list tensor operands")
+    if not is_list("aliases", lambda i: i == -1 or (is_operand(i) and is_tensor(op.args[i]))):
+        raise ValueError("'aliases' must list tensor operands, or -1")
+    aliases = op.attrs.get("aliases", (-1,) * len(op.results))
+    if len(aliases) != len(op.results):
+        raise ValueError("'aliases' needs one entry for each result")
+    if any(i >= 0 and not is_tensor(v) for i, v in zip(aliases, op.results, strict=True)):
+        raise ValueError("only a tensor can alias an operand")
+    if len(op.operands_at("updates")) > len(op.results):
+        raise ValueError("'updates' needs one result for each tensor that it lists")
+    if not is_list("keywords", lambda name: isinstance(name, str)):
+        raise ValueError("'keywords' must list names")
+    if len(op.attrs.get("keywords", ())) > len(op.args):
+        raise ValueError("there are more 'keywords' than operands")
+    if not all(isinstance(op.attrs.get(key, ""), str) for key in ("pure", "effects", "phase")):
+        raise ValueError("'pure', 'effects' and 'phase' must be strings")
+    if op.attrs.get("pure_type", "f32") not in tuple(dtypes.BY_NAME):
+        raise ValueError("'pure_type' must name an element type")
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.values: dict[ir.Value, Any] = {}
+        self.known: dict[tuple[ir.Type, str], Var | None] = {}
+        self.attributes: dict[ir.Attribute, Any] = {}
+
+    def define(self, values: Sequence[ir.Value], layouts: Any) -> list[Var | None]:
+        if type(layouts) is not tuple or len(layouts) != len(values):
+            raise ValueError("'layouts' needs one entry for each result")
+        found = []
+        for value, layout in zip(values, layouts, strict=True):
+            if (key := (value.type, repr(layout))) not in self.known:
+                self.known[key] = _read_var(str(value.type), layout)
+            found.append((known := self.known[key]) and replace(known))
+            self.values[value] = found[-1]
+        return found
+
+    def results(self, op: ir.Operation, layouts: Any) -> list[Var | None]:
+        return self.define(list(op.results), layouts)
+
+    def data(self, attribute: ir.Attribute) -> Any:
+        if attribute not in self.attributes:
+            self.attributes[attribute] = encoding.from_attribute(attribute)
+        return self.attributes[attribute]
+
+    def op(self, op: ir.Operation, position: int) -> Op | None:
+        name, results = op.name, list(op.results)
+        args = tuple(self.values[operand] for operand in op.operands)
+        if not name.startswith("torch.") or len(op.regions):
+            raise ValueError(f"expected a 'torch' operation without regions, found '{name}'")
+        if name in ("torch.vtensor.literal", "torch.tensor.literal"):
+            key = f"literal{position}"
+            return Op(CONSTANT, (key,), self.define(results, ({},)), {}, op.location)
+        attrs = {key: self.data(attribute) for key, attribute in op.attributes.items()}
+        name = attrs.pop("name") if name == "torch.operator" else name
+        name = name.removeprefix("torch.") if name.startswith("torch.aten.") else name
+        if name in ("torch.prim.ListConstruct", "torch.prim.TupleConstruct"):
+            self.values[results[0]] = args
+        elif name.startswith("torch.constant.") or name == LITERAL:
+            if len(results) != 1:
+                raise ValueError("a literal has one result")
+            data = attrs.get("value")
+            if isinstance(data, Tagged) and data.tag == "size":
+                data = encoding.to_size(data.value)
+            self.values[results[0]] = data
+        else:
+            if name.startswith("aten.") and name.count(".") == 1:
+                name += ".default"
+            layouts = attrs.pop("layouts", ({},) * len(results))
+            found = Op(name, args, self.results(op, layouts), attrs, op.location)
+            if attrs:
+                _check(found)
+            return found
+        return None

@@ -1,0 +1,251 @@
+"""Spells out everything that decides what Dynamo's graph compiles to, and hashes it.
+
+A stale entry would be a silent wrong answer. So this knows a list of things that it can spell in
+full, and raises `Unkeyable` for any other.
+"""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import json
+import platform
+import struct
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+import torch
+from torch import fx
+from torch._functorch import config as aot_config
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.fx.experimental import _config as shape_config
+
+from .. import overrides
+from ..calling import overlaps
+from ..options import Options
+from ..sources import TORCH_FOLDER
+from ..torch_internals import dynamo
+
+_PACKAGE = __name__.partition(".")[0]
+_FOLDERS = ("codegen", "dialects", "frontend", "pipelines", "runtime", "transforms")
+_DEPENDENCIES = ("remelt", "torch-mlir", "llvmlite", "numpy", "sympy", "nvidia-nvvm")
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_LITERALS = (
+    *(type(None), type(...), bool, int, float, complex, str, bytes),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+    *_SYMBOLIC,
+)
+# What these trace to follows from their arguments, the settings and the version of torch.
+_MODULES = {
+    *("builtins", "math", "_operator", "torch", "torch._tensor", "torch.functional"),
+    *("torch.nn.functional", "torch.nn.init", "torch.nn.attention", "torch.amp.autocast_mode"),
+    *("torch.autograd.grad_mode", "torch._functorch.predispatch"),
+}
+_NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, type)
+_COLLECTIVES = ("_c10d_functional.", "_c10d_functional_autograd.")
+_NAMESPACES = ("aten.", "prims.", *_COLLECTIVES)
+_HIGHER_ORDER = ("autograd_function_apply", "cond", "tag_activation_checkpoint")
+
+
+class Unkeyable(Exception):
+    """Says what the key cannot cover."""
+
+
+def key(gm: fx.GraphModule, arguments: Sequence[Any], options: Options) -> str:
+    _require_stock_compiler()
+    parts = [
+        *_symbols(),
+        _installation(),
+        repr(options),
+        _spell(_settings()),
+        *map(_argument, arguments),
+        repr(overlaps.sharing(arguments)),
+        repr(dynamo.managed_by_fsdp(gm)),
+        *_graph(gm, list(dynamo.held(gm))),
+    ]
+    return hashlib.sha256("\n".join(parts).encode(errors="backslashreplace")).hexdigest()
+
+
+def _read_source() -> str:
+    root, digest = Path(__file__).parents[2], hashlib.sha256()
+    for path in sorted(path for folder in _FOLDERS for path in (root / folder).rglob("*.py")):
+        with contextlib.suppress(FileNotFoundError):  # such as an editor's lock, a broken link
+            digest.update(repr((path.relative_to(root), path.stat().st_size)).encode())
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+_SOURCE = _read_source()  # before the compiler is imported
+
+
+def is_source_unchanged() -> bool:
+    """If not, the code that runs may be neither the old nor the new."""
+    return _read_source() == _SOURCE
+
+
+@functools.cache
+def _installation() -> str:
+    parts = [_SOURCE, sys.version, platform.machine(), torch.__version__, torch.version.git_version]
+    parts += [llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()]
+    parts.append(torch.backends.cpu.get_cpu_capability())
+    for name in _DEPENDENCIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            parts.append(f"{name} {importlib.metadata.version(name)}")
+    return repr(parts)
+
+
+def _require_stock_compiler() -> None:
+    """What nobody has imported, nobody has changed."""
+    for operator, key in overrides.registered():
+        raise Unkeyable(f"the {key} kernel of '{operator}' is not torch's own")
+    registry = sys.modules.get(f"{_PACKAGE}.pipelines.registry")
+    if registry and registry.is_altered():
+        raise Unkeyable("the pipeline has been changed")
+    rules = sys.modules.get(f"{_PACKAGE}.transforms.torch_to_melt.rules")
+    for name, rule in rules.RULES.items() if rules else ():
+        if not str(getattr(rule, "func", rule).__module__).startswith(f"{_PACKAGE}."):
+            raise Unkeyable(f"the rule for '{name}' is not Remelt's own")
+
+
+def _settings() -> list[Any]:
+    """Those that tracing reads. No kernel depends on the number of threads."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._functorch.peek_interpreter_stack():
+        raise Unkeyable("a dispatch mode or a torch.func transform is active")
+    if dynamo.is_under_compiled_autograd():
+        raise Unkeyable("compiled autograd is on")
+    guard: Any = torch._C._dynamo.guards.GlobalStateGuard()
+    cuda: Any = torch.backends.cuda
+    return [
+        json.loads(guard.__getstate__()) | {"num_threads": None},
+        dynamo.is_split_by_ddp(),
+        torch.get_default_device(),
+        torch.utils.deterministic.fill_uninitialized_memory,  # type: ignore[attr-defined]
+        torch.backends.mkldnn.enabled,
+        torch.backends.cudnn.enabled,
+        *(torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy),
+        *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()),
+        *(cuda.cudnn_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
+        torch._C._get_sdp_priority_order(),
+        _gpus(),
+        torch.compiler.config.cache_key_tag,
+        aot_config.get_config_copy(),
+        shape_config.get_config_copy(),  # type: ignore[attr-defined]
+    ]
+
+
+def _gpus() -> list[Any]:
+    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return []
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    described = [(card.name, card.major, card.minor) for card in cards]
+    return [described, torch.cuda.current_device(), torch.backends.cudnn.version()]  # type: ignore[no-untyped-call]
+
+
+def _symbols() -> Iterator[str]:
+    """Tracing may rely on what is known of a symbol, and schedules go by its first value."""
+    if (env := dynamo.shape_env()) is None:
+        raise Unkeyable("the graph does not come from Dynamo")
+    yield repr(env.settings)
+    exact = {symbol: (n, float(n)) for symbol, n in env.backed_var_to_val.items()}
+    for facts in (exact, env.var_to_range, env.replacements, env.var_to_hint_override):
+        yield repr(sorted(map(repr, facts.items())))
+    yield repr(sorted(map(str, dynamo.conditions())))
+
+
+def _argument(x: Any) -> str:
+    if not isinstance(x, torch.Tensor):
+        return _spell(x)
+    if type(x) not in dynamo.TENSORS or x.layout != torch.strided or x.is_nested or x.is_quantized:
+        raise Unkeyable(f"an argument is a {type(x).__name__} that is not a plain tensor")
+    flags = (x.requires_grad, x.is_leaf, x._is_view(), x.is_inference(), type(x).__name__)
+    lazy = (x.is_conj(), x.is_neg(), x._is_zerotensor())
+    gradient = x.is_leaf and x.requires_grad and x.grad_dtype
+    return repr((x.dtype, x.device, x.shape, x.stride(), flags, lazy, gradient))
+
+
+def _graph(gm: Any, held: Sequence[str]) -> Iterator[str]:
+    """Names are left out, so that the same code under other names has the same key."""
+    if not isinstance(gm, fx.GraphModule):
+        raise Unkeyable("the graph holds a constant of the user's")
+    if gm.meta.get("_checkpoint_context_fn") or hasattr(gm, "saved_tensors_hooks_pack_0"):
+        raise Unkeyable("a checkpoint's policy or a hook decides what is saved")
+    numbers = {node: number for number, node in enumerate(gm.graph.nodes)}
+    places = {name: position for position, name in enumerate(held)}
+    for node in numbers:
+        yield f"{node.op} {_spell([node.args, node.kwargs, node.meta.get('custom')], numbers)}"
+        yield _symbols_of(dynamo.example(node))
+        if node.op == "get_attr" and node.target in places:
+            yield str(places[node.target])
+        elif node.op == "call_function":
+            yield _function(node.target)
+            if str(node.target).startswith(_COLLECTIVES):
+                yield _group(node)
+        elif node.op == "call_method":
+            yield f"{node.target} {_function(getattr(torch.Tensor, node.target, None))}"
+        elif node.op == "get_attr":
+            yield from _graph(getattr(gm, node.target, None), ())
+        elif node.op == "call_module":
+            raise Unkeyable(f"the graph calls the module '{node.target}'")
+
+
+def _symbols_of(x: Any) -> str:
+    """Which symbol stands for what. A graph serves any plain offset, unless tracing guards it."""
+    if not isinstance(x, torch.Tensor):
+        return repr(x) if isinstance(x, _SYMBOLIC) else ""
+    if x.layout != torch.strided or x.is_nested:
+        raise Unkeyable("the graph has a sparse or a nested tensor")
+    offset = x.storage_offset()
+    return repr((x.shape, x.stride(), isinstance(offset, _SYMBOLIC) and offset))
+
+
+def _group(collective: fx.Node) -> str:
+    """A derivative may ask the group, which the last text names, for its size or for our rank."""
+    texts: list[Any] = [
+        x for x in (*collective.args, *collective.kwargs.values()) if isinstance(x, str)
+    ]
+    if not texts:
+        return ""
+    try:
+        group = torch._C._distributed_c10d._resolve_process_group(texts[-1])
+    except RuntimeError as error:
+        raise Unkeyable(f"there is no process group '{texts[-1]}'") from error
+    return f"rank {group.rank()} of {group.size()}"
+
+
+def _function(function: Any) -> str:
+    if isinstance(function, OpOverload | OpOverloadPacket):
+        name, is_known = repr(function), str(function).startswith(_NAMESPACES)
+    elif isinstance(function, HigherOrderOperator):
+        name, is_known = function.__name__, function.__name__ in _HIGHER_ORDER
+    else:
+        module = str(getattr(getattr(function, "__objclass__", function), "__module__", None))
+        name = f"{module}.{getattr(function, '__name__', type(function).__name__)}"
+        is_known = module in _MODULES or module.partition("._C")[:2] == ("torch", "._C")
+        # A patch that `functools.wraps` has made takes the name of what it replaces.
+        code = getattr(function, "__code__", None)
+        is_known &= (
+            code.co_filename.startswith(TORCH_FOLDER) if code else isinstance(function, _NATIVE)
+        )
+    if not is_known:
+        raise Unkeyable(f"'{name}' may change without a change in the graph")
+    return name
+
+
+def _spell(data: Any, numbers: dict[fx.Node, int] | None = None) -> str:
+    if isinstance(data, fx.Node) and numbers:
+        return f"%{numbers[data]}"
+    if type(data) is float:
+        return struct.pack("d", data).hex()  # NaNs too have signs
+    if type(data) in _LITERALS:
+        return repr(data)
+    if isinstance(data, slice):
+        items: Any = (data.start, data.stop, data.step)
+    elif isinstance(data, list | tuple | dict):
+        items = data.items() if isinstance(data, dict) else data
+    else:
+        raise Unkeyable(f"it depends on an object of the type {type(data).__name__}")
+    return f"{type(data).__name__}({', '.join(_spell(item, numbers) for item in items)})"

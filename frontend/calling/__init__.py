@@ -1,0 +1,1 @@
+"""Makes a compiled graph into the function that Dynamo calls."""

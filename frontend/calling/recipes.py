@@ -1,0 +1,57 @@
+"""Works out, from a compiled joint graph, how a call of it can be replayed."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from ...dialects import table
+from ..compilation import Result
+from .replay import Recipe, Type
+
+
+def recipe(result: Result, arguments: Sequence[Any], overwritten: Collection[int]) -> Recipe:
+    """The call changes the `overwritten` arguments."""
+    forward = result.compiled.hosts["forward"]
+    hosts = (host for name, host in result.compiled.hosts.items() if name != "backward")
+    nodes = [node for host in hosts for node in host.nodes]
+    targets = [node.attrs["target"] for node in nodes if node.op == "call"]
+    draws = any(node.attrs.get("effects") == "random" for node in nodes)
+    tensors = [i for i, x in enumerate(arguments) if isinstance(x, torch.Tensor)]
+
+    # Without these attributes, the compiled graph's arguments are not the call's.
+    needed = set(forward.attrs.get("replay_needs", tensors))
+    needed.update(i for i in tensors if _may_be_a_number(arguments[i]) and i not in overwritten)
+    listed = enumerate(forward.attrs.get("arguments", ()))
+    saved = {position: i for i, position in listed if position >= 0}
+    watched = [i for i in tensors if i in needed and i not in saved]
+    types = {i: _type(arguments[i], forward.inputs[i]) for i in tensors if i not in watched}
+
+    resized = {n.inputs[0] for n in forward.nodes if n.attrs.get("target") == table.RESIZE_STORAGE}
+    changed = {*overwritten, *(i for i, x in enumerate(forward.inputs) if x in resized)}
+
+    if any(node.op == "start" for node in nodes) or any("c10d" in name for name in targets):
+        return Recipe("it would send its collectives a second time")
+    if draws and (result.device.type != "cpu" or table.SEED in targets):
+        return Recipe("eager would not draw the random numbers that it drew for a GPU")
+    if not set(watched).isdisjoint(overwritten):
+        return Recipe("it has overwritten an argument of which no copy was kept")
+    return Recipe(
+        draws=draws or any(map(table.is_unknown, targets)),
+        differentiable=[i for i in tensors if arguments[i].requires_grad],
+        copied=changed if "replay_needs" in forward.attrs else tensors,
+        saved=saved,
+        held=[i for i in range(len(arguments)) if i not in types],
+        watched=watched,
+        types=types,
+    )
+
+
+def _may_be_a_number(x: torch.Tensor) -> bool:
+    """Dynamo passes a Python float so. If a guard has fixed its value, no kernel reads it."""
+    return x.dim() == 0 and x.dtype is torch.float64 and x.is_cpu and not x.requires_grad
+
+
+def _type(x: torch.Tensor, value: Any) -> Type:
+    is_static = value.is_tensor and all(type(n) is int for n in (*value.shape, *value.strides))
+    return Type(x.dtype, x.device, (value.shape, value.strides) if is_static else None)

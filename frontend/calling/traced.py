@@ -1,0 +1,97 @@
+"""A compiled graph and its calling convention, as data that the disk cache can keep."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ...runtime.autograd import gradients, missing_tangents
+from ...runtime.plans.plan import Data, Function
+from ...runtime.plans.program import Program
+from . import overlaps, replay
+from .direct import Direct
+from .wrapped import Wrapped
+
+Slots = list[int | None]
+
+
+@dataclass
+class Traced:
+    """The fields up to `reach` fit the plans to the lists that AOTAutograd passes and expects."""
+
+    program: Program
+    constants: dict[str, torch.Tensor]
+    device: torch.device
+    results: Slots  # for each output of the forward, saved ones too, which of its plan's it is
+    gradients: Slots = field(default_factory=list)  # likewise for the backward
+    saved: list[int] = field(default_factory=list)  # where the backward's plan finds each
+    tangents: int = 0
+    overwritten: Sequence[int] = ()  # the arguments that the wrappers overwrite
+    reach: Data | None = None  # as `runtime.autograd.derivative` describes it
+    parts: Sequence[list[Any]] = ()  # of each tangent, as `unused.Found` has them
+    saves_subclasses: bool = False
+    caller: Direct | Wrapped | None = None  # None if it cannot be made again without tracing
+
+    def load(self) -> tuple[Function, Function | None]:
+        """The forward and the backward."""
+        plans, functions = self.program.plans, self.program.load(self.constants, self.device)
+        forward = overlaps.refuse_overlap(functions["forward"], plans["forward"], self.overwritten)
+        forward = _spread(forward, self.results, len(plans["forward"]["outputs"]))
+        if "backward" not in plans:
+            return forward, None
+        backward = _spread(functions["backward"], self.gradients, len(plans["backward"]["outputs"]))
+        if self.saves_subclasses:
+            backward = _without_torch_function(backward)
+        if self.reach:
+            backward = missing_tangents.gated(backward, plans["backward"], self.reach, self.device)
+        backward = gradients.unbatched(_gathered(backward, self.saved), self.tangents)
+        return forward, _with_parts(backward, len(self.saved), self.parts)
+
+    def function(self, source: replay.Source) -> Callable[..., Any]:
+        assert self.caller is not None
+        return self.caller.function(*self.load(), source)
+
+
+def _with_parts(backward: Function, first: int, parts: Sequence[list[Any]]) -> Function:
+    """AOTAutograd passes one None for an unused tangent, however many arguments it would be."""
+
+    def run(arguments: list[Any]) -> list[Any]:
+        position = first
+        for part in parts:
+            if arguments[position] is None:
+                arguments[position : position + 1] = part
+            position += len(part)
+        return backward(arguments)
+
+    return run if any(len(part) > 1 for part in parts) else backward
+
+
+def _without_torch_function(function: Function) -> Function:
+    """Autograd's own derivatives do not reach `__torch_function__` either."""
+
+    def run(arguments: list[Any]) -> list[Any]:
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(arguments)
+
+    return run
+
+
+def _spread(function: Function, slots: Slots, count: int) -> Function:
+    """Spread the function's `count` results over the graph's outputs, of which some are None."""
+
+    def spread(arguments: list[Any]) -> list[Any]:
+        results = function(arguments)
+        return [None if slot is None else results[slot] for slot in slots]
+
+    return function if slots == list(range(count)) else spread
+
+
+def _gathered(function: Function, places: list[int]) -> Function:
+    """Put the first arguments in the order that the function takes."""
+
+    def gathered(arguments: list[Any]) -> list[Any]:
+        arguments[: len(places)] = [arguments[place] for place in places]
+        return function(arguments)
+
+    return function if places == sorted(places) else gathered

@@ -1,0 +1,116 @@
+"""Traces a backward with gates for missing tangents, and finds which results lead where."""
+
+import functools
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils import _python_dispatch
+
+from ...runtime.plans.plan import Data
+from .autograd_graph import behind
+
+
+def differentiate(
+    graph: fx.Graph,
+    outputs: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor | GradientEdge],
+    masks: list[int],
+    grad: Callable[[], Sequence[Any]],
+) -> tuple[Sequence[Any], Data]:
+    """The gradients that `grad` traces into `graph`, and the first four parts of their reach.
+
+    `masks` stand for the outputs. Until they are lifted, the gates' flags are constants.
+    """
+    starts = list(map(get_gradient_edge, outputs))
+    reach: dict[Any, int] = defaultdict(int)  # by autograd's nodes, the results that lead to them
+    for start, mask in zip(starts, masks, strict=True):
+        for node in behind([start.node]):
+            reach[node] |= mask
+    users: dict[tuple[Any, int], int] = defaultdict(int)  # likewise, by edges
+    for node, results in reach.items():
+        for edge in node.next_functions:
+            users[edge] |= results
+        if len(masks) > 1:
+            _note_reach(graph, node, results)
+        joins = [reach.get(successor, results) != results for successor, _ in node.next_functions]
+        if any(joins):
+            node.register_hook(functools.partial(_gate_joins, graph, results, joins))
+    ends = [x if isinstance(x, GradientEdge) else get_gradient_edge(x) for x in inputs]
+    outside = set(behind(end.node for end in ends))
+    saving = {results for node, results in reach.items() if node not in outside and _saves(node)}
+    gradients = grad()
+    pairs = zip(ends, gradients, strict=True)
+    return gradients, {
+        "tangents": masks,
+        "inner": [users[start.node, start.output_nr] for start in starts],
+        "shared": [
+            functools.reduce(operator.or_, (m for m in saving if m & own), own) for own in masks
+        ],
+        "inputs": [0 if gradient is None else reach[end.node] for end, gradient in pairs],
+    }
+
+
+def _note_reach(graph: fx.Graph, node: Any, results: int) -> None:
+    """On all that autograd's node traces, which eager runs only if one of the results is used."""
+    before: list[fx.Node] = []
+
+    def begin(_: Any) -> None:
+        before.append(next(iter(reversed(graph.nodes))))
+
+    def end(*_: Any) -> None:
+        for traced in itertools.takewhile(lambda x: x is not before[-1], reversed(graph.nodes)):
+            traced.meta["reach"] = results
+
+    node.register_prehook(begin)
+    node.register_hook(end)
+
+
+def _saves(node: Any) -> bool:
+    return any(name.startswith("_raw_saved_") for name in dir(node))
+
+
+def _gate_joins(graph: fx.Graph, results: int, joins: list[bool], gradients: Any, _: Any) -> Any:
+    pairs = zip(gradients, joins, strict=True)
+    return tuple(_gate(graph, x, results) if is_joining else x for x, is_joining in pairs)
+
+
+def _gate(graph: fx.Graph, gradient: Any, results: int) -> Any:
+    if _python_dispatch.is_traceable_wrapper_subclass(gradient):
+        return _python_dispatch.transform_subclass(  # type: ignore[no-untyped-call]
+            gradient, lambda _, inner: _gate(graph, inner, results)
+        )
+    is_dense = isinstance(gradient, torch.Tensor) and gradient.layout == torch.strided
+    if not is_dense or not (gradient.is_floating_point() or gradient.is_complex()):
+        return gradient
+    is_open = torch.ones((), dtype=torch.bool, device=gradient.device)
+    next(iter(reversed(graph.nodes))).meta["gate"] = (results, gradient.device)
+    return torch.ops.aten.where.self(is_open, gradient, gradient.new_zeros(()))
+
+
+def tangents_of(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
+
+
+def lift(graph: fx.Graph, device: torch.device) -> Data:
+    """Make the gates' flags the last arguments. Returns the last two parts of the reach."""
+    tangents = tangents_of(graph)
+    flags: dict[tuple[int, torch.device], fx.Node] = {}
+    last = tangents[-1]
+    for node in [node for node in graph.nodes if "gate" in node.meta]:
+        gate = node.meta["gate"]
+        if gate not in flags:
+            with graph.inserting_after(last):
+                last = flags[gate] = graph.placeholder(f"tangents_gate_{len(flags)}")
+            last.meta["val"] = node.meta["val"]
+        node.replace_all_uses_with(flags[gate])
+        graph.erase_node(node)
+    return {
+        "gates": [(results, place != device) for results, place in flags],
+        "on_host": [getattr(node.meta["val"], "device", device) != device for node in tangents],
+    }

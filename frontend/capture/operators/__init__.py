@@ -1,0 +1,1 @@
+"""Which operators tracing keeps whole, and which it decomposes."""

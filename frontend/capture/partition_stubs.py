@@ -1,0 +1,140 @@
+"""Tells AOTAutograd what our partition saves, and Dynamo which sizes our kernels can take.
+
+A *shell* is an FX graph that only states a signature.
+"""
+
+import contextlib
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch._aot_autograd import graph_compile
+from torch._guards import detect_fake_mode
+
+from ...dialects import sizes
+from ...dialects.graph import Value
+from ...dialects.sizes import Size
+from ...runtime.plans.program import launches
+from ..compilation import Result
+from ..torch_internals import dynamo
+
+
+def _symbolic(size: Size, symints: Mapping[str, torch.SymInt]) -> Any:
+    return sizes.evaluate(size, symints, {"min": torch.sym_min, "max": torch.sym_max})
+
+
+def guard_sizes(result: Result) -> None:
+    """Have Dynamo compile again when sizes outgrow 32 bits, or break what a plan assumes."""
+    plans = result.compiled.program.plans
+    limits = (limit for step in launches(plans) for limit in step.get("limits", ()))
+    margins = [2**31 - 1 - sizes.parse(str(limit)) for limit in dict.fromkeys(limits)]
+    margins = [n for n in margins if all(name.startswith("s") for name in sizes.symbols(n))]
+    margins += (sizes.parse(str(n)) for plan in plans.values() for n in plan.get("assumes", ()))
+    for margin in margins:
+        size = _symbolic(margin, result.imported.symints)
+        if dynamo.can_guard(size):  # or else the plan's own check is to raise
+            torch._check(size >= 0)  # type: ignore[no-untyped-call]
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What the forward keeps, in AOTAutograd's three classes, by positions among its outputs."""
+
+    first: int
+    tensors: list[int]
+    opaque: dict[int, Any]  # arguments such as a device mesh, with their examples
+    numbers: list[int]
+
+    @staticmethod
+    def of(result: Result, inputs: Sequence[fx.Node]) -> "Saved":
+        forward = result.compiled.hosts["forward"]
+        arguments = dict(zip(forward.inputs, inputs, strict=False))
+        saved = Saved(len(forward.outputs) - len(forward.saved), [], {}, [])
+        for i, value in enumerate(forward.outputs[saved.first :], saved.first):
+            if value.is_tensor:
+                saved.tensors.append(i)
+            elif graph_compile.is_opaque_node(arguments.get(value)):
+                saved.opaque[i] = arguments[value].meta["val"]
+            else:
+                saved.numbers.append(i)
+        return saved
+
+    @property
+    def outputs(self) -> list[int]:
+        """In the order that AOTAutograd expects of the forward."""
+        return [*self.tensors, *self.opaque, *self.numbers]
+
+    @property
+    def inputs(self) -> list[int]:
+        """In the order that AOTAutograd gives to the backward."""
+        return [*self.numbers, *self.tensors, *self.opaque]
+
+    @property
+    def places(self) -> list[int]:
+        """Where, among those, each argument of our backward is."""
+        place = {i: position for position, i in enumerate(self.inputs)}
+        return [place[i] for i in (*sorted([*self.opaque, *self.numbers]), *self.tensors)]
+
+
+def build(
+    joint: fx.GraphModule, inputs: Sequence[fx.Node], count: int, saved: Saved, result: Result
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """The forward's shell, which has `count` results, and the backward's."""
+    forward = result.compiled.hosts["forward"]
+    examples = [(node.name, node.meta.get("val")) for node in inputs]
+    primals, tangents = examples[: len(forward.inputs)], examples[len(forward.inputs) :]
+    leaves = joint.graph.output_node().args[0]
+    assert isinstance(leaves, Sequence)
+    outputs = [leaf.meta.get("val") if isinstance(leaf, fx.Node) else leaf for leaf in leaves]
+    mode: Any = detect_fake_mode(outputs)
+    symints = result.imported.symints
+
+    def fake(value: Value) -> Any:
+        if not value.is_tensor:  # AOTAutograd passes any number along if it looks symbolic
+            with mode.shape_env.ignore_fresh_unbacked_symbols():
+                is_known = isinstance(value.expr, sizes.Expr)
+                return (
+                    _symbolic(value.expr or 0, symints)
+                    if is_known
+                    else mode.shape_env.create_unbacked_symint()
+                )
+        shape, strides = (
+            [_symbolic(n, symints) for n in side] for side in (value.shape, value.strides)
+        )
+        return torch.empty_strided(
+            shape, strides, dtype=getattr(torch, value.dtype.torch), device=result.device
+        )
+
+    with mode, mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
+        kept = {i: fake(forward.outputs[i]) for i in (*saved.tensors, *saved.numbers)}
+    kept |= saved.opaque
+    return (
+        _shell(primals, [*outputs[:count], *(kept[i] for i in saved.outputs)]),
+        _shell([*((f"saved_{i}", kept[i]) for i in saved.inputs), *tangents], outputs[count:]),
+    )
+
+
+def _opaque(*args: Any) -> Any:
+    raise RuntimeError("a shell only states a signature, and is never run")
+
+
+def _shell(inputs: Sequence[tuple[str, Any]], outputs: Sequence[Any]) -> fx.GraphModule:
+    graph = fx.Graph()
+
+    def typed(node: fx.Node, value: Any) -> fx.Node:
+        node.meta["val"] = value
+        return node
+
+    call = graph.call_function(_opaque, tuple(typed(graph.placeholder(k), v) for k, v in inputs))
+    graph.output(
+        tuple(
+            None
+            if value is None
+            else typed(graph.call_function(operator.getitem, (call, i)), value)
+            for i, value in enumerate(outputs)
+        )
+    )
+    return fx.GraphModule({}, graph)

@@ -1,0 +1,153 @@
+"""Compiles one traced graph."""
+
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from ..codegen.lower_kernels import LowerKernels
+from ..dialects import melt, serialize
+from ..dialects.diagnostics import Diagnostic
+from ..dialects.target import Target
+from ..pipelines import check, compiler, plans, progress
+from ..pipelines.crashes import InternalError
+from ..transforms.base import Pass
+from ..transforms.collectives import LowerCollectives, NumberCollectives, OverlapCollectives
+from ..transforms.partition import Partition
+from . import capture, importer, overrides, report, reporting
+from .importer import wrapped_numbers
+from .options import Options
+
+_ABOUT_OPTIONS = ("memory budget", "index width")  # as the passes' diagnostics word them
+_FUSED_LSTM_BACKWARD = torch.ops.aten.mkldnn_rnn_layer_backward.default
+_QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+
+
+class Rejected(ValueError):
+    """A pass does not accept the graph, whatever the options are."""
+
+
+@dataclass(frozen=True)
+class Result:
+    compiled: compiler.Compiled
+    imported: importer.Imported
+    report: report.Report
+    device: torch.device
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Python's collector walks a growing graph again and again, which is quadratic."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _tensors(gm: fx.GraphModule) -> Iterator[torch.Tensor]:
+    values = pytree.tree_leaves([node.meta.get("val") for node in gm.graph.nodes])
+    return (value for value in values if isinstance(value, torch.Tensor))
+
+
+def device_of(gm: fx.GraphModule) -> torch.device:
+    """Where a graph runs: on the first device in it that is not the CPU."""
+    devices = (tensor.device for tensor in _tensors(gm))
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def _quantises(node: fx.Node) -> bool:
+    """Tracing takes a quantised tensor for an ordinary one, so only its making shows."""
+    types = (x for x in (*node.args, *node.kwargs.values()) if isinstance(x, torch.dtype))
+    return any(dtype in _QUANTISED for dtype in types) or "_quantized_tensor" in str(node.target)
+
+
+def compile_or_refuse(gm: fx.GraphModule, forward_outputs: int | None, options: Options) -> Result:
+    """Raises `Refused` if the graph is to run in eager. Errors in the options stay errors.
+
+    So does a fault of the compiler's, for whoever is testing or debugging it.
+    """
+    device = device_of(gm)
+    try:
+        return compile_graph(gm, forward_outputs, options, options.target_for(device), device)
+    except NotImplementedError as error:
+        raise capture.Refused(str(error)) from error
+    except (InternalError, Rejected) as error:
+        if compiler.VERIFY or options.check or options.dump:
+            raise
+        report.log.error("remelt: %s", error)
+        raise capture.Refused(str(error).partition("\n")[0]) from error
+
+
+def compile_graph(
+    gm: fx.GraphModule,
+    forward_outputs: int | None,
+    options: Options,
+    target: Target,
+    device: torch.device,
+    stride_orders: Mapping[int, Sequence[int]] | None = None,
+) -> Result:
+    """`forward_outputs` is None unless the graph is joint. `stride_orders` go by FX output."""
+    if any(x.layout != torch.strided for x in _tensors(gm)):
+        raise NotImplementedError("it has a sparse tensor")
+    if any(map(_quantises, gm.graph.nodes)):
+        raise NotImplementedError("it has a quantised tensor")
+    overrides.refuse(gm.graph, device)
+    if gm.graph.find_nodes(op="call_function", target=_FUSED_LSTM_BACKWARD):
+        raise NotImplementedError("oneDNN's LSTM keeps what its backward needs only under autograd")
+    dump = options.new_dump_folder()
+    with melt.new_context(), without_collection(), progress.shown("compiling"):
+        try:
+            wrapped_numbers.wrap(gm)
+            imported = importer.import_graph(gm, target, device, forward_outputs)
+        except NotImplementedError:
+            raise
+        except Exception as error:
+            problem = f"importing the graph failed: {type(error).__name__}: {error}"
+            text = gm.print_readable(print_output=False, include_stride=True)
+            raise InternalError(problem, text, ".py", dump) from error
+        if stride_orders:
+            _order_results(imported, stride_orders)
+        try:
+            compiled = compiler.compile_module(
+                imported.module, target, _settings(options), dump, options._is_explained
+            )
+        except NotImplementedError:
+            raise
+        except Diagnostic as error:
+            where = plans.source_of(error.loc)
+            is_about_options = any(words in str(error) for words in _ABOUT_OPTIONS)
+            kind = ValueError if is_about_options else Rejected
+            raise kind(f"{where}: {error}" if where else str(error)) from error
+        summary = reporting.describe(compiled)
+        if options._is_explained:
+            summary._details[reporting.details(compiled, summary, device)] = 1
+        if options.check:
+            compiled = replace(compiled, program=check.checked(compiled))
+    for fallback in summary.fallbacks:
+        report.announce(fallback)
+    return Result(compiled, imported, summary, device)
+
+
+def _settings(options: Options) -> list[Pass]:
+    budget = None if options.memory_budget is None else str(options.memory_budget)
+    return [
+        NumberCollectives(bucket=options.bucket_collectives),
+        Partition(budget, bucket=options.bucket_collectives),
+        LowerCollectives(bucket=options.bucket_collectives),
+        OverlapCollectives(enabled=options.overlap_collectives),
+        LowerKernels(options.index_width),
+    ]
+
+
+def _order_results(imported: importer.Imported, orders: Mapping[int, Sequence[int]]) -> None:
+    *_, function = imported.module.body.operations
+    slots = ((i, slot) for i, slot in enumerate(imported.slots) if slot is not None)
+    marks = {slot: {"stride_order": tuple(orders[i])} for i, slot in slots if i in orders}
+    serialize.write_marks(function, "res_attrs", marks, len(function.type.results))

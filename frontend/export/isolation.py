@@ -1,0 +1,224 @@
+"""Changes how torch behaves for the thread that exports, and for no other.
+
+Torch keeps its own switches for tracing in globals, and swaps a module's tensors in place. Here
+each stand-in asks which thread has called it, and passes any other on to what it stands for.
+"""
+
+import builtins
+import contextlib
+import functools
+import math
+import operator
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.utils.checkpoint
+from torch import fx, nn
+from torch._decomp import decompositions
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.eval_frame import skip_code
+from torch._export import non_strict_utils
+from torch._subclasses import FakeTensor
+from torch.fx.experimental import proxy_tensor
+
+from ...runtime import forks
+
+Function = Callable[..., Any]
+
+forks.wait_for(compile_lock, is_outermost=True)
+
+
+def for_this_thread(ours: Function, theirs: Function) -> Function:
+    thread, current = threading.get_ident(), threading.get_ident
+
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        return (ours if current() == thread else theirs)(*args, **kwargs)
+
+    skip_code(stand_in.__code__)  # or Dynamo would compile it for the other threads
+    return stand_in
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, ours: Function) -> Iterator[None]:
+    original, is_active = getattr(owner, name), True
+
+    # A module that is imported meanwhile may keep the stand-in.
+    def while_active(*args: Any, **kwargs: Any) -> Any:
+        return (ours if is_active else original)(*args, **kwargs)
+
+    try:
+        with mock.patch.object(owner, name, for_this_thread(while_active, original)):
+            yield
+    finally:
+        is_active = False
+
+
+@contextlib.contextmanager
+def tracing(has_symbols: bool) -> Iterator[None]:
+    """All that differs while a program is traced. Exports and Dynamo's compiles take turns."""
+    with compile_lock, contextlib.ExitStack() as stack:
+        stack.enter_context(_affirmed(torch.compiler.is_compiling, "_is_compiling_flag"))
+        stack.enter_context(_affirmed(torch.compiler.is_exporting, "_is_exporting_flag"))
+        for owner, name, ours in _replacements(has_symbols):
+            stack.enter_context(_replaced(owner, name, ours))
+        yield
+
+
+def _replacements(has_symbols: bool) -> Iterator[tuple[Any, str, Function]]:
+    yield proxy_tensor.PythonKeyTracer, "trace", _trace
+    # We choose what to recompute ourselves. A traced recomputation would draw dropout anew.
+    checkpoint = torch.utils.checkpoint
+    generator = "_checkpoint_without_reentrant_generator"
+    if hasattr(checkpoint, f"{generator}_impl"):  # torch 2.14 leaves a shim under the old name
+        generator += "_impl"
+    yield checkpoint, generator, _run_once
+    yield checkpoint.CheckpointFunction, "apply", lambda function, _, *args: function(*args)
+    # oneDNN would bring in an operator of its own.
+    yield decompositions, "select_one_layer_lstm_function", lambda *_: decompositions.one_layer_lstm
+    if has_symbols:
+        yield torch._C, "_select_conv_backend", _unguarded(torch._C._select_conv_backend)
+
+
+@contextlib.contextmanager
+def symbolic_builtins() -> Iterator[None]:
+    """Have `max`, `min` and `math.pow` take dynamic sizes without a condition on them."""
+    with contextlib.ExitStack() as stack:
+        for name, function in (("max", torch.maximum), ("min", torch.minimum)):
+            choices = {"real_callable": getattr(builtins, name), "tensor_callable": function}
+            extreme = functools.partial(non_strict_utils._tensor_min_max, **choices)
+            stack.enter_context(_replaced(builtins, name, extreme))
+        stack.enter_context(_replaced(math, "pow", operator.pow))
+        yield
+
+
+@contextlib.contextmanager
+def _affirmed(question: Any, flag: str) -> Iterator[None]:
+    """Have `question` say yes. Its code is replaced, since others import it by name."""
+
+    def ask(*, answer: Callable[[], bool]) -> bool:
+        return answer()
+
+    answer = for_this_thread(lambda: True, functools.partial(getattr, torch.compiler, flag))
+    code, defaults = question.__code__, question.__kwdefaults__
+    skip_code(ask.__code__)
+    question.__kwdefaults__ = {"answer": answer}
+    question.__code__ = ask.__code__
+    try:
+        yield
+    finally:
+        question.__code__ = code
+        question.__kwdefaults__ = defaults
+
+
+def _trace(tracer: Any, function: Function, concrete_args: Any) -> fx.Graph:
+    """FX's own also patches `nn.Module`, and sets a flag under which compiled functions raise."""
+    tracer.root, tracer.graph, tracer.tensor_attrs = nn.Module(), fx.Graph(), {}
+    tracer.create_node = _with_stack_trace(tracer.create_node)
+    function, args = tracer.create_args_for_root(function, False, concrete_args)
+    tracer.create_node("output", "output", (tracer.create_arg(function(*args)),), {})
+    graph: fx.Graph = tracer.graph
+    return graph
+
+
+def _with_stack_trace(create_node: Function) -> Function:
+    """Record each `forward` on the stack. FX's own record fails on a path that is not UTF-8."""
+
+    def create(*args: Any, **kwargs: Any) -> fx.Node:
+        node: fx.Node = create_node(*args, **kwargs)
+        lines = [
+            f'File "{frame.f_code.co_filename}", line {line}, in forward'
+            for frame, line in traceback.walk_stack(None)
+            if frame.f_code.co_name == "forward"
+        ]
+        if lines and not node.stack_trace:
+            node.stack_trace = "\n".join(reversed(lines))
+        return node
+
+    return create
+
+
+def _run_once(*args: Any, **kwargs: Any) -> Iterator[None]:
+    yield
+
+
+def _unguarded(select: Function) -> Function:
+    """The choice of a library looks at sizes, such as a batch of 16, but ATen makes it anew."""
+
+    def unguarded(*args: Any, **kwargs: Any) -> Any:
+        fake = next(x for x in (*args, *kwargs.values()) if isinstance(x, FakeTensor))
+        env: Any = fake.fake_mode.shape_env
+        with env.suppress_guards():
+            return select(*args, **kwargs)
+
+    return unguarded
+
+
+@contextlib.contextmanager
+def private_attributes(modules: Iterable[nn.Module], modes: set[bool]) -> Iterator[None]:
+    """Give this thread a copy of each module's attributes, which it may change as it likes.
+
+    Each `training` flag that it reads is added to `modes`.
+    """
+    read, write, delete = object.__getattribute__, nn.Module.__setattr__, nn.Module.__delattr__
+    tables = ("_parameters", "_buffers", "_modules")
+    originals = {id(module): (module, dict(vars(module))) for module in modules}
+    copies = {
+        key: attributes | {table: attributes[table].copy() for table in tables}
+        for key, (_, attributes) in originals.items()
+    }
+
+    def reclaim(module: nn.Module, name: str) -> None:
+        """`object.__setattr__` goes past us, and must not leave a fake tensor in the module."""
+        shared, (_, before) = read(module, "__dict__"), originals[id(module)]
+        if isinstance(shared.get(name), FakeTensor):
+            copies[id(module)][name] = shared.pop(name)
+            if name in before:
+                shared[name] = before[name]
+
+    def is_plain(module: nn.Module, name: str) -> bool:
+        copy = copies.get(id(module))
+        is_property = hasattr(getattr(type(module), name, None), "__set__")
+        return copy is not None and not is_property and all(name not in copy[t] for t in tables)
+
+    def get_attribute(module: nn.Module, name: str) -> Any:
+        copy = copies.get(id(module))
+        if name == "training":
+            modes.add(bool((copy or read(module, "__dict__")).get(name)))
+        if copy is None:
+            return read(module, name)
+        if name == "__dict__":
+            return copy
+        reclaim(module, name)
+        if name in copy and is_plain(module, name):
+            return copy[name]
+        if name in originals[id(module)][1] and name not in copy:
+            raise AttributeError(name)
+        return read(module, name)
+
+    def set_attribute(module: nn.Module, name: str, value: Any) -> None:
+        if is_plain(module, name) and not isinstance(value, nn.Parameter | nn.Buffer | nn.Module):
+            copies[id(module)][name] = value
+        else:
+            write(module, name, value)
+
+    def delete_attribute(module: nn.Module, name: str) -> None:
+        if is_plain(module, name) and name in copies[id(module)]:
+            del copies[id(module)][name]
+        else:
+            delete(module, name)
+
+    try:
+        with (
+            _replaced(nn.Module, "__getattribute__", get_attribute),
+            _replaced(nn.Module, "__setattr__", set_attribute),
+            _replaced(nn.Module, "__delattr__", delete_attribute),
+        ):
+            yield
+    finally:
+        for module, _ in originals.values():
+            for name in list(read(module, "__dict__")):
+                reclaim(module, name)

@@ -1,0 +1,392 @@
+"""Traces a source to the one graph that `graphs.compile_graph` takes, joint if it is to train.
+
+The Python itself is run, on fake tensors, so custom `autograd.Function`s and tensor hooks count.
+An `ExportedProgram` would have lost them.
+"""
+
+import contextlib
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._export import non_strict_utils
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
+from torch.utils import _pytree as pytree
+
+from ...runtime.plans.plan import Data
+from .. import compilation
+from ..capture import gates
+from ..capture.operators import attention, decompositions, undecomposed
+from . import isolation, subject, trees
+from .shapes import Shapes
+from .subject import Source, State
+
+Orders = Mapping[int, Sequence[int]]
+
+
+@dataclass(eq=False)
+class Input:
+    name: str  # empty for a size that follows from the arguments' sizes
+    fake: Any
+    state: State | None = None
+    is_differentiable: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.is_differentiable = getattr(self.fake, "requires_grad", False)
+
+
+@dataclass
+class Trace:
+    """The graph takes `inputs` and then a tangent for each of `tangents`.
+
+    It returns `count` results and then, if any tangents, a gradient or None for each input.
+    """
+
+    gm: fx.GraphModule = field(init=False)
+    inputs: list[Input] = field(default_factory=list)
+    arguments: list[Data] = field(default_factory=list)
+    result: Data = field(default_factory=dict)
+    count: int = 0
+    orders: dict[int, Sequence[int]] = field(default_factory=dict)
+    tangents: list[int] = field(default_factory=list)
+    rewritten: list[tuple[int, int]] = field(default_factory=list)
+    reach: Data = field(default_factory=dict)  # as `runtime.autograd.derivative` describes it
+    modes: set[bool] = field(default_factory=set)  # the modules' `training` flags that it read
+    detached: list[str] = field(default_factory=list)  # the state that eager leaves with a history
+
+
+def trace(
+    source: Source, is_training: bool, is_for_gpu: bool, orders: Orders
+) -> tuple[Trace, Shapes]:
+    tracer = _Tracer(source, is_training, orders)
+    with contextlib.ExitStack() as stack:
+        for context in _contexts(source, is_training, is_for_gpu):
+            stack.enter_context(context)
+        if source.has_symbols:
+            # Other threads can tell a builtin from its stand-in, so first try to do without.
+            with contextlib.suppress(GuardOnDataDependentSymNode):
+                found = tracer.run()
+                if not tracer.shapes.env.guards:
+                    return found, tracer.shapes
+            stack.enter_context(isolation.symbolic_builtins())
+        return tracer.run(), tracer.shapes
+
+
+def _contexts(source: Source, is_training: bool, is_for_gpu: bool) -> Iterator[Any]:
+    yield torch.inference_mode(False)
+    yield torch.set_grad_enabled(is_training)
+    yield torch.autograd.set_multithreading_enabled(False)
+    yield isolation.tracing(source.has_symbols)
+    yield shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    if is_for_gpu:
+        yield attention.kept_whole()
+
+
+class _Reassigned(Exception):
+    """The program replaces a buffer, as in `self.count = self.count + 1`: trace it again."""
+
+
+class _Interior(torch.autograd.Function):
+    """Stands for an argument that is no leaf of autograd, which the program may overwrite."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return leaf.new_empty_strided(leaf.shape, leaf.stride())
+
+
+class _NoAssignmentToData(torch.overrides.TorchFunctionMode):
+    """Tracing would go on with the tensor's old data."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise NotImplementedError("cannot export an assignment to `.data`: use `.data.copy_`")
+        return func(*args, **(kwargs or {}))
+
+
+class _Tracer:
+    def __init__(self, source: Source, is_training: bool, orders: Orders) -> None:
+        self.source, self.is_training, self.orders = source, is_training, orders
+        self.reassigned: set[str] = set()  # by their first paths
+        self.modes: set[bool] = set()
+
+    def run(self) -> Trace:
+        while True:
+            with (
+                contextlib.suppress(_Reassigned),
+                isolation.private_attributes(self.source.root.modules(), self.modes),
+            ):
+                return self._run()
+
+    def _run(self) -> Trace:
+        self.trace, self.results = Trace(), list[Any]()
+        self.captured = 0
+        self._make_inputs()
+        own = [each.fake for each in self.trace.inputs]
+        tracing = proxy_tensor.make_fx(lambda _: self._joint(), decompositions.table())
+        with self.shapes.mode, enable_python_dispatcher(), undecomposed.keeping():
+            self.trace.gm = gm = tracing(own)
+        gm.graph.set_codegen(fx.graph.CodeGen())
+        self._lift_captured()
+        self._lift_tangents()
+        # An ExportedProgram asserts dtypes and devices, which tracing has just checked.
+        asserted = torch.ops.aten._assert_tensor_metadata.default
+        for node in gm.graph.find_nodes(op="call_function", target=asserted):
+            gm.graph.erase_node(node)
+        attention.hide_recordings(gm.graph)
+        if self.shapes.env.deferred_runtime_asserts:
+            insert_deferred_runtime_asserts(gm, self.shapes.env, "export", export=True)
+        return self.trace
+
+    def _make_inputs(self) -> None:
+        source, inputs = self.source, self.trace.inputs
+        with_paths, spec = pytree.tree_flatten_with_path(source.arguments)
+        self.shapes = shapes = Shapes(source.program, source.dims, len(with_paths))
+        fakes = []
+        for i, (path, example) in enumerate(with_paths):
+            if isinstance(example, torch.Tensor):
+                name = source.names[path[0].idx] + pytree.keystr(path[1:])  # type: ignore[attr-defined]
+                subject.check_tensor(example, name)
+            fakes.append(shapes.argument(i, example, self.is_training))
+            if self.is_training and getattr(example, "grad_fn", None):
+                with shapes.mode:
+                    fakes[-1] = _Interior.apply(fakes[-1])  # type: ignore[no-untyped-call]
+        self.arguments = pytree.tree_unflatten(fakes, spec)
+
+        def leaf(fake: Any, name: str) -> Data:
+            if not any(fake is known for known in fakes):
+                raise TypeError(f"cannot export '{name}': register its container as a pytree node")
+            inputs.append(Input(name, fake))
+            return {"index": len(inputs) - 1}
+
+        for name, argument in zip(source.names, self.arguments, strict=True):
+            tree = trees.describe(argument, name, leaf)
+            self.trace.arguments.append({"name": name, "tree": tree})
+        inputs += (Input("", size) for size in shapes.hidden([each.fake for each in inputs]))
+        for state in source.state():
+            fake = shapes.tensor(state.tensor, self.is_training)
+            inputs.append(Input(state.paths[0], fake, state))
+
+    def _joint(self) -> list[Any]:
+        """The results, then the gradients, then the tangents."""
+        trace = self.trace
+        edges = [(each, _edge(each.fake)) for each in trace.inputs if each.is_differentiable]
+        history = [getattr(each.fake, "grad_fn", None) for each in trace.inputs]
+        with self._only_elements_change():
+            self._describe(self._call())
+        for i, (each, before) in enumerate(zip(trace.inputs, history, strict=True)):
+            if not each.state and getattr(each.fake, "grad_fn", None) is not before:
+                trace.rewritten.append((i, len(self.results)))
+                self.results.append(each.fake)
+        trace.count = len(self.results)
+        if not self.is_training:
+            return self.results
+        trace.tangents = [i for i, x in enumerate(self.results) if getattr(x, "requires_grad", 0)]
+        if not trace.tangents:
+            raise ValueError(
+                "training=True, but no result is computed from a parameter or an example argument "
+                "that requires a gradient"
+            )
+        return [*self.results, *self._backward(edges)]
+
+    @contextlib.contextmanager
+    def _only_elements_change(self) -> Iterator[None]:
+        """A bundle writes into its inputs' memory, and can do nothing else to them."""
+
+        def outline() -> dict[str, Any]:
+            tensors = (each for each in self.trace.inputs if isinstance(each.fake, torch.Tensor))
+            found: dict[str, Any] = {each.name: _whereabouts(each.fake) for each in tensors}
+            for name, argument in zip(self.source.names, self.arguments, strict=True):
+                leaves, spec = pytree.tree_flatten(argument)
+                found[name] = found.get(name), spec, [*map(id, leaves)]
+            return found
+
+        before = outline()
+        yield
+        for name, now in outline().items():
+            # As text, since comparing symbolic sizes would install guards. Both are spelled only
+            # now, as tracing may have found two symbols to be equal.
+            if repr(now) != repr(before[name]):
+                raise NotImplementedError(
+                    f"the program changes '{name}' other than by writing to a tensor's elements"
+                )
+
+    def _call(self) -> Any:
+        pairs = zip(self.trace.inputs, _tracer().graph.find_nodes(op="placeholder"), strict=True)
+        held = [(each.state, each.fake, node) for each, node in pairs if each.state]
+        given = {
+            state: x.clone() if state.paths[0] in self.reassigned else x for state, x, _ in held
+        }
+        for state, fake in given.items():
+            for table, name in state.homes:
+                table[name] = fake
+        self.modes.clear()  # torch too looks at them, before and after
+        with non_strict_utils._NonStrictTorchFunctionHandler(), _NoAssignmentToData():
+            result = self.source.call(self.arguments)
+        self.trace.modes = set(self.modes)
+        known = len(self.reassigned)
+        for state, fake, node in held:
+            found = (table.get(name) for table, name in state.homes)
+            new = next((x for x in found if x is not given[state]), given[state])
+            if not (state.is_registered or node.users):
+                continue
+            if getattr(new, "grad_fn", None):
+                self.trace.detached.append(state.paths[0])
+            if new is fake:
+                continue
+            if not isinstance(new, torch.Tensor) or (new.dtype, new.shape) != (
+                fake.dtype,
+                fake.shape,
+            ):
+                raise ValueError(
+                    f"the program replaces '{state.paths[0]}' by a value of another shape or "
+                    "dtype, but a bundle's state keeps its own"
+                )
+            self.reassigned.add(state.paths[0])
+            with torch.no_grad():
+                fake.copy_(new)
+        if len(self.reassigned) > known:
+            raise _Reassigned
+        return result
+
+    def _describe(self, result: Any) -> None:
+        arguments = {id(each.fake): i for i, each in enumerate(self.trace.inputs) if not each.state}
+        positions: dict[Any, int] = {}
+        tensors: list[str] = []
+
+        def leaf(value: Any, name: str) -> Data:
+            order = None
+            if isinstance(value, torch.Tensor):
+                order = self.orders.get(len(tensors))
+                tensors.append(name)
+            if order is None and id(value) in arguments:
+                return {"input": arguments[id(value)]}
+            index = positions.setdefault((id(value), repr(order)), len(self.results))
+            if index == len(self.results):
+                self.results.append(value)
+            if order is not None:
+                if sorted(order) != list(range(value.dim())):
+                    raise ValueError(
+                        f"stride_order {list(order)} of '{name}' is not a permutation of its "
+                        f"{value.dim()} axes"
+                    )
+                self.trace.orders[index] = order
+            return {"index": index}
+
+        self.trace.result = trees.describe(result, "result", leaf)
+        for position in self.orders:
+            if position >= len(tensors):
+                raise ValueError(
+                    f"stride_order names result {position}, but there are {len(tensors)} tensors"
+                )
+
+    def _backward(self, edges: list[tuple[Input, Any]]) -> list[Any]:
+        tracer = _tracer()
+        for node in tracer.graph.find_nodes(op="get_attr"):
+            data = operator.attrgetter(node.target)(tracer.root)
+            if getattr(data, "requires_grad", False) and all(data is not x for _, x in edges):
+                edges.append((self._capture(data), data))
+        outputs = [self.results[i] for i in self.trace.tangents]
+        tangents = [self._tangent(i) for i in self.trace.tangents]
+        ends, masks = [x for _, x in edges], [1 << i for i in range(len(outputs))]
+        grad = functools.partial(torch.autograd.grad, outputs, ends, tangents, allow_unused=True)
+        with torch._C._DisableAutocast():
+            found, self.trace.reach = gates.differentiate(tracer.graph, outputs, ends, masks, grad)
+        gradients: dict[Input, Any] = {}
+        self.reached: dict[Input, int] = defaultdict(int)
+        for (each, _), gradient, mask in zip(edges, found, self.trace.reach["inputs"], strict=True):
+            self.reached[each] |= mask
+            if gradient is not None:
+                if gradient.layout != torch.strided:
+                    raise NotImplementedError(f"cannot export the sparse gradient of '{each.name}'")
+                gradients[each] = gradients[each] + gradient if each in gradients else gradient
+        self.differentiated = list(gradients)
+        return [*gradients.values(), *tangents]
+
+    def _tangent(self, index: int) -> torch.Tensor:
+        result, ranks = self.results[index], self.trace.orders.get(index)
+        if ranks is None:
+            return torch.empty_like(result)
+        order = sorted(range(len(ranks)), key=lambda axis: -ranks[axis])
+        return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)
+
+    def _capture(self, tensor: torch.Tensor) -> Input:
+        """The input for a tensor that the program reached by some way other than a module."""
+        name, key = f"captured_{self.captured}", subject.identity(tensor)
+        for each in self.trace.inputs:
+            if each.state and subject.identity(each.state.tensor) == key:
+                return each
+        subject.check_tensor(tensor, name)
+        state = State(tensor, "parameter" if tensor.requires_grad else "buffer", [name])
+        self.trace.inputs.append(Input(name, self.shapes.tensor(tensor, self.is_training), state))
+        self.captured += 1
+        return self.trace.inputs[-1]
+
+    def _lift_captured(self) -> None:
+        """Make inputs of the graph's constants, but for literals such as `torch.tensor([1, 2])`."""
+        gm, inputs = self.trace.gm, self.trace.inputs
+        found = {}
+        for node in gm.graph.find_nodes(op="get_attr"):
+            data = operator.attrgetter(node.target)(gm)
+            is_literal = any(x.target is torch.ops.aten.lift_fresh_copy.default for x in node.users)
+            if isinstance(data, torch.Tensor) and not is_literal:
+                found[node] = self._capture(data)
+        nodes = list(gm.graph.find_nodes(op="placeholder"))
+        nodes += [_placeholder(gm.graph, each.name, each.fake) for each in inputs[len(nodes) :]]
+        placeholders = dict(zip(inputs, nodes, strict=True))
+        for node, each in found.items():
+            node.replace_all_uses_with(placeholders[each])
+            gm.graph.erase_node(node)
+        for each, node in placeholders.items():
+            if each.state and not each.state.is_registered and not node.users:
+                inputs.remove(each)  # a plain attribute that is never read
+                gm.graph.erase_node(node)
+
+    def _lift_tangents(self) -> None:
+        """Tangents were traced as empty tensors, as their shapes were not known beforehand."""
+        trace, graph = self.trace, self.trace.gm.graph
+        outputs = pytree.tree_leaves(graph.output_node().args[0])
+        graph.output_node().args = (outputs,)
+        if not self.is_training:
+            return
+        tangents, phase = outputs[-len(trace.tangents) :], "is_forward"
+        for node in graph.nodes:
+            node.meta["partitioner_tag"] = phase = "is_backward" if node is tangents[0] else phase
+        gradients = dict(zip(self.differentiated, outputs[trace.count :], strict=False))
+        graph.output_node().args = ([*outputs[: trace.count], *map(gradients.get, trace.inputs)],)
+        for i, node in enumerate(tangents):
+            node.replace_all_uses_with(_placeholder(graph, f"tangents_{i}", node.meta["val"]))
+            graph.erase_node(node)
+        trace.reach["inputs"] = [self.reached[each] for each in trace.inputs]
+        trace.reach |= gates.lift(graph, compilation.device_of(trace.gm))
+
+
+def _whereabouts(tensor: torch.Tensor) -> tuple[Any, ...]:
+    storage = tensor.untyped_storage()._cdata
+    return storage, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype
+
+
+def _edge(tensor: torch.Tensor) -> Any:
+    """What to differentiate by: the tensor as it is now, before the program overwrites it."""
+    return tensor if tensor.is_leaf else torch.autograd.graph.get_gradient_edge(tensor)
+
+
+def _tracer() -> Any:
+    mode = proxy_tensor.get_proxy_mode()
+    assert mode is not None
+    return mode.tracer
+
+
+def _placeholder(graph: fx.Graph, name: str, fake: Any) -> fx.Node:
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        node = graph.placeholder(name)
+    node.meta["val"] = fake
+    return node

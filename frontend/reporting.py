@@ -1,0 +1,205 @@
+"""Reads a report off the compiled functions."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..dialects import sizes, table
+from ..dialects.graph import Graph, Node, Value
+from ..pipelines.compiler import Compiled
+from ..pipelines.plans import source_of
+from ..runtime.plans.program import launches
+from ..transforms.analysis import peak
+from ..transforms.analysis.layout import under_aliases
+from .report import (
+    Collective,
+    Details,
+    Fallback,
+    Kernel,
+    Launch,
+    Moment,
+    Recomputed,
+    Report,
+    Saved,
+)
+
+# How the calls start that are no fallback: work on numbers, drawing a seed, choosing a branch.
+_OURS = (
+    *("operator.", "math.", "builtins.", "torch.", "aten._assert_scalar.", table.CHECK),
+    *(table.SEED, table.COND, table.SCALAR, table.ASSIGN_DATA, table.SNAPSHOT),
+)
+
+
+def describe(compiled: Compiled) -> Report:
+    report = Report(peak=peak.of_step(*compiled.fused.values()))
+    for phase, graph in compiled.fused.items():
+        for node, host in zip(graph.nodes, compiled.hosts[phase].nodes, strict=True):
+            target = node.attrs.get("target", "")
+            if node.op == "fusion":
+                report.kernels.append(_kernel(graph, node, host))
+            elif node.op == "draw":
+                report.kernels.append(_draw(graph, node, host))
+            elif table.is_library(target):
+                report._library[target.rpartition(".")[0]] += 1
+            elif node.op == "call" and not target.startswith(_OURS):
+                report.fallbacks.append(Fallback(target, phase, source_of(node.loc)))
+        saved = graph.saved
+        for i, reason in enumerate(graph.attrs.get("reasons", ())):
+            listed = report.snapshots if i in graph.attrs.get("snapshots", ()) else report.saved
+            if saved[i].node:
+                listed.append(_saved(graph, saved[i], reason))
+        report.collectives += _collectives(graph)
+    if "backward" in compiled.fused:
+        report.recomputed += _recomputed(compiled.fused["forward"], compiled.fused["backward"])
+    return report
+
+
+def details(compiled: Compiled, report: Report, device: torch.device) -> Details:
+    kernels, steps = iter(report.kernels), launches(compiled.program.plans)
+    found: dict[Node, Launch] = {}
+    memory = []
+    curves = peak.timeline(*compiled.fused.values())
+    for graph, curve in zip(compiled.hosts.values(), curves, strict=True):
+        for node, held in zip(graph.nodes, curve[1:], strict=True):
+            if node.op == "launch":
+                found[node] = _launch(graph, node, next(kernels), next(steps), found)
+            if "branch" not in graph.attrs and (label := _label(node)):  # its caller counts it
+                memory.append(Moment(graph.name, label, source_of(node.loc), held))
+    return Details(compiled.program, device, list(found.values()), memory, compiled.stages)
+
+
+def _launch(
+    graph: Graph, node: Node, kernel: Kernel, step: dict[str, Any], earlier: dict[Node, Launch]
+) -> Launch:
+    def numbers(shape: sizes.Shape) -> tuple[int, ...]:
+        return tuple(map(graph.estimate, shape))
+
+    operands = tuple((x.dtype.torch, numbers(x.shape), numbers(x.strides)) for x in node.inputs)
+    symbols = node.symbols | sizes.symbols(*(n for x in node.inputs for n in x.type_sizes))
+    has_sizes = all(name.startswith("s") for name in symbols)
+    makers = [x.node for x in map(under_aliases, node.inputs[: -len(node.outputs)]) if x.node]
+    producers = tuple(earlier[n].kernel if n in earlier else _label(n) for n in makers if _label(n))
+    return Launch(kernel, step, operands, numbers(node.attrs["sizes"]), has_sizes, producers)
+
+
+def _label(node: Node) -> str:
+    """The name of what it runs, if it runs anything."""
+    if node.op == "wait" and (start := node.inputs[0].node):
+        return f"wait for {_label(start)}"
+    if node.op == "start":
+        return str(node.attrs["kind"])
+    return str(node.attrs.get("kernel") or node.attrs.get("target", ""))
+
+
+def _op_of(node: Node) -> str:
+    return getattr(node.loc, "name_str", "")
+
+
+def _origin(node: Node) -> tuple[str, str]:
+    return _op_of(node), source_of(node.loc)
+
+
+def _kernel(graph: Graph, fusion: Node, launch: Node) -> Kernel:
+    assert fusion.body is not None
+    working = [node for node in fusion.body.nodes if node.role != "view"]
+    ops = dict.fromkeys(map(_op_of, working))
+    lines = dict.fromkeys(source_of(node.loc) for node in working or [fusion])
+    return Kernel(
+        launch.attrs["kernel"],
+        graph.name,
+        launch.attrs["schedules"],
+        _traffic(graph, fusion.body),
+        tuple(filter(None, ops)),
+        source_of(fusion.loc),
+        fusion.attrs.get("refusals", ()),
+        tuple(filter(None, lines)),
+    )
+
+
+def _draw(graph: Graph, draw: Node, launch: Node) -> Kernel:
+    name, schedules = launch.attrs["kernel"], launch.attrs["schedules"]
+    op, line = _origin(draw)
+    return Kernel(name, graph.name, schedules, graph.bytes(draw.output), (op,), line, (), (line,))
+
+
+def _traffic(graph: Graph, body: Graph) -> int:
+    """Each element counts once. A slice, a gather or a scatter touches only some of a tensor."""
+    read = Counter({y: graph.estimate(y.numel) for y in body.outputs})
+    for node in reversed(body.nodes):
+        for x in node.inputs[node.op == "scatter" :]:
+            count = graph.estimate(x.numel)
+            if node.role != "root":  # it computes only the elements that are asked of it
+                count = min(count, read[node.output])
+            read[x] += count
+    written = (y.node.inputs[1] if y.node and y.op == "scatter" else y for y in body.outputs)
+    return sum(map(graph.bytes, written)) + sum(
+        min(read[x], graph.estimate(x.numel), graph.estimate(x.span)) * x.dtype.bytes
+        for x in body.inputs
+    )
+
+
+def _facts(
+    graph: Graph, value: Value, node: Node
+) -> tuple[str, tuple[int | str, ...], int, str, str]:
+    shape = tuple(size if isinstance(size, int) else str(size) for size in value.shape)
+    return value.dtype.torch, shape, graph.bytes(value), *_origin(node)
+
+
+def _saved(graph: Graph, value: Value, reason: str) -> Saved:
+    node = value.node
+    assert node is not None
+    if node.body is not None:
+        node = node.body.outputs[node.outputs.index(value)].node or node
+    return Saved(*_facts(graph, value, node), reason)
+
+
+def _work(graph: Graph, excluded: set[Value]) -> Iterator[list[Node]]:
+    """For each fusion or call, the work in it that depends on none of the `excluded` values."""
+    for outer in graph.nodes:
+        body = outer.body if outer.op == "fusion" else None
+        operands = outer.inputs
+        if body:
+            excluded.update(x for x, y in zip(body.inputs, operands, strict=False) if y in excluded)
+        found = []
+        for node in body.nodes if body else [outer] * (outer.op != "empty"):
+            if not excluded.isdisjoint(node.inputs):
+                excluded.update(node.outputs)
+            elif node.op in ("elementwise", "reduce", "random", "gather", "call") and node.outputs:
+                found.append(node)
+        if body:
+            pairs = zip(outer.outputs, body.outputs, strict=True)
+            excluded.update(x for x, y in pairs if y in excluded)
+        yield found
+
+
+def _recomputed(forward: Graph, backward: Graph) -> Iterator[Recomputed]:
+    """The backward's work that needs no tangent, and that the forward does at the same line."""
+
+    def identity(node: Node) -> tuple[Any, ...]:
+        return _origin(node), node.op, node.attrs.get("fn"), node.output.shape
+
+    earlier = {identity(node) for nodes in _work(forward, set()) for node in nodes}
+    for nodes in _work(backward, set(backward.inputs[forward.attrs["saved"] :])):
+        repeated = [node for node in nodes if identity(node) in earlier]
+        repeated.sort(key=lambda node: backward.bytes(node.output))
+        for node in {_origin(node): node for node in repeated}.values():
+            yield Recomputed(*_facts(backward, node.output, node), node.op == "call")
+
+
+def _collectives(graph: Graph) -> Iterator[Collective]:
+    done = itertools.accumulate(node.op in ("fusion", "draw", "call") for node in graph.nodes)
+    steps, waits = dict(zip(graph.nodes, done, strict=True)), graph.waits()
+    for start in (node for node in graph.nodes if node in waits):
+        wait = waits[start]
+        yield Collective(
+            start.attrs["kind"],
+            start.attrs["group"],
+            graph.name,
+            max(graph.bytes(start.inputs[0]), graph.bytes(wait.output)),
+            start.attrs.get("bucket", 1),
+            steps[wait] - steps[start],
+            source_of(start.loc),
+        )

@@ -1,0 +1,1 @@
+"""All that the compiler uses of torch's private names, each with its purpose."""

@@ -1,0 +1,220 @@
+"""What Dynamo knows of the graph that it is having compiled."""
+
+import contextlib
+import operator
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._C._dynamo import eval_frame
+from torch._dynamo import compiled_autograd, convert_frame, symbolic_convert
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySource
+from torch._guards import ChainedSource, TracingContext
+from torch._subclasses import FakeTensor
+from torch.autograd import grad_mode
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.singleton_int import SingletonInt
+
+from ...runtime.argument_checks import PLAIN
+
+TENSORS = (*PLAIN, FakeTensor)  # the types that are no subclass of the user's
+_functions: Any = torch._C._functions
+
+
+def held(gm: fx.GraphModule) -> dict[str, torch.Tensor]:
+    """The graph's own tensors, such as an optimizer's state. They come before its arguments."""
+    parameters = gm.named_parameters(remove_duplicate=False)
+    return dict([*parameters, *gm.named_buffers(remove_duplicate=False)])
+
+
+def attribute(gm: fx.GraphModule, node: Any) -> Any:
+    """What a `get_attr` or `call_module` node names."""
+    return operator.attrgetter(node.target)(gm)
+
+
+def argument_nodes(gm: fx.GraphModule) -> dict[fx.Node, int]:
+    """For each node that reads an argument or a held tensor, the position of that."""
+    own = {name: i for i, name in enumerate(held(gm))}
+    found = {x: own[str(x.target)] for x in gm.graph.find_nodes(op="get_attr") if x.target in own}
+    inputs = gm.graph.find_nodes(op="placeholder")
+    return found | {node: i for i, node in enumerate(inputs, len(own))}
+
+
+def managed_by_fsdp(gm: fx.GraphModule) -> list[int]:
+    """The positions of the arguments that come from such a module."""
+    sources = {i: getattr(node, "_dynamo_source", None) for node, i in argument_nodes(gm).items()}
+    return [i for i, source in sources.items() if source and source.guard_source.is_fsdp_module()]
+
+
+def data_assignments(module: torch.nn.Module) -> list[tuple[fx.Node, fx.Node]]:
+    """For each `x.data = value`, a `set_` and the node that takes back its change of version."""
+    nodes = module.graph.nodes if isinstance(module, fx.GraphModule) else ()
+    lowering = (
+        x for x in nodes if getattr(x.target, "__name__", "") == "_lower_version_count_by_1"
+    )
+    return [(node.all_input_nodes[0], node) for node in lowering]
+
+
+def is_plain(x: Any) -> bool:
+    """Whether it is a tensor that ATen reads as it lies. Dynamo inlines `__torch_function__`."""
+    if type(x) in TENSORS:
+        return True
+    return isinstance(x, torch.Tensor) and (
+        type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+
+
+def is_written(fake: Any) -> bool:
+    """Whether it is a tensor whose version the graph has advanced."""
+    return isinstance(fake, torch.Tensor) and not fake.is_inference() and fake._version > 0
+
+
+def overwritten(gm: fx.GraphModule) -> tuple[list[int], list[torch.Tensor]]:
+    """The positions of the arguments whose versions the graph advances, and such held tensors."""
+    inputs, own = (gm.graph.find_nodes(op=op) for op in ("placeholder", "get_attr"))
+    positions = [i for i, node in enumerate(inputs) if is_written(example(node))]
+    return positions, [attribute(gm, node) for node in own if is_written(example(node))]
+
+
+def is_all_in_inference_mode(gm: fx.GraphModule) -> bool:
+    """Whether the graph enters that mode itself, around all that it does."""
+    entered: list[Any] = []
+    for node in gm.graph.nodes:
+        if node.target is grad_mode._enter_inference_mode:
+            entered.append(node.args[0])
+        elif node.target is grad_mode._exit_inference_mode:
+            del entered[-1:]
+        elif node.op.startswith("call_") and entered[-1:] != [True]:
+            return False
+    return bool(gm.graph.find_nodes(op="call_function", target=grad_mode._enter_inference_mode))
+
+
+def has_backward(gm: fx.GraphModule) -> bool:
+    values = pytree.tree_leaves([example(node) for node in gm.graph.nodes if "call" in node.op])
+    return any(isinstance(x, torch.Tensor) and x.grad_fn is not None for x in values)
+
+
+def has_ragged_sizes() -> bool:
+    """Whether a symbol stands for the lengths in a jagged tensor, and so for no one number."""
+    env = shape_env()
+    return bool(env) and any(isinstance(n, SingletonInt) for n in env.backed_var_to_val.values())
+
+
+def shape_env() -> Any:
+    """None if the graph does not come from Dynamo."""
+    context = TracingContext.try_get()
+    return context.fake_mode.shape_env if context and context.fake_mode else None
+
+
+def conditions() -> list[Any]:
+    """What Dynamo will check of the symbols before each call."""
+    env = shape_env()
+    return [each.expr for each in (*env.guards, *env.deferred_runtime_asserts.get(None, ()))]
+
+
+def can_guard(size: int | torch.SymInt) -> bool:
+    """Dynamo does not look at the base of a view, whose sizes AOTAutograd may yet bring in."""
+    if not isinstance(size, torch.SymInt):
+        return True
+    sources = size.node.shape_env.var_to_sources
+    each = (sources.get(symbol, ()) for symbol in size.node.expr.free_symbols)
+    return not any(all(map(_is_of_a_base, found)) for found in each)
+
+
+def guard_storage_offsets() -> None:
+    """Have Dynamo compile again if an argument starts elsewhere in its storage than it does now.
+
+    It does not by itself, though an offset given to `as_strided` counts from the storage's start.
+    """
+    env = shape_env()
+    for tracked in (env and env.tracked_fakes) or ():
+        if type(tracked.fake) is FakeTensor:
+            source = TensorPropertySource(tracked.source, TensorProperty.STORAGE_OFFSET)
+            install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def _is_of_a_base(source: Any) -> bool:
+    while isinstance(source, ChainedSource):
+        if isinstance(source, AttrSource) and source.member == "_base":
+            return True
+        source = source.base
+    return False
+
+
+def is_under_compiled_autograd() -> bool:
+    return compiled_autograd.compiled_autograd_enabled or torch._dynamo.config.compiled_autograd
+
+
+def is_split_by_ddp() -> bool:
+    """Then a function that AOTAutograd has made is first called on fake tensors."""
+    context = TracingContext.try_get()
+    return bool(context and context.fakify_first_call)
+
+
+def watching_breaks(
+    note: Callable[[str, Sequence[tuple[str, int]]], None],
+) -> contextlib.AbstractContextManager[Any]:
+    """Give `note` the reason and the user's stack wherever Dynamo ends a graph or skips a frame."""
+    translator = symbolic_convert.InstructionTranslatorBase
+    log = translator.log_graph_break
+
+    def logged(self: Any, *args: Any, **kwargs: Any) -> None:
+        error = next(x for x in (*args, *kwargs.values()) if isinstance(x, Exception))
+        stack = getattr(error, "real_stack", None) or TracingContext.extract_stack()
+        reason = getattr(error, "gb_type", None) or str(error).partition("\n")[0]
+        note(reason, [(frame.filename, frame.lineno or 0) for frame in stack])
+        log(self, *args, **kwargs)
+
+    return mock.patch.object(translator, "log_graph_break", logged)
+
+
+def retry_skipped_frames() -> None:
+    """Dynamo gives a function up once and for all backends, and then says no more about it."""
+    again = eval_frame._FrameAction.DEFAULT
+    for code in filter(None, (seen() for seen in convert_frame.input_codes.seen)):
+        if not eval_frame._debug_get_cache_entry_list(code):
+            eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(again, again))
+
+
+def stand_in(x: Any) -> Any:
+    """What to trace for the argument `x`, which is itself unless it is a pending collective's.
+
+    AOTAutograd traces that as the tensor inside it, which may not require the gradient that `x`
+    does, and to which it would give symbols that no guard can name.
+    """
+    collectives = sys.modules.get("torch.distributed._functional_collectives")
+    if not collectives or type(x) is not collectives.AsyncCollectiveTensor:
+        return x
+    context: Any = TracingContext.get()
+    fake = x
+    if x in context.tensor_to_context:
+        known = context.tensor_to_context[x]
+        fake = context.fake_mode.from_tensor(x, symbolic_context=known, source=known.tensor_source)
+    with context.fake_mode, torch.enable_grad():
+        inner = fake.elem.detach().requires_grad_(x.requires_grad)
+        if not x.is_leaf:
+            inner = _functions.DelayedError("a stand-in has no backward", 1)(inner)
+    pending = collectives.AsyncCollectiveTensor(inner)
+    pending.completed = True
+    return pending
+
+
+def has_layouts(gm: fx.GraphModule, arguments: Sequence[Any], results: Sequence[Any]) -> bool:
+    """Whether these have the strides that Dynamo saw."""
+
+    def layouts(values: Iterable[Any]) -> list[str]:
+        return [str(x.stride()) if isinstance(x, torch.Tensor) else "" for x in values]
+
+    inputs = gm.graph.find_nodes(op="placeholder")
+    outputs = pytree.tree_leaves(gm.graph.output_node().args)
+    ours = [*arguments[len(arguments) - len(inputs) :], *results[: len(outputs)]]
+    return layouts(ours) == layouts(map(example, inputs + outputs))
+
+
+def example(data: Any) -> Any:
+    """The fake value of a node. Anything else stands for itself."""
+    return data.meta.get("example_value") if isinstance(data, fx.Node) else data

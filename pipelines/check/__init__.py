@@ -1,0 +1,139 @@
+"""The option `check`: each launch is compared with the reference, on the same operands."""
+
+import copy
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...dialects import sizes
+from ...dialects.graph import Graph, Node
+from ...runtime import snapshots
+from ...runtime.launchers import device_errors
+from ...runtime.launchers.gpu import GpuKernels
+from ...runtime.plans import plan
+from ...runtime.plans.program import Program, launches
+from ..compiler import Compiled
+from ..plans import source_of
+from . import generators, intervals, reference
+from .intervals import Range
+
+log = logging.getLogger("remelt")
+
+
+class Mismatch(RuntimeError):
+    """A kernel did not compute what its fusion says."""
+
+
+@dataclass(frozen=True)
+class _Checked(Program):
+    """Each launch step but a draw has its `fusion`, and the `symbols` of that as its last sizes."""
+
+    def kernels(self, device: torch.device) -> plan.Kernels:
+        return _Watched(super().kernels(device))
+
+
+def checked(compiled: Compiled) -> Program:
+    """The same program, whose launches raise `Mismatch`."""
+    plans = copy.deepcopy(compiled.program.plans)
+    for phase, graph in compiled.fused.items():
+        steps = (step for step in launches(plans[phase]) if "effects" not in step)
+        for step, fusion in zip(steps, _fusions(graph), strict=True):
+            typed = (size for x in fusion.inputs for size in x.type_sizes)
+            symbols = sorted(fusion.symbols | sizes.symbols(*typed))
+            step.update(fusion=fusion, phase=phase, symbols=symbols, sizes=step["sizes"] + symbols)
+    return _Checked(compiled.program.target, compiled.program.code, plans)
+
+
+def _fusions(graph: Graph) -> Iterator[Node]:
+    return (node for node in graph.nodes if node.op == "fusion")
+
+
+class _Watched:
+    takes_tensors = True
+
+    def __init__(self, inner: plan.Kernels) -> None:
+        self.inner, self.device = inner, inner.device
+        self.unchecked: set[str] = set()
+
+    def begin(self) -> Any:
+        return self.inner.begin()
+
+    def launcher(self, step: plan.Data) -> Callable[..., None]:
+        inner, count = self.inner, len(step["operands"])
+        if "fusion" not in step:
+            return functools.partial(_checked_draw, step, inner.launcher(step))
+        own = len(step["sizes"]) - len(step["symbols"])
+        start = inner.launcher(step | {"sizes": step["sizes"][:own]})
+
+        def launch(context: Any, *arguments: Any) -> None:
+            tensors, numbers = arguments[:count], arguments[count:]
+            operands = tensors if inner.takes_tensors else list(map(snapshots.address, tensors))
+            with torch.no_grad(), torch._C._DisableAutocast(), torch.device("cpu"):
+                symbols = dict(zip(step["symbols"], numbers[own:], strict=True))
+                expected: list[Range] | Exception
+                try:
+                    expected = self.expect(step["fusion"].body, tensors, symbols)
+                except (IndexError, RuntimeError) as error:  # as a rule the kernel now raises too
+                    expected = error
+                start(context, *operands, *numbers[:own])
+                if isinstance(inner, GpuKernels):
+                    inner.finish(device_errors.where(step))
+                if not isinstance(expected, Exception):
+                    _compare(step, [x.cpu() for x in tensors[-len(expected) :]], expected)
+                elif step["kernel"] not in self.unchecked:
+                    self.unchecked.add(step["kernel"])
+                    log.warning("remelt: cannot check %s: %s", device_errors.where(step), expected)
+
+        return launch
+
+    def expect(
+        self, body: Graph, tensors: Sequence[Tensor], symbols: dict[str, int]
+    ) -> list[Range]:
+        interpreter = reference.Interpreter(symbols, generators.uniform)
+        # They are copied, since the kernel may overwrite them.
+        operands = [x.detach().to("cpu", copy=True) for x in tensors[: len(body.inputs)]]
+        return intervals.evaluate(body, operands, interpreter)
+
+
+def _checked_draw(
+    step: plan.Data, start: Callable[..., None], context: Any, out: Tensor, *numbers: int
+) -> None:
+    generator = torch.Generator().set_state(torch.get_rng_state())
+    expected = generators.draw(generator, *numbers)
+    start(context, out.data_ptr(), *numbers)
+    is_in_step = torch.equal(generator.get_state(), torch.get_rng_state())
+    if not (is_in_step and torch.equal(out, expected)):
+        raise Mismatch(
+            f"{device_errors.where(step)} draws other numbers than torch's generator gives"
+        )
+
+
+def _compare(step: plan.Data, results: list[Tensor], expected: list[Range]) -> None:
+    outputs = step["fusion"].body.outputs
+    found = dict(zip(outputs, results, strict=True))
+    for node in {y.node for y in outputs if y.node and "partial" in y.node.attrs}:
+        whole = intervals.merged(node.attrs["kind"], [found[y] for y in node.outputs])
+        found.update(zip(node.outputs, whole, strict=True))
+    for y, result, allowed in zip(outputs, results, expected, strict=True):
+        got = found[y] if y.node and "partial" in y.node.attrs else result
+        wrong = (~allowed.admits(got)).nonzero()
+        if not len(wrong):
+            continue
+        index = tuple(wrong[0].tolist())
+        value, low, high = (end[index].item() for end in allowed)
+        origin = y.node or step["fusion"]
+        maker = f"'{getattr(origin.loc, 'name_str', origin.op)}'"
+        place = source_of(origin.loc)
+        raise Mismatch(
+            f"{device_errors.where(step)} of the {step['phase']} differs from its reference\n"
+            f"  result: {y.dtype.torch}{list(got.shape)} of {maker}{f' ({place})' * bool(place)}\n"
+            f"  wrong:  {len(wrong)} of {got.numel()} elements\n"
+            f"  first:  {got[index].item()} at {list(index)}, where the reference has {value}"
+            + f" and rounding allows {low} to {high}"
+            * (low < high)
+        )

@@ -1,0 +1,316 @@
+"""The range in which each element of a correct kernel's result must lie.
+
+A fixed tolerance is both too loose and too tight. An exact kernel should give the reference's very
+bits, while a sum that cancels, or a comparison with a rounded mean, may rightly come out otherwise.
+So this runs the reference on intervals. They start as points, and only a reduction or an
+approximated function widens them, by the error that it is allowed.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...dialects import table
+from ...dialects.graph import Graph, Node, Value
+from . import reference
+
+ULPS = 8  # of an approximated function; docs/numerics.md has the measured errors
+CHAIN = 1024  # the most additions in a row that a cascaded sum is taken to make
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_APPROXIMATED = frozenset(name for name, row in table.FUNCTIONS.items() if row.is_approximate)
+# Over a range, each of these has its extremes at the ends or nearest to zero.
+_PIECEWISE_MONOTONE = _names(
+    "add sub mul div neg abs minimum maximum copysign lt le gt ge where floor ceil trunc round fma"
+    " probability sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sigmoid tanh erf erfc asin acos"
+    " atan sinh cosh asinh acosh atanh pow atan2"
+)
+_JUMPS_AT_ZERO = {"div": [1], "copysign": [1], "pow": [0], "atan2": [0, 1]}  # of these operands
+
+
+class Range(NamedTuple):
+    """`value` is the reference's. The whole of the type as a range admits NaN as well."""
+
+    value: Tensor
+    low: Tensor
+    high: Tensor
+
+    @staticmethod
+    def point(value: Tensor) -> "Range":
+        return Range(value, value, value)
+
+    @property
+    def is_point(self) -> bool:
+        return self.low is self.high
+
+    @property
+    def is_wide(self) -> Tensor:
+        return (self.low != self.high) & ~self.low.isnan()
+
+    @property
+    def is_anything(self) -> Tensor:
+        lowest, highest = _ends(self.value.dtype)
+        return (self.low == lowest) & (self.high == highest)
+
+    def admits(self, x: Tensor) -> Tensor:
+        is_same = (x == self.value) | (x.isnan() & self.value.isnan())
+        if self.is_point:
+            return is_same
+        return is_same | ((self.low <= x) & (x <= self.high)) | self.is_anything
+
+    def opened(self, where: Tensor) -> "Range":
+        """Anything is right at `where`, and where just one of the three is NaN."""
+        is_nan = self.value.isnan()
+        where = where | (self.low.isnan() != is_nan) | (self.high.isnan() != is_nan)
+        if not where.any():
+            return self
+        lowest, highest = _ends(self.value.dtype)
+        low, high = self.low.masked_fill(where, lowest), self.high.masked_fill(where, highest)
+        return Range(self.value, low, high)
+
+    def widened(self, slack: Tensor, dtype: torch.dtype) -> "Range":
+        slack = slack.nan_to_num(0, 0)  # an infinite result is exact
+        low, high = self.low - slack, self.high + slack
+        return Range(self.value.to(dtype), low.to(dtype), high.to(dtype))
+
+    def each(self, function: Callable[[Tensor], Tensor]) -> "Range":
+        return Range.point(function(self.value)) if self.is_point else Range(*map(function, self))
+
+
+def _ends(dtype: torch.dtype) -> tuple[float, float]:
+    if dtype.is_floating_point:
+        return -torch.inf, torch.inf
+    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+def _precision(dtype: torch.dtype) -> torch.finfo:
+    return torch.finfo(torch.promote_types(dtype, torch.float32))
+
+
+def evaluate(
+    body: Graph, operands: Sequence[Tensor], interpreter: reference.Interpreter
+) -> list[Range]:
+    """The results of a fusion's body. A partial reduction gives the whole, as its only part."""
+    values = dict(zip(body.inputs, map(Range.point, operands), strict=True))
+    last_use: dict[Value, Node | None] = {x: node for node in body.nodes for x in node.inputs}
+    last_use.update(dict.fromkeys(body.outputs))
+    for node in body.nodes:
+        results = _step(node, [values[x] for x in node.inputs], interpreter)
+        values.update(zip(node.outputs, results, strict=True))
+        for x in {x for x in node.inputs if last_use[x] is node}:
+            del values[x]
+    return [values[x] for x in body.outputs]
+
+
+def _step(node: Node, xs: list[Range], interpreter: reference.Interpreter) -> list[Range]:
+    def plain(*operands: Tensor) -> Tensor:
+        result: Tensor = interpreter.step(node, operands)[0]
+        return result
+
+    if node.op == "reduce":
+        results = _reduce(node.attrs["kind"], xs[0], node.attrs["axes"])
+        return [y.each(lambda t: t[None]) for y in results] if "partial" in node.attrs else results
+    if node.op == "elementwise":
+        return [_elementwise(node.attrs["fn"], *xs)]
+    if node.op == "cast":
+        return [_cast(plain, xs[0])]
+    if node.op == "scatter":
+        return [_scatter(node, xs, interpreter)]
+    value = plain(*(x.value for x in xs))
+    if node.op == "bitcast":  # the bits of a NaN are not defined
+        return [Range.point(value).opened(xs[0].is_wide | xs[0].value.isnan())]
+    if all(x.is_point for x in xs):
+        return [Range.point(value)]
+    # The rest only move elements.
+    moved, indices = (xs[:1], xs[1:]) if node.op == "gather" else (xs, [])
+    low, high = (plain(*(x[end] for x in moved), *(i.value for i in indices)) for end in (1, 2))
+    return [Range(value, low, high).opened(_any([i.is_wide for i in indices]))]
+
+
+def _any(masks: Sequence[Tensor]) -> Tensor:
+    return masks[0] | _any(masks[1:]) if masks else torch.tensor(False)
+
+
+def _hull(function: Callable[..., Tensor], xs: Sequence[Range]) -> Range:
+    """Of `function` at each corner of the operands, and where they are nearest to zero."""
+    value = function(*(x.value for x in xs))
+    wide = list({id(x): x for x in xs if not x.is_point}.values())
+    if not wide:
+        return Range.point(value)
+    corners = [*itertools.product(*((x.low, x.high) for x in wide))]
+    corners.append(tuple(x.low.maximum(x.high.minimum(x.low.new_zeros(()))) for x in wide))
+    low, high, is_mixed = value, value, _any([])
+    for corner in corners:
+        chosen = dict(zip(map(id, wide), corner, strict=True))
+        y = function(*(chosen.get(id(x), x.value) for x in xs))
+        low, high = low.minimum(y), high.maximum(y)
+        is_mixed = is_mixed | (y.isnan() != value.isnan())
+    return Range(value, low, high).opened(is_mixed)
+
+
+def _elementwise(name: str, *xs: Range) -> Range:
+    function, dtype = reference.function(name), xs[-1].value.dtype
+    if name in ("fmod", "remainder") and dtype.is_floating_point:
+        function = functools.partial(_modulus, name)
+    if dtype == torch.bool:  # whose corners are all that there is
+        return _hull(function, xs)
+    if name in _APPROXIMATED:
+        result = _approximated(name, xs)
+    elif name in _PIECEWISE_MONOTONE:
+        result = _hull(function, xs)
+    else:
+        result = Range.point(function(*(x.value for x in xs)))
+    if name in ("minimum", "maximum") and dtype.is_floating_point:
+        a, b = (x.value for x in xs)
+        if (is_tie := (a == b) & (a.signbit() != b.signbit())).any():  # either zero may win
+            result = result.widened(is_tie.double() * torch.finfo(dtype).tiny, dtype)
+    doubts = list(_undecided(name, xs))
+    return result.opened(_any(doubts)) if doubts or not result.is_point else result
+
+
+def _undecided(name: str, xs: Sequence[Range]) -> Iterator[Tensor]:
+    """Where the corners of the operands do not bound the result."""
+    wide = [x for x in xs if not x.is_point]
+    if name != "where":
+        yield from (x.is_anything for x in wide)
+    for x in (xs[i] for i in _JUMPS_AT_ZERO.get(name, ()) if not xs[i].is_point):
+        yield x.is_wide & (x.low <= 0) & (x.high >= 0)
+    if name in ("eq", "ne"):
+        a, b = xs
+        if wide and a is not b:
+            yield (a.is_wide | b.is_wide) & (a.low <= b.high) & (b.low <= a.high)
+    elif name == "copysign":  # the sign of a NaN is not defined
+        yield xs[1].value.isnan()
+    elif name == "pow" and not xs[1].is_point:
+        yield xs[1].is_wide & (xs[0].low < 0)
+    elif name not in _PIECEWISE_MONOTONE and name not in ("sin", "cos"):
+        yield from (x.is_wide for x in wide)
+
+
+def _modulus(name: str, a: Tensor, b: Tensor) -> Tensor:
+    """Torch's own gives NaN once the quotient overflows."""
+    with np.errstate(all="ignore"):
+        result = getattr(np, name)(a.double().numpy(), b.double().numpy())
+    return torch.as_tensor(result).to(a.dtype)
+
+
+def _approximated(name: str, xs: Sequence[Range]) -> Range:
+    function, dtype = reference.function(name), xs[0].value.dtype
+    exact, limits = _hull(lambda *ts: function(*(t.double() for t in ts)), xs), _precision(dtype)
+    scale = exact.low.abs().maximum(exact.high.abs())
+    if name == "fma":  # in f64 the reference rounds the product
+        scale = (scale + xs[2].value.abs()) / ULPS
+    elif name in ("exp", "exp2", "sigmoid"):  # a GPU rounds the argument as it changes the base
+        scale = scale * (1 + xs[0].value.abs().clamp(max=1024) / ULPS)
+    slack = ULPS * (limits.eps * scale + limits.tiny)
+    if name in ("sin", "cos") and not xs[0].is_point:
+        slack = slack + (xs[0].high - xs[0].low).clamp(max=2)
+    return exact.widened(slack, dtype)
+
+
+def _cast(function: Callable[[Tensor], Tensor], x: Range) -> Range:
+    result = _hull(function, [x])
+    doubts = [] if x.is_point or x.value.dtype == torch.bool else [x.is_anything]
+    dtype = result.value.dtype
+    is_integer = not dtype.is_floating_point and dtype != torch.bool
+    if is_integer and (x.value.is_floating_point() or not x.is_point):  # undefined, or it wraps
+        lowest, highest = _ends(dtype)
+        doubts.append(~((x.low.double() > lowest - 1.0) & (x.high.double() < highest + 1.0)))
+    return result.opened(_any(doubts)) if doubts else result
+
+
+def _reduce(kind: str, x: Range, axes: Sequence[int]) -> list[Range]:
+    def fold(kind: str, t: Tensor) -> Tensor:
+        return reference.reduce(kind, t, axes)[0]
+
+    dtype, count = x.value.dtype, torch.Size(x.value.shape[axis] for axis in axes).numel()
+    if kind == "welford":
+        (total,) = _reduce("sum", x, axes)
+        size = Range.point(torch.full_like(total.value, count))
+        mean = _elementwise("div", total, size.each(lambda n: n.clamp(min=1)))
+        gap = _elementwise("sub", x, mean)
+        (squares,) = _reduce("sum", _elementwise("mul", gap, gap), axes)
+        return [y.opened(~total.value.isfinite()) for y in (mean, squares)] + [
+            size.widened(size.value * _precision(dtype).eps * CHAIN * (count >= 2**24), dtype)
+        ]
+    if kind == "softmax":
+        (peak,) = _reduce("max", x, axes)
+        (total,) = _reduce("sum", _elementwise("exp", _elementwise("sub", x, peak)), axes)
+        return [peak, total.opened(peak.value.isinf())]
+    if x.is_point and (kind in ("max", "min") or not dtype.is_floating_point):
+        return [x.each(lambda t: fold(kind, t))]
+    doubt = fold("max", x.is_anything if dtype != torch.bool else torch.zeros_like(x.value))
+    if kind == "prod" and not dtype.is_floating_point:
+        return [Range.point(fold(kind, x.value)).opened(fold("max", x.is_wide))]
+    if kind in ("max", "min") or not dtype.is_floating_point:
+        return [x.each(lambda t: fold(kind, t)).opened(doubt)]
+    limits, largest = torch.finfo(dtype), x.low.abs().maximum(x.high.abs()).double()
+    if kind == "sum":
+        reach = fold("sum", largest)
+        result = x.each(lambda t: fold("sum", t.double()))
+        slack = reach * (limits.eps / 2 * (min(count, CHAIN) + ULPS))
+        may_overflow = fold("sum", largest.nan_to_num(0, 0)) > limits.max
+    else:
+        result = Range.point(fold("prod", x.value.double()))
+        slack = fold("prod", largest) * (1 + limits.eps * count) - result.value.abs()
+        slack = 2 * slack + limits.tiny * fold("prod", largest.clamp(min=1))
+        may_overflow = fold("prod", largest.clamp(min=1)) > limits.max
+    return [result.widened(slack, dtype).opened(doubt | may_overflow)]
+
+
+def merged(kind: str, parts: Sequence[Tensor]) -> list[Tensor]:
+    """The results of a partial reduction as one part, however a kernel divided the elements."""
+    if kind not in ("welford", "softmax"):
+        return reference.reduce(kind, parts[0], [0])
+
+    def total(x: Tensor) -> Tensor:
+        return x.sum(0, keepdim=True)
+
+    if kind == "welford":
+        means, squares, counts = (part.double() for part in parts)
+        mean = total(means * counts) / total(counts).clamp(min=1)
+        found = [mean, total(squares + counts * (means - mean) ** 2), total(counts)]
+    else:
+        peak = parts[0].amax(0, keepdim=True)
+        found = [peak, total(parts[1] * (parts[0].double() - peak).exp())]
+    return [x.to(parts[0].dtype) for x in found]
+
+
+def _scatter(node: Node, xs: list[Range], interpreter: reference.Interpreter) -> Range:
+    """Elements that meet may arrive in any order."""
+    base, source, *indices = xs
+    value = interpreter.step(node, [x.value for x in xs])[0]
+    addresses = interpreter.address(node, value, node.inputs[1].shape, [i.value for i in indices])
+    position, dtype = addresses[0].reshape(-1), value.dtype
+
+    def put(into: Tensor, items: Tensor, how: str) -> Tensor:
+        flat = into.reshape(-1).scatter_reduce(
+            0, position, items.reshape(-1), how, include_self=how == "sum"
+        )
+        return flat.view(value.shape)
+
+    if node.attrs["combine"] == "set":
+        result = Range(
+            value, put(base.low, source.low, "amin"), put(base.high, source.high, "amax")
+        )
+    elif dtype.is_floating_point:
+        pairs = zip(base, source, strict=True)
+        result = Range(*(put(a.double(), b.double(), "sum") for a, b in pairs))
+        reach = put(base.value.abs().double(), source.value.abs().double(), "sum")
+        count = put(torch.zeros_like(reach), torch.ones_like(source.value).double(), "sum")
+        result = result.widened(reach * count * torch.finfo(dtype).eps, dtype)
+    else:
+        result = Range(value, put(base.low, source.low, "sum"), put(base.high, source.high, "sum"))
+    nowhere, is_nan = torch.zeros_like(value, dtype=torch.bool), source.value.isnan()
+    doubt = put(nowhere, source.is_anything, "amax")
+    doubt |= put(nowhere, is_nan, "amax") & put(nowhere, ~is_nan, "amax")
+    return result.opened(doubt | _any([i.is_wide.any() for i in indices]))

@@ -1,0 +1,1 @@
+"""Joins compiled forwards and backwards under torch's autograd."""

@@ -1,0 +1,1 @@
+"""The bundle file, and the module that `load` makes of it."""

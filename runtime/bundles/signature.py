@@ -1,0 +1,242 @@
+"""Turns a bundle's signature into one straight-line function that checks a call and makes it.
+
+    inputs      the forward plan's: the arguments' leaves, nameless sizes, and the state
+    arguments   for each, its `name` and its `tree` (see `structure`)
+    symbols     the dynamic sizes: `scale * name + offset` is the `field` and `axis` of an `input`
+    conditions  comparisons of sizes that tracing relied on
+    modes       the values of `training` that the program read from its modules, if that is known
+    result      a tree, whose leaves are the forward's results or (`input`) its arguments
+
+As in a plan, no text reaches the source but checked size expressions.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from .. import argument_checks, snapshots
+from ..plans import calls
+from ..plans.expressions import source, tuple_source
+from ..plans.plan import Data, Function
+from ..plans.script import Script
+from . import structure
+
+COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+
+
+def build(
+    signature: Data, run: Function, written: set[int], device: torch.device
+) -> Callable[..., Any]:
+    """A `forward` method for a module whose `_homes` are the tables of its state, path by path."""
+    writer = _Writer(signature, device)
+    # Dynamo must not trace through the addresses that kernels are given.
+    is_traced, hide = map(
+        writer.known, (torch.compiler.is_dynamo_compiling, torch.compiler.disable)
+    )
+    writer.line(f"if {is_traced}(): return {hide}(forward)(self, *args, **kwargs)")
+    has_modes, is_jit = map(
+        writer.known, (torch._C._len_torch_dispatch_stack, torch._C._is_tracing)
+    )
+    writer.line(f"if {has_modes}() or {is_jit}(): {writer.known(argument_checks.untraced)}()")
+    writer.arguments()
+    writer.state(written)
+    writer.sizes()
+    writer.tensors()
+    writer.tangents()
+    writer.writes(written)
+    inputs = ", ".join(f"x{i}" for i in range(len(signature["inputs"])))
+    writer.line(f"results = {writer.known(run)}([{inputs}])")
+    writer.line(f"return {writer.result(signature['result'])}")
+    return writer.define("forward", "self, /, *args, **kwargs", "signature")
+
+
+def condition_text(condition: Data, spell: Callable[[Any], str] = str) -> str:
+    op, operands = condition["op"], condition["operands"]
+    if op in COMPARISONS:
+        left, right = operands
+        return f"{spell(left)} {op} {spell(right)}"
+    joiner = {"and": " and ", "or": " or "}[op]
+    return joiner.join(f"({condition_text(operand, spell)})" for operand in operands)
+
+
+def symbol_place(symbol: Data, name: str) -> str:
+    """Python for the number that the symbol is solved from, if its input is called `name`."""
+    forms = {"shape": "{}.shape[{:d}]", "strides": "{}.stride({:d})", "size": "{}"}
+    return forms[symbol["field"]].format(name, symbol["axis"])
+
+
+def symbol_range(symbol: Data) -> str:
+    """The numbers that may stand in that place."""
+    scale, offset, high = symbol["scale"], symbol["offset"], symbol["max"]
+    steps = f", in steps of {scale}" * (scale != 1)
+    if symbol["min"] is None:
+        return "any integer" if high is None else f"{scale * high + offset} or less{steps}"
+    end = "or more" if high is None else f"to {scale * high + offset}"
+    return f"{scale * symbol['min'] + offset} {end}{steps}"
+
+
+class _Writer(Script):
+    def __init__(self, signature: Data, device: torch.device) -> None:
+        super().__init__()
+        self.signature, self.device = signature, device
+        self.inputs: list[Data] = signature["inputs"]
+
+    def call(self, function: Callable[..., Any], code: str, *objects: Any) -> str:
+        return f"{self.known(function)}({', '.join([code, *map(self.known, objects)])})"
+
+    def arguments(self) -> None:
+        arguments = self.signature["arguments"]
+        bind = self.call(structure.bind, "args, kwargs", [each["name"] for each in arguments])
+        self.line(f"if kwargs or len(args) != {len(arguments)}: args = {bind}")
+        self.unpack("args", [(each["tree"], each["name"]) for each in arguments])
+
+    def state(self, written: set[int]) -> None:
+        paths = [(i, path) for i, x in enumerate(self.inputs) for path in x.get("paths", ())]
+        if paths:
+            self.line("homes = self._homes")
+        for home, (i, path) in enumerate(paths):
+            read = f"homes[{home}][{self.known(path.rpartition('.')[2])}]"
+            first = self.inputs[i]["paths"][0]
+            if path == first:
+                self.line(f"x{i} = {read}")
+            else:
+                changes = i in written, bool(self.inputs[i]["requires_grad"])
+                check = self.call(argument_checks.tied, f"x{i}, {read}", first, path, *changes)
+                self.line(f"if {read} is not x{i}: {check}")
+
+    def unpack(self, code: str, children: list[tuple[Data, str]]) -> None:
+        variables = [
+            f"x{tree['index']:d}" if tree["kind"] == "leaf" else f"t{len(self.lines)}_{i}"
+            for i, (tree, _) in enumerate(children)
+        ]
+        self.line(f"[{', '.join(variables)}] = {code}")
+        for variable, (tree, name) in zip(variables, children, strict=True):
+            if tree["kind"] == "constant":
+                constant = structure.decode_constant(tree["value"])
+                check = self.call(structure.check_constant, variable, constant, name)
+                self.line(f"if {variable} is not {self.known(constant)}: {check}")
+            elif tree["kind"] != "leaf":
+                keys = structure.keys(tree)
+                names = (structure.child_name(tree, name, key) for key in keys)
+                items = self.call(structure.items, variable, tree["kind"], keys, name)
+                self.unpack(items, list(zip(tree["items"], names, strict=True)))
+
+    def sizes(self) -> None:
+        """Solve for the symbols, so that what is asked of each tensor is then known."""
+        symbols = self.signature["symbols"]
+        holders = {symbol["input"] for symbol in symbols}
+        for i, value in enumerate(self.inputs):
+            if "dtype" not in value and value["name"]:
+                complaint = self.call(argument_checks.not_an_integer, f"x{i}", value["name"])
+                self.line(f"if type(x{i}) is not int: {complaint}")
+            elif i in holders:
+                rank = len(value["shape"])
+                doubts = f"type(x{i}) is not {self.known(torch.Tensor)} or x{i}.dim() != {rank}"
+                check = self.call(argument_checks.rank, f"x{i}", rank, value["name"])
+                self.line(f"if {doubts} or x{i}.is_nested: {check}")
+        places = {}
+        for symbol in symbols:
+            name, scale, offset = source(symbol["name"]), symbol["scale"], symbol["offset"]
+            read = symbol_place(symbol, f"x{symbol['input']:d}")
+            place = symbol_place(symbol, self.inputs[symbol["input"]]["name"])
+            places[symbol["name"]] = (read, place)
+            doubts = "" if symbol["min"] is None else f" or {name} < {symbol['min']:d}"
+            doubts += "" if symbol["max"] is None else f" or {name} > {symbol['max']:d}"
+            if (scale, offset) == (1, 0):
+                self.line(f"{name} = {read}")
+            else:
+                self.line(f"{name}, rest = divmod({read} - {offset:d}, {scale:d})")
+                doubts += " or rest"
+            complaint = self.call(argument_checks.bad_size, read, place, symbol_range(symbol))
+            self.line(f"if False{doubts}: {complaint}")
+        for condition in self.signature["conditions"]:
+            text = condition_text(condition)
+            used = [name for name in places if name in re.findall(r"\w+", text)]
+            values = ", ".join(f"{self.known(name)}: {source(name)}" for name in used)
+            text += "".join(f" ({name} from {places[name][1]})" for name in used)
+            complaint = f"{self.known(argument_checks.bad_sizes)}({self.known(text)}, {{{values}}})"
+            self.line(f"if not ({condition_text(condition, source)}): {complaint}")
+
+    def tensors(self) -> None:
+        for i, value in enumerate(self.inputs):
+            if "dtype" in value:
+                self.tensor(f"x{i}", value)
+            elif not value["name"]:
+                self.line(f"x{i} = {source(value['size'])}")
+            else:
+                size = source(value["size"])
+                arguments = f"x{i}, {self.known(value['name'])}, str({size})"
+                self.line(f"if x{i} != {size}: {self.call(argument_checks.bad_size, arguments)}")
+
+    def tensor(self, x: str, value: Data) -> None:
+        shape, strides = tuple_source(value["shape"]), tuple_source(value["strides"])
+        dtype = calls.named("dtype", value["dtype"])
+        device = torch.device("cpu") if value["is_on_host"] else self.device
+        doubts = [
+            f"type({x}) not in {self.known(argument_checks.PLAIN)}",
+            f"{x}.dtype is not {self.known(dtype)}",
+            f"not {x}.is_cpu" if device.type == "cpu" else f"{x}.device != {self.known(device)}",
+            f"not {x}.{snapshots.ADDRESS}()",
+            f"{x}.shape != {shape}",
+            f"{x}.stride() != {strides}",
+            f"{x}.is_neg()",
+            *[f"{x}.is_conj()"] * dtype.is_complex,
+        ]
+        check = self.call(
+            argument_checks.tensor, f"{x}, {shape}, {strides}", dtype, device, value["name"]
+        )
+        self.line(f"try: doubt = {' or '.join(doubts)}")
+        self.line("except RuntimeError: doubt = True")  # it has no strides or no storage
+        self.line(f"if doubt: {check}")
+        can_have_gradient = dtype.is_floating_point or dtype.is_complex
+        if "backward" in self.signature and can_have_gradient and not value["requires_grad"]:
+            complaint = self.call(argument_checks.not_differentiable, self.known(value["name"]))
+            self.line(
+                f"if {x}.requires_grad and {self.known(torch.is_grad_enabled)}(): {complaint}"
+            )
+
+    def tangents(self) -> None:
+        names = {f"x{i}, ": x["name"] for i, x in enumerate(self.inputs) if "dtype" in x}
+        check = self.call(argument_checks.no_tangents, f"({''.join(names)})", list(names.values()))
+        self.line(f"if {self.known(forward_ad)}._current_level >= 0: {check}")
+
+    def writes(self, written: set[int]) -> None:
+        if not written:
+            return
+        followed = {i for i, _ in self.signature.get("backward", {}).get("rewritten", ())}
+        for i in sorted(written):
+            check = self.call(
+                argument_checks.writable, f"x{i}", self.inputs[i]["name"], i in followed
+            )
+            is_state = "paths" in self.inputs[i]  # which keeps no history
+            self.line(f"if x{i}.is_inference(): {check}" if is_state else check)
+        tensors = {i: value for i, value in enumerate(self.inputs) if "dtype" in value}
+        spans = []
+        for value in tensors.values():
+            pairs = zip(value["shape"], value["strides"], strict=True)
+            last = "".join(f" + ({source(n)} - 1) * {source(stride)}" for n, stride in pairs)
+            spans.append(f"{calls.named('dtype', value['dtype']).itemsize} * (1{last}), ")
+        code = f"({''.join(f'x{i}, ' for i in tensors)}), ({''.join(spans)})"
+        names = [value["name"] for value in tensors.values()]
+        positions = {position for position, i in enumerate(tensors) if i in written}
+        self.line(self.call(argument_checks.apart, code, names, positions))
+
+    def result(self, tree: Data) -> str:
+        kind = tree["kind"]
+        if kind == "leaf":
+            return f"x{tree['input']:d}" if "input" in tree else f"results[{tree['index']:d}]"
+        if kind == "constant":
+            return self.known(structure.decode_constant(tree["value"]))
+        items, keys = [self.result(item) for item in tree["items"]], structure.keys(tree)
+        if kind in ("dict", "record"):
+            pairs = ", ".join(f"{self.known(k)}: {v}" for k, v in zip(keys, items, strict=True))
+            return (
+                self.call(structure.Record, f"{{{pairs}}}") if kind == "record" else f"{{{pairs}}}"
+            )
+        listed = "".join(f"{item}, " for item in items)
+        if kind == "named":
+            return self.call(structure.named_tuple(tree["name"], tuple(keys)), listed)
+        return {"tuple": f"({listed})", "list": f"[{listed}]"}[kind]

@@ -1,0 +1,83 @@
+"""Launches GPU kernels, on a card or in the emulator."""
+
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import snapshots
+from ..plans.expressions import is_symbol, source
+from ..plans.script import Script
+from . import device_errors, profiling
+from .driver import Driver, cuda_driver
+
+
+class GpuKernels:
+    """`code` is PTX or a cubin. With the CPU as its `device`, PTX runs in the emulator."""
+
+    takes_tensors = True
+
+    def __init__(self, code: bytes, device: torch.device, target: str) -> None:
+        self.driver: Driver
+        if device.type == "cpu":
+            from ..emulator import emulated_driver
+
+            self.driver = emulated_driver(int(target.rpartition("_")[2]))
+        else:
+            index = torch.cuda.current_device() if device.index is None else device.index
+            device, self.driver = torch.device("cuda", index), cuda_driver(index)
+        self.device = device
+        self.module = self.driver.load(code) if code else None
+
+    def begin(self) -> None:
+        """Raise what a kernel has reported since the last call. This does not wait for any."""
+        if code := self.driver.take_fault():
+            raise device_errors.error(code, "a GPU kernel of an earlier call")
+
+    def launcher(self, step: dict[str, Any]) -> Callable[..., None]:
+        driver, name, count = self.driver, step["kernel"], len(step["operands"])
+        if self.module is None:
+            raise LookupError(f"there is no code for kernel '{name}'")
+        tensors, addresses = ([f"{letter}{i}" for i in range(count)] for letter in "ta")
+        sizes = [source(n) if is_symbol(n) else f"c{i}" for i, n in enumerate(step["sizes"])]
+        script = Script()
+        script.names |= {
+            "start": driver.launch,
+            "recorded": functools.partial(profiling.record, name, driver.launch),
+            "profiler": profiling.state,
+            "pack": struct.Struct(f"{count + 1}Q{len(sizes)}q").pack,
+            "flag": driver.fault_address,
+            "quick": driver.function(self.module, name),
+        }
+
+        def start(function: str, shape: list[Any]) -> str:
+            blocks, threads, shared = map(source, shape)
+            packed = f"pack({', '.join([*addresses, 'flag', *sizes])})"
+            operands = f", ({', '.join(tensors)},)" * driver.checks_operands
+            geometry = f"(blocks, 1, 1), ({threads}, 1, 1), {shared}"
+            call = f"go({function}, {geometry}, {packed}{operands})"
+            return f"(blocks := {blocks}) > 0 and {call}"
+
+        for address, tensor in zip(addresses, tensors, strict=True):
+            script.line(f"{address} = {tensor}.{snapshots.ADDRESS}()")
+        script.line("go = recorded if profiler._is_profiler_enabled else start")
+        if "general" in step:
+            script.names["general"] = driver.function(self.module, f"{name}_general")
+            doubts = [f"({' | '.join(addresses[i] for i in step['aligned']) or 0}) & 15"]
+            doubts += map(source, step["zeros"])
+            doubts.append(f"{source(step['shape'][2])} > {driver.limits.shared_bytes}")
+            script.line(f"if {' or '.join(doubts)}: {start('general', step['general'])}")
+        script.line("else: " * ("general" in step) + start("quick", step["shape"]))
+        if self.device.type == "cpu":  # the kernel has finished, so its fault need not wait
+            script.names["check"] = lambda: self.finish(device_errors.where(step))
+            script.line("check()")
+        return script.define("launch", ", ".join(["context", *tensors, *sizes]), "GPU launch")
+
+    def finish(self, where: str) -> None:
+        """Wait for the kernels that have been started, and raise what they have reported."""
+        if self.device.type != "cpu":
+            torch.cuda.synchronize(self.device)
+        if code := self.driver.take_fault():
+            raise device_errors.error(code, where)

@@ -1,0 +1,149 @@
+"""What a plan's calls reach: torch's operators, a little scalar arithmetic, and our own helpers."""
+
+import builtins
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import collectives, snapshots
+from . import assignments, attention, preconditions
+
+_SCALAR_FUNCTIONS: dict[str, tuple[Any, str]] = {
+    "operator": (
+        operator,
+        "abs add and_ eq floordiv ge getitem gt invert le lshift lt mod mul ne neg not_ or_ pos pow"
+        " rshift sub truediv xor",
+    ),
+    "math": (math, "acos asin atan ceil cos cosh exp floor log log2 sin sinh sqrt tan tanh trunc"),
+    "builtins": (builtins, "abs bool float int max min pow round"),
+}
+_QUICK = ("mm", "addmm", "bmm", "baddbmm")  # their own bindings are quicker than `torch.ops`
+NAMED = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "memory_format"}
+
+
+class EarlyMismatch(RuntimeError):
+    """A call's result is not what tracing saw, and the plan has not had any effect yet."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+def resolve(target: str) -> Callable[..., Any]:
+    """The function that a call names. A plan cannot reach anything else in the process."""
+    space, _, rest = target.partition(".")
+    name, _, overload = rest.partition(".")
+    found: Any = None
+    if target in _HELPERS:
+        found = _HELPERS[target]
+    elif space in _SCALAR_FUNCTIONS:
+        module, names = _SCALAR_FUNCTIONS[space]
+        found = getattr(module, rest) if rest in names.split() else None
+    elif space == "torch" and not overload and name.lstrip("_").startswith("sym_"):
+        found = getattr(torch, name, None)
+    elif space == "aten" and name in _QUICK and overload in ("default", "out"):
+        found = getattr(torch, name)
+    else:
+        found = torch.ops
+        for part in (space, name, overload):
+            found = getattr(found, part, None)
+        found = found if isinstance(found, torch._ops.OpOverload) else None
+    if found is None:
+        raise LookupError(f"unknown operator {target!r}; if it is a custom one, import it first")
+    return found  # type: ignore[no-any-return]
+
+
+def named(kind: str, name: str) -> Any:
+    """The dtype, layout or memory format of that name."""
+    found = vars(torch).get(name)
+    if NAMED.get(type(found)) != kind:
+        raise ValueError(f"{name!r} is not a {kind}")
+    return found
+
+
+def leaves(result: Any) -> list[Any]:
+    """What nested lists and tuples hold, None included. This is far quicker than a pytree."""
+    if isinstance(result, list | tuple):
+        return [leaf for item in result for leaf in leaves(item)]
+    return [result]
+
+
+def multiply_by_columns(
+    columns: int, a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor
+) -> torch.Tensor:
+    for first in range(0, out.shape[1], columns):
+        torch.mm(a, b[:, first : first + columns], out=out[:, first : first + columns])
+    return out
+
+
+def conform(
+    tensor: torch.Tensor,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    what: str,
+) -> torch.Tensor:
+    """`tensor` as kernels expect it. A library's result may not have the strides we predicted."""
+    if tensor.shape != shape or tensor.dtype is not dtype:
+        raise RuntimeError(
+            f"{what} is {tensor.dtype}{list(tensor.shape)}, but tracing saw {dtype}{list(shape)}"
+        )
+    pairs = zip(shape, strides, tensor.stride(), strict=True)
+    is_alike = 0 in shape or all(size == 1 or a == b for size, a, b in pairs)
+    # A tensor of zeros has no memory, nor has a wrapper such as a collective's pending result.
+    is_lazy = tensor.is_neg() or (0 not in shape and not snapshots.address(tensor))
+    return tensor if is_alike and not is_lazy else snapshots.copy(tensor, strides)
+
+
+def mend(
+    tensor: torch.Tensor | None,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    policy: str | None,
+    what: str,
+) -> torch.Tensor:
+    """For a result that is missing, or has another type or shape. `plan` describes the policies."""
+    if tensor is None and (policy == "convert" or 0 in shape):
+        return torch.zeros(shape, dtype=dtype, device=device)
+    if tensor is not None and policy == "convert" and tensor.shape == shape:
+        return tensor.to(dtype)
+    found = "None" if tensor is None else f"{tensor.dtype}{list(tensor.shape)}"
+    reason = f"{what} is {found}, but tracing saw {dtype}{list(shape)}"
+    raise EarlyMismatch(reason) if policy == "restart" else RuntimeError(reason)
+
+
+def _scalar(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A number or a 0-d host tensor on the device. A fill, unlike a copy, does not synchronise."""
+    number = value.item() if isinstance(value, torch.Tensor) else value
+    return (
+        torch.empty((), dtype=dtype, device=device).fill_(number)
+        if device.type != "cpu"
+        else _on_host(number, dtype)
+    )
+
+
+def _on_host(number: float, dtype: torch.dtype) -> torch.Tensor:
+    return torch.tensor(number, dtype=dtype, device="cpu")
+
+
+def _cond(
+    predicate: Any, then: Callable[..., Any], otherwise: Callable[..., Any], arguments: list[Any]
+) -> Any:
+    return (then if predicate else otherwise)(arguments)
+
+
+_HELPERS: dict[str, Callable[..., Any]] = {
+    "higher_order.cond": _cond,
+    **collectives.HELPERS,
+    **preconditions.HELPERS,
+    "remelt.assign_data.default": assignments.assign,
+    "remelt.copy": snapshots.copy,
+    "remelt.snapshot": snapshots.take,
+    "remelt.scalar": _scalar,
+    "remelt.scaled_dot_product_attention.default": attention.forward,
+    "remelt.scaled_dot_product_attention_backward.default": attention.backward,
+}

@@ -1,0 +1,109 @@
+"""What is particular to GPU kernels: their PTX, their variants and their traffic."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import gpu_counts
+import pytest
+import torch
+import torch.nn.functional as F
+from workloads import BLOCKS
+
+from remelt.codegen.emission import ptx
+from remelt.runtime.emulator import emulated_driver
+from remelt.runtime.launchers.gpu import GpuKernels
+
+from support.compiled import Compiled, agree, check, leaf
+
+EMULATE = "emulate:sm_90"
+
+
+def launched(compiled, fn, *args):
+    with emulated_driver(90).record() as launches:
+        agree(compiled, fn, args)
+    return launches
+
+
+@pytest.mark.skipif(ptx.find_ptxas() is None, reason="ptxas is not installed")
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize("name", ["add_rms_norm_bf16", "dropout_add_layer_norm", "transpose_add"])
+def test_ptxas_assembles_without_spills(name, arch):
+    registers, spills = gpu_counts.usage(BLOCKS[name], arch)
+    assert 0 < registers <= 128 and spills == 0
+
+
+@pytest.mark.parametrize(
+    "name", ["dropout_add_layer_norm", "masked_softmax", "cross_entropy", "rotary", "transpose_add"]
+)
+def test_streams_are_coalesced_and_read_once(name):
+    sectors, traffic = gpu_counts.worst_counts(gpu_counts.launches(lambda: BLOCKS[name](shrink=8)))
+    assert sectors <= gpu_counts.MOST_SECTORS and traffic <= gpu_counts.MOST_TRAFFIC
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_100"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_oldest_and_the_newest_architecture(arch, dtype):
+    def fn(x, index):
+        return F.layer_norm(x[index].clamp(max=1), (64,)).softmax(-1)
+
+    check(fn, leaf(20, 64, dtype=dtype), torch.randint(20, (9,)), target=f"emulate:{arch}")
+
+
+def test_the_launcher_picks_the_general_twin_when_it_must():
+    def fn(x):
+        return x.softmax(-1)
+
+    def kernel(x):
+        (launch,) = launched(compiled, fn, x)
+        return (
+            "general"
+            if launch.kernel.endswith("_general")
+            else launch.loads.bytes // 32 // launch.loads.requests
+        )
+
+    compiled, memory = Compiled(fn, EMULATE, dynamic=True), torch.randn(50_000)
+    assert kernel(memory[4:][: 16 * 256].view(16, 256)) == 16
+    assert kernel(memory[8:][: 24 * 128].view(24, 128)) == 16
+    assert kernel(memory[5:][: 16 * 256].view(16, 256)) == "general"
+    assert kernel(memory[4:][: 16 * 255].view(16, 255)) == "general"
+    assert kernel(memory[4:][: 3 * 8192].view(3, 8192)) == "general"
+    assert compiled.graphs == 1
+
+
+def test_a_row_too_long_for_registers_waits_in_shared_memory():
+    def fn(x):
+        return x.softmax(-1)
+
+    x = torch.randn(128, 20_000)
+    (launch,) = launched(Compiled(fn, EMULATE), fn, x)
+    assert launch.loads.bytes == launch.stores.bytes == x.nbytes
+
+
+def test_a_fault_raises_at_the_next_call():
+    kernels = GpuKernels(b"", torch.device("cpu"), "cuda:sm_90")
+    kernels.driver._fault[0] = 1
+    with pytest.raises(IndexError, match="a GPU kernel of an earlier call"):
+        kernels.begin()
+    kernels.begin()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_the_gpu_command_skips_without_a_card(tmp_path):
+    command = [sys.executable, Path(gpu_counts.__file__).with_name("gpu.py")]
+    run = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True)
+    assert run.stdout == "skipped: PyTorch finds no GPU\n"
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_cuda_tensors_take_the_gpu_path():
+    def fn(x, w):
+        return F.gelu(F.layer_norm(x @ w, (64,)))
+
+    args = [leaf(*shape).detach().cuda().requires_grad_() for shape in ((90, 32), (32, 64))]
+    compiled = Compiled(fn, None)
+    got, expected = (
+        [y, *torch.autograd.grad(y.square().sum(), args)] for y in (compiled(*args), fn(*args))
+    )
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-3)
+    assert compiled.report.kernels and not compiled.report.fallbacks

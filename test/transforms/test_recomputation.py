@@ -1,0 +1,313 @@
+"""What the partitioner saves and recomputes, and the memory budget."""
+
+import itertools
+import random
+import re
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils import checkpoint
+
+import remelt
+from remelt.dialects import dtypes
+from remelt.dialects.builder import Builder
+from remelt.dialects.graph import Graph, Tagged, Value
+from remelt.transforms.budget import Budget
+from remelt.transforms.partition.cut import Problem
+from remelt.transforms.partition.phases import find_phases
+from remelt.transforms.partition.prices import Prices
+
+from support import lanewise
+from support.compiled import Compiled, agree, check, leaf
+
+aten = torch.ops.aten
+INDEX = torch.arange(63, -1, -1)
+
+# Each gives a 64x64 tensor, or one that broadcasts to that, from the 64x64 argument x.
+RECOMPUTABLE = {
+    "div": lambda x: x / (x + 9),
+    "sign": torch.sign,
+    "minimum": lambda x: torch.minimum(x, x.T),
+    "maximum": lambda x: torch.maximum(x, x.T),
+    "bitwise": lambda x: (x.long() & 5) | 2,
+    "logical": lambda x: torch.logical_or(torch.logical_and(x > 0, x < 1), x < -1),
+    "isinf_isnan": lambda x: x.isinf() ^ ~x.isnan(),
+    "triu": torch.triu,
+    "convert_element_type": lambda x: torch.ops.prims.convert_element_type(x, torch.float16),
+    "to_copy": lambda x: aten._to_copy(x, dtype=torch.bfloat16),
+    "to_type_as": lambda x: x.to(torch.float64).type_as(x) * 2,
+    "clone": lambda x: (x * 2).clone(),
+    "lift_fresh_copy": lambda x: x + torch.tensor([1.0, 2.0] * 32),
+    "select_expand": lambda x: (x * 2)[3].expand(64, 64) + x,
+    "permute_views": lambda x: aten._unsafe_view((x * 2).permute(1, 0).reshape(-1), (64, 64)),
+    "slice": lambda x: (x * 2)[:, 5:6],
+    "as_strided": lambda x: (x * 2).as_strided((64, 64), (1, 64)),
+    "broadcast_tensors": lambda x: torch.broadcast_tensors(x[0] * 2, x)[0],
+    "full": lambda x: torch.full((64, 64), 2.0) * torch.full_like(x, 3) + x,
+    "ones_zeros": lambda x: torch.ones(64, 64) + torch.zeros(64, 64) + x.new_zeros(64, 64) + x,
+    "scalar_tensor": lambda x: torch.scalar_tensor(2.0) * x,
+    "arange": lambda x: torch.arange(4096).view(64, 64) * x,
+    "integer_sum": lambda x: (x > 0).sum(1),
+    "any": lambda x: (x > 2).any(1),
+    "argmax": lambda x: x.argmax(1),
+    "one_of_two_results": lambda x: x.max(1).values,
+    "index": lambda x: x[INDEX],
+}
+
+
+def saved(report):
+    return sum(each.bytes for each in report.saved)
+
+
+@pytest.mark.parametrize("name", RECOMPUTABLE)
+def test_recomputable(name):
+    def fn(x, weight):
+        return checkpoint.checkpoint(lambda: RECOMPUTABLE[name](x) * weight, use_reentrant=False)
+
+    assert not check(fn, torch.randn(64, 64), leaf(64, 64)).report.saved
+
+
+@pytest.mark.parametrize(
+    "reduce", [torch.sum, torch.var, torch.std, lambda *a: torch.var_mean(*a)[0]]
+)
+def test_only_the_result_of_a_float_reduction_is_saved(reduce):
+    compiled = check(lambda x, w: reduce(x * 2, 1).exp() * w, torch.rand(64, 64) / 9, leaf(64, 64))
+    assert [each.bytes for each in compiled.report.saved] == [256]
+
+
+def test_an_unknown_operator_runs_once():
+    calls = []
+
+    @torch.library.custom_op("remelt_test::counted", mutates_args=())
+    def counted(x: torch.Tensor) -> torch.Tensor:
+        calls.append(None)
+        return x + 1
+
+    counted.register_fake(torch.empty_like)
+    compiled = Compiled(lambda x, w: counted(x) * w, memory_budget=0)
+    compiled(torch.randn(99), leaf(99)).sum().backward()
+    assert len(calls) == 1
+    (result,) = compiled.report.saved
+    assert result.reason.endswith("its call has effects")
+
+
+def test_views_of_one_tensor_are_saved_once():
+    def fn(x, w):
+        a, b = (x @ w).chunk(2, 1)
+        return a.sin() * b.T.cos().T * a
+
+    assert saved(check(fn, leaf(32, 32), leaf(32, 64)).report) == 32 * 64 * 4
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("shape", [(64, 256), (37, 200), (53, 101), (4099,), (9, 8, 72)], ids=str)
+def test_a_mask_is_saved_as_bits(target, shape, dynamic):
+    def fn(x, y, bias):
+        return (x + y + bias).relu() * 2
+
+    args = leaf(*shape), leaf(*shape), leaf(shape[-1])
+    (mask,) = check(fn, *args, target=target, dynamic=dynamic).report.saved
+    assert mask.bytes == -(-args[0].numel() // 8) and mask.reason.endswith("as bits")
+
+
+@pytest.mark.parametrize("cpu", ["x86-64", "x86-64-v3"])
+@pytest.mark.parametrize("shape", [(64, 72), (53, 101)], ids=str)
+def test_bits_in_narrower_vectors(cpu, shape):
+    lanewise.require(cpu)
+    args = leaf(*shape), leaf(*shape), leaf(shape[-1])
+    compiled = check(lambda x, y, b: (x + y + b).relu() * 2, *args, target=f"cpu:{cpu}")
+    assert saved(compiled.report) == -(-args[0].numel() // 8)
+
+
+def test_bits_are_packed_by_the_kernel_that_computes_them(target):
+    def fn(x, y):
+        return (F.layer_norm(x, (72,)) + y.T).relu() * 2
+
+    x = torch.randn(4, 24, 8, 8).to(memory_format=torch.channels_last).requires_grad_()
+    assert len(check(fn, leaf(80, 72), leaf(72, 80), target=target).schedules()) == 1
+    assert len(check(lambda x, y: (x + y).relu() * 2, x, x * 1, target=target).schedules()) == 1
+
+
+def test_a_gpu_redraws_dropout_to_save_memory():
+    compiled = Compiled(lambda x: F.dropout(x, 0.5), "emulate:sm_90", memory_budget=0)
+    x = leaf(100, 100)
+    y = compiled(x)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], (y != 0) * 2.0)
+    assert saved(compiled.report) <= 8
+
+
+def test_nothing_is_recomputed_from_an_overwritten_argument(target):
+    def fn(x, scale):
+        y = x * scale.exp()
+        scale.add_(1)
+        return y
+
+    check(fn, leaf(50, 50), torch.randn(50, 50), target=target, memory_budget=0)
+
+
+@pytest.mark.parametrize("budget", [None, 0])
+def test_a_recomputed_value_has_the_forwards_bits(target, budget):
+    class Peak(nn.BatchNorm2d):
+        def forward(self, x):
+            return super().forward(x).tanh().amax((2, 3))
+
+    check(Peak(6), leaf(5, 6, 17, 9), target=target, memory_budget=budget)
+
+
+def test_retain_graph(target):
+    compiled, x = Compiled(lambda x: (x @ x).tanh().softmax(-1), target), leaf(200, 200)
+    compiled(x).square().sum().backward()
+    loss = compiled(x).square().sum()
+    first, second = (torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in range(2))
+    assert torch.equal(first, second) and torch.equal(first, x.grad)
+
+
+class Stack(nn.Module):
+    def __init__(self, depth=8, dropout=0.0, wrap=None):
+        super().__init__()
+        parts = nn.LayerNorm, partial(nn.Linear, out_features=128)
+        self.layers = nn.ModuleList(
+            nn.Sequential(
+                *(part(32) for part in parts), nn.GELU(), nn.Dropout(dropout), nn.Linear(128, 32)
+            )
+            for _ in range(depth)
+        )
+        self.wrap = wrap
+
+    def forward(self, x):
+        for layer in self.layers:
+
+            def block(x, layer=layer):
+                return x + layer(x)
+
+            x = self.wrap(block, x) if self.wrap else block(x)
+        return x.square().mean()
+
+
+def products(report):
+    return sum(count for op, count in report._library.items() if "mm" in op)
+
+
+def test_a_checkpoint_saves_only_its_boundaries():
+    wrap = partial(checkpoint.checkpoint, use_reentrant=False)
+    plain, marked = (check(Stack(4, wrap=w), leaf(512, 32)).report for w in (None, wrap))
+    assert max(each.bytes for each in marked.saved) == 512 * 32 * 4
+    assert saved(marked) < saved(plain) / 3 and marked.peak < plain.peak
+    assert products(plain) < products(marked) <= products(plain) + 5
+
+
+def test_a_selective_policy_keeps_what_it_names():
+    def policy(context, op, *args, **kwargs):
+        kind = checkpoint.CheckpointPolicy
+        return kind.MUST_SAVE if op is aten.gelu.default else kind.PREFER_RECOMPUTE
+
+    contexts = partial(checkpoint.create_selective_checkpoint_contexts, policy)
+    wrap = partial(checkpoint.checkpoint, use_reentrant=False, context_fn=contexts)
+    report = check(Stack(2, wrap=wrap), leaf(512, 32)).report
+    wide = [(each.op, each.reason) for each in report.saved if each.bytes == 512 * 128 * 4]
+    assert wide == [("gelu", "a checkpoint keeps it")] * 2
+
+
+def test_dropout_in_a_checkpoint_is_drawn_once(target):
+    def fn(x):
+        return (
+            checkpoint.checkpoint(lambda x: F.dropout(x, 0.5).exp(), x, use_reentrant=False) * 1.5
+        )
+
+    x = leaf(70, 70)
+    y = Compiled(fn, target)(x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], (y != 1.5) * 2 * y)
+
+
+def test_a_lower_budget_never_gives_a_higher_peak_and_work_stays_linear():
+    model, x, reports = Stack(), leaf(512, 32), []
+    for budget in (1, 0.6, 0.3, 0.1, 0):
+        torch._dynamo.reset()
+        reports.append(check(model, x, memory_budget=budget).report)
+    peaks = [report.peak for report in reports]
+    assert peaks == sorted(peaks, reverse=True) and peaks[-1] < peaks[0] / 3
+    assert products(reports[0]) == 6 * 8 < products(reports[-1]) <= 8 * 8
+
+
+def test_a_budget_that_cannot_be_met_names_one_that_can():
+    model, x = Stack(4), leaf(512, 32)
+    with pytest.raises(Exception, match=r"budget of 1\.0 KiB cannot be met") as raised:
+        remelt.explain(model, x, options={"memory_budget": "1KiB"})
+    least = re.search(r"the least that can is '(\d+)B'", str(raised.value))[1]
+    assert remelt.explain(model, x, options={"memory_budget": f"{least}B"}).peak == int(least)
+    with torch.no_grad(), pytest.raises(Exception, match="cannot be met"):
+        remelt.explain(model, x, options={"memory_budget": "1KiB"})
+
+
+@pytest.mark.parametrize("budget", [None, 0.3, 0])
+def test_the_predicted_peak_is_what_the_allocator_sees(budget):
+    model, x = Stack(), leaf(2048, 32)
+    compiled = Compiled(model, memory_budget=budget)
+
+    def step():
+        torch.autograd.grad(compiled(x), [x, *model.parameters()])
+
+    step()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = (e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))
+    assert max(itertools.accumulate(changes)) == pytest.approx(compiled.report.peak, rel=0.01)
+
+
+def test_a_budget_holds_the_results_at_other_sizes():
+    model = Stack(3)
+    compiled = Compiled(model, dynamic=True, memory_budget=0)
+    for rows in (300, 77):
+        agree(compiled, model, (leaf(rows, 32),), model)
+    assert compiled.graphs == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("2GiB", 2 << 30), ("1.5 mb", 1_500_000), ("130MiB", 130 << 20), ("7B", 7)]
+)
+def test_sizes(text, size):
+    assert Budget.parse(text).bytes == size
+
+
+@pytest.mark.parametrize("given", [-0.1, 1.5, 4096, True, float("nan"), "", "2 GiBs", "-1GB", [1]])
+def test_a_malformed_budget(given):
+    with pytest.raises(ValueError, match="neither a fraction from 0 to 1 nor a size"):
+        Compiled(torch.sin, memory_budget=given)
+
+
+def random_joint_graph(rng):
+    x, tangent = (Value((64, 64), dtypes.F32) for _ in range(2))
+    graph = Graph("joint", [x, tangent], attrs={"forward_inputs": 1, "forward_outputs": 1})
+    b, values = Builder(graph), [x]
+    operand = (Tagged("operand", 0),)
+    steps = [
+        lambda a, c: b.elementwise("mul", a, c),
+        lambda a, c: b.elementwise("pow", a, c),
+        lambda a, c: b.elementwise("tanh", a),
+        lambda a, c: b.cast(b.elementwise("gt", a, c), dtypes.F32),
+        lambda a, c: b.cast(b.cast(a, dtypes.BF16), dtypes.F32),
+        lambda a, c: b.add("call", [a], [a.like()], target="my.op.default", args=operand)[0],
+    ]
+    for _ in range(6):
+        values.append(rng.choice(steps)(values[-1], rng.choice(values)))
+    for value in rng.sample(values, 3):
+        tangent = b.elementwise("mul", tangent, value)
+    graph.outputs = [values[-1], tangent]
+    return graph
+
+
+@pytest.mark.parametrize("memory_price", [0, 4])
+@pytest.mark.parametrize("seed", range(12))
+def test_the_cut_is_as_cheap_as_any(seed, memory_price):
+    problem = Problem(Prices(find_phases(random_joint_graph(random.Random(seed)))))
+    free = [node for node in problem.nodes if problem.recomputing[node] is not None]
+    subsets = itertools.chain(*(itertools.combinations(free, n) for n in range(len(free) + 1)))
+    costs = [
+        cut.time + memory_price * cut.memory
+        for cut in (problem.solve(memory_price), *(problem.cut(set(nodes)) for nodes in subsets))
+    ]
+    assert costs[0] == pytest.approx(min(costs[1:]), abs=10)

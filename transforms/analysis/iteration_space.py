@@ -1,0 +1,140 @@
+"""The loop nest that the results of one kernel share.
+
+Every result walks its elements in the order of its own layout, so that each is just a walk from
+position 0 to `numel`. Results with the same `numel` can walk together, whatever their shapes,
+if one set of loops refines them all. A 6x4 and a 2x12 result *cut* the walk at every 4 and every
+12 positions; 4 divides 12, so loops of 2, 3 and 4 serve both.
+"""
+
+import itertools
+import operator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ...dialects import sizes
+from ...dialects.graph import Graph, Node
+from ...dialects.sizes import Shape, Size
+from . import layout
+from .layout import Runs
+
+Bands = tuple[tuple[Size, bool], ...]  # (extent, is it reduced?), slowest first
+
+
+class Refusal(Exception):
+    """Why two pieces of work cannot share a kernel."""
+
+
+class Split(NamedTuple):
+    bands: Bands
+    parts: Size
+
+
+@dataclass(frozen=True)
+class Domain:
+    """`rows` is the shape of the complete reductions, and `split` that of the partial ones."""
+
+    numel: Size
+    cuts: frozenset[Size]
+    rows: Bands | None = None
+    split: Split | None = None
+    packs_bits: bool = False
+
+    @staticmethod
+    def of(graph: Graph, node: Node, shape: Shape | None = None) -> "Domain":
+        own_shape, order = layout.iteration(graph, node)
+        shape = own_shape if shape is None else shape
+        extents = [shape[axis] for axis in order]
+        domain = Domain(sizes.product(extents), _cuts(extents))
+        if node.op != "reduce":
+            return replace(domain, packs_bits=node.op == "pack_bits")
+        bands: list[tuple[Size, bool]] = []
+        for axis in order:
+            extent, is_reduced = shape[axis], axis in node.attrs["axes"]
+            if extent != 1:
+                extent *= bands.pop()[0] if bands and bands[-1][1] == is_reduced else 1
+                bands.append((extent, is_reduced))
+        if "partial" in node.attrs:
+            return replace(domain, split=Split(tuple(bands), node.output.shape[0]))
+        return replace(domain, rows=tuple(bands))
+
+    @property
+    def row_count(self) -> Size | None:
+        return None if self.rows is None else sizes.product(n for n, r in self.rows if not r)
+
+    @property
+    def row_broadcast(self) -> Runs:
+        """How the whole domain reads a value that has one element for each row."""
+        runs: list[tuple[Size, Size]] = []
+        stride: Size = 1
+        for extent, is_reduced in reversed(self.rows or ()):
+            runs.append((extent, 0 if is_reduced else stride))
+            stride *= 1 if is_reduced else extent
+        return layout.coalesce(reversed(runs))
+
+    def join(self, graph: Graph, other: "Domain") -> "Domain":
+        """The domain of both, in which one may run once for each row of the other."""
+        if self.numel == other.numel:
+            if self.rows is not None and other.rows is not None and self.rows != other.rows:
+                raise Refusal("they reduce different axes")
+            if self.split and other.split and self.split != other.split:
+                raise Refusal("they split different axes")
+            rows = other.rows if self.rows is None else self.rows
+            split, packs_bits = self.split or other.split, self.packs_bits or other.packs_bits
+            joined = Domain(self.numel, self.cuts | other.cuts, rows, split, packs_bits)
+            joined._check_inner_outer()
+        elif other.numel == self.row_count and other._is_plain:
+            joined = replace(self, cuts=self.cuts | {self._across_rows(c) for c in other.cuts})
+        elif self.numel == other.row_count and self._is_plain:
+            return other.join(graph, self)
+        else:
+            raise Refusal("they have different numbers of elements")
+        *outer, innermost = joined.extents(graph) or [1]
+        is_flat = not outer and joined.rows is None and joined.split is None
+        if joined.packs_bits and not is_flat and sizes.exact_div(innermost, 8) is None:
+            raise Refusal("the innermost loop would not write whole bytes of a packed mask")
+        return joined
+
+    @property
+    def _is_plain(self) -> bool:
+        return self.rows is None and self.split is None and not self.packs_bits
+
+    def _check_inner_outer(self) -> None:
+        """Column sums can share a sweep with row sums only if they keep exactly the row."""
+        if self.rows is None or self.split is None:
+            return
+        is_plain_row = [is_reduced for _, is_reduced in self.rows] == [False, True]
+        if not is_plain_row or self.split.bands[-1] != (self.rows[-1][0], False):
+            raise Refusal("they reduce different axes")
+
+    def _across_rows(self, cut: Size) -> Size:
+        """Where a cut in the walk over rows falls in the walk over all elements."""
+        inside: Size = 1
+        for extent, is_reduced in reversed(self.rows or ()):
+            if not is_reduced:
+                if sizes.exact_div(extent, cut) is not None:
+                    break
+                if (rest := sizes.exact_div(cut, extent)) is None:
+                    raise Refusal("no loop nest has both their shapes")
+                cut = rest
+            inside *= extent
+        return cut * inside
+
+    def extents(self, graph: Graph) -> list[Size]:
+        """The extents of the loops, slowest first."""
+        if self.numel == 0:
+            return [n for n, _ in self.rows or ((0, False),)]
+        cuts = sorted(
+            self.cuts | {1}, key=lambda cut: (_degree(cut), graph.estimate(cut), str(cut))
+        )
+        extents = [sizes.exact_div(b, a) for a, b in itertools.pairwise(cuts)]
+        if None in extents:
+            raise Refusal("no loop nest has both their shapes")
+        return [extent for extent in reversed(extents) if extent is not None]
+
+
+def _cuts(extents: list[Size]) -> frozenset[Size]:
+    return frozenset(itertools.accumulate(reversed(extents), operator.mul, initial=1))
+
+
+def _degree(size: Size) -> int:
+    return max(map(len, sizes.terms(size)), default=0)
