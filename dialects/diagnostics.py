@@ -9,3 +9,7 @@ class Diagnostic(Exception):
     def __init__(self, message: str, loc: ir.Location | None = None) -> None:
         super().__init__(message)
         self.message, self.loc = message, loc
+
+
+class OptionError(Diagnostic):
+    """The program is valid, but an option asks what cannot be done, such as too small a budget."""
