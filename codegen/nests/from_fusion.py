@@ -10,7 +10,7 @@ from ...dialects.diagnostics import Diagnostic
 from ...dialects.graph import Graph, Node, Value
 from ...dialects.sizes import Shape, Size
 from ...transforms.analysis import layout
-from ...transforms.analysis.iteration_space import Bands, Domain, Refusal
+from ...transforms.analysis.iteration_space import Bands, IterationSpace, Refusal
 from .elements import Elements, flatten
 from .loops import PART, Axis, Buffer, Fold, Nest, Role, Scalar, Store
 
@@ -34,11 +34,13 @@ def describe(body: Graph, in_place: Sequence[int]) -> list[Nest]:
             if first.op == "scatter":
                 return [_Describer(body, in_place, _scatter_axes(body, first)).scatter(first)]
             return [
-                _refined(body, in_place, Domain.of(body, first, piece.shape), anchors, [number])
+                _refined(
+                    body, in_place, IterationSpace.of(body, first, piece.shape), anchors, [number]
+                )
                 for number, piece in enumerate(first.inputs)
             ]
         shapes = {n: n.inputs[0].shape if n.op == "concat" else None for n in anchors}
-        domains = [Domain.of(body, node, shape) for node, shape in shapes.items()]
+        domains = [IterationSpace.of(body, node, shape) for node, shape in shapes.items()]
         domains.sort(key=lambda domain: domain.rows is None)
         domain = functools.reduce(lambda a, b: a.join(body, b), domains)
         return [_refined(body, in_place, domain, anchors, None)]
@@ -68,7 +70,7 @@ def _roles(extents: list[Size], bands: Bands | None) -> list[bool]:
 def _refined(
     body: Graph,
     in_place: Sequence[int],
-    domain: Domain,
+    domain: IterationSpace,
     anchors: list[Node],
     pieces: list[int] | None,
 ) -> Nest:
@@ -200,7 +202,9 @@ class _Describer:
     def _store(self, value: Value, index: Shape, element: Scalar, per_row: bool) -> None:
         self.stores.append(Store(self.buffers[value], self._offset(value, index), element, per_row))
 
-    def results(self, domain: Domain, anchors: list[Node], pieces: list[int] | None) -> Nest:
+    def results(
+        self, domain: IterationSpace, anchors: list[Node], pieces: list[int] | None
+    ) -> Nest:
         for node in anchors:
             if node.op == "reduce":
                 self._reduce(node)

@@ -1,9 +1,15 @@
-"""The loop nest that the results of one kernel share.
+"""The iteration space, or nest of loops, that the results of one kernel share.
 
-Every result walks its elements in the order of its own layout, so that each is just a walk from
-position 0 to `numel`. Results with the same `numel` can walk together, whatever their shapes,
-if one set of loops refines them all. A 6x4 and a 2x12 result *cut* the walk at every 4 and every
-12 positions; 4 divides 12, so loops of 2, 3 and 4 serve both.
+Each result visits its elements in the order of its own layout, from position 0 to `numel`.
+Results with the same `numel` can share loops, whatever their shapes, if one nest refines them all:
+
+    6x4      an axis ends at every 4th position       its *cuts* are 1, 4, 24
+    2x12     an axis ends at every 12th position      its cuts are 1, 12, 24
+    both     each cut divides the next                loops of 2, 3 and 4 serve both
+
+An 8x3 result cannot join them, since its cut 3 does not divide 4. A reduction also sorts the loops
+into *bands*: neighbouring loops that are all reduced, or all kept. A *row* is what it reduces to
+one result.
 """
 
 import itertools
@@ -30,8 +36,8 @@ class Split(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Domain:
-    """`rows` is the shape of the complete reductions, and `split` that of the partial ones."""
+class IterationSpace:
+    """`rows` has the bands of the complete reductions, and `split` those of the partial ones."""
 
     numel: Size
     cuts: frozenset[Size]
@@ -40,22 +46,24 @@ class Domain:
     packs_bits: bool = False
 
     @staticmethod
-    def of(graph: Graph, node: Node, shape: Shape | None = None) -> "Domain":
+    def of(graph: Graph, node: Node, shape: Shape | None = None) -> "IterationSpace":
         own_shape, order = layout.iteration(graph, node)
         shape = own_shape if shape is None else shape
         extents = [shape[axis] for axis in order]
-        domain = Domain(sizes.product(extents), _cuts(extents))
+        space = IterationSpace(sizes.product(extents), _cuts(extents))
         if node.op != "reduce":
-            return replace(domain, packs_bits=node.op == "pack_bits")
+            return replace(space, packs_bits=node.op == "pack_bits")
         bands: list[tuple[Size, bool]] = []
         for axis in order:
             extent, is_reduced = shape[axis], axis in node.attrs["axes"]
-            if extent != 1:
-                extent *= bands.pop()[0] if bands and bands[-1][1] == is_reduced else 1
-                bands.append((extent, is_reduced))
+            if extent == 1:
+                continue
+            if bands and bands[-1][1] == is_reduced:
+                extent *= bands.pop()[0]
+            bands.append((extent, is_reduced))
         if "partial" in node.attrs:
-            return replace(domain, split=Split(tuple(bands), node.output.shape[0]))
-        return replace(domain, rows=tuple(bands))
+            return replace(space, split=Split(tuple(bands), node.output.shape[0]))
+        return replace(space, rows=tuple(bands))
 
     @property
     def row_count(self) -> Size | None:
@@ -63,7 +71,7 @@ class Domain:
 
     @property
     def row_broadcast(self) -> Runs:
-        """How the whole domain reads a value that has one element for each row."""
+        """How the whole space reads a value that has one element for each row."""
         runs: list[tuple[Size, Size]] = []
         stride: Size = 1
         for extent, is_reduced in reversed(self.rows or ()):
@@ -71,8 +79,8 @@ class Domain:
             stride *= 1 if is_reduced else extent
         return layout.coalesce(reversed(runs))
 
-    def join(self, graph: Graph, other: "Domain") -> "Domain":
-        """The domain of both, in which one may run once for each row of the other."""
+    def join(self, graph: Graph, other: "IterationSpace") -> "IterationSpace":
+        """The space of both, in which one may run once for each row of the other."""
         if self.numel == other.numel:
             if self.rows is not None and other.rows is not None and self.rows != other.rows:
                 raise Refusal("they reduce different axes")
@@ -80,7 +88,7 @@ class Domain:
                 raise Refusal("they split different axes")
             rows = other.rows if self.rows is None else self.rows
             split, packs_bits = self.split or other.split, self.packs_bits or other.packs_bits
-            joined = Domain(self.numel, self.cuts | other.cuts, rows, split, packs_bits)
+            joined = IterationSpace(self.numel, self.cuts | other.cuts, rows, split, packs_bits)
             joined._check_inner_outer()
         elif other.numel == self.row_count and other._is_plain:
             joined = replace(self, cuts=self.cuts | {self._across_rows(c) for c in other.cuts})

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from ...dialects.graph import Graph, Node, Value
 from ...dialects.sizes import Size
 from ..analysis import effects, layout, ordering
-from ..analysis.iteration_space import Domain, Refusal
+from ..analysis.iteration_space import IterationSpace, Refusal
 from ..analysis.layout import Runs
 from . import materialised
 
@@ -32,7 +32,7 @@ class Group:
     nodes: list[Node]
     position: int
     members: list[Member] = field(default_factory=list)
-    domain: Domain | None = None
+    domain: IterationSpace | None = None
     cost: int = 0
     bits: int = 0  # one for each node
     ancestors: int = 0  # the bits of all that must run before it
@@ -104,7 +104,7 @@ def _describe(
     is_even = len({piece.shape for piece in node.inputs}) == 1
     if node.op == "concat":
         shape = node.inputs[0].shape
-    domain = Domain.of(graph, node, shape)
+    domain = IterationSpace.of(graph, node, shape)
     reads: dict[Value, set[Walk]] = {}
     for source, where in sorted(recipe.reads, key=lambda read: rank[read[0]]):
         reads.setdefault(source, set()).add(where and (where.flat(order), where.offset))
@@ -146,7 +146,7 @@ def _grow(
         group = other
 
 
-def _joint_domain(graph: Graph, a: Group, b: Group) -> Domain:
+def _joint_domain(graph: Graph, a: Group, b: Group) -> IterationSpace:
     if a.domain is None or b.domain is None:
         raise Refusal("a scatter or an uneven concatenation has loops of its own")
     for first, second in ((a, b), (b, a)):
@@ -166,7 +166,7 @@ def _joint_domain(graph: Graph, a: Group, b: Group) -> Domain:
 
 
 def _check_edge(
-    graph: Graph, domain: Domain, producer: Member, consumer: Member, walks: set[Walk]
+    graph: Graph, domain: IterationSpace, producer: Member, consumer: Member, walks: set[Walk]
 ) -> None:
     if not materialised.is_readable(graph, producer.node):
         raise Refusal("the producer's result is complete only when its kernel ends")
@@ -180,7 +180,7 @@ def _check_edge(
         raise Refusal("the consumer reads the producer's elements in another order")
 
 
-def _absorb(kept: Group, gone: Group, domain: Domain) -> None:
+def _absorb(kept: Group, gone: Group, domain: IterationSpace) -> None:
     kept.nodes += gone.nodes
     kept.members += gone.members
     kept.domain, kept.cost = domain, kept.cost + gone.cost
