@@ -7,7 +7,7 @@ READY := $(if $(filter $(OWN_VENV),$(VENV)),$(OWN_VENV)/.installed)
 SWEEP := cd test && "$(BIN)/python" -m sweeps
 EXAMPLES ?= custom_pass.py finetune.py 'finetune.py --trainer' generate.py export_embedder.py
 
-.PHONY: test demo lint docs examples op-db random random-collectives same-code large fuzz
+.PHONY: test demo lint docs examples op-db random random-collectives same-code every-torch large fuzz
 
 # Each worker keeps two threads, so that kernels still run in parallel. An idle one must sleep:
 # by default it spins, on a core that another worker needs.
@@ -43,6 +43,12 @@ random-collectives: $(READY)
 REVISION ?= HEAD
 same-code: $(READY)
 	$(SWEEP).same_code against $(REVISION)
+
+# The whole suite on each release of torch that pyproject.toml allows, or on the RELEASES given.
+# Each has an environment in TORCHES. One with a CUDA build of torch takes about 6 GB.
+TORCHES ?= .torches
+every-torch: $(READY)
+	$(SWEEP).every_torch "$(abspath $(TORCHES))" $(RELEASES)
 
 large: $(READY)
 	$(SWEEP).large_tensors
