@@ -15,7 +15,7 @@ def resolve(text: str) -> Target:
         return host()
     kind, _, arch = str(text).partition(":")
     if kind == "cpu":
-        target = Target("cpu", arch, machines.vector_bits(machines.CPUS.get(arch, ())))
+        target = Target("cpu", arch, machines.CPUS.get(arch, machines.CPUS["x86-64"]).vector_bits)
     elif kind in ("cuda", "emulate"):
         target = Target("cuda", arch, 128)
     else:
@@ -45,14 +45,15 @@ def host() -> Target:
     """This machine. If it lacks features that its name implies, it goes by a portable name."""
     name, triple = llvm.get_host_cpu_name(), llvm.get_process_triple()
     if triple.startswith(("aarch64", "arm64")):
-        return resolve(f"cpu:{name if machines.is_arm(name) else 'generic'}")
+        is_known = name in machines.CPUS and machines.CPUS[name].is_arm
+        return resolve(f"cpu:{name if is_known else 'generic'}")
     if not triple.startswith("x86_64"):
         raise ValueError(f"the host is {triple!r}, but only x86-64 and AArch64 are supported")
     present = llvm.get_host_cpu_features()
     usable = (
         arch
         for arch in (name, *machines.X86_LEVELS)
-        if arch in machines.CPUS and all(present.get(f) for f in machines.CPUS[arch])
+        if arch in machines.CPUS and all(present.get(f) for f in machines.CPUS[arch].features)
     )
     return resolve(f"cpu:{next(usable)}")
 
@@ -60,7 +61,7 @@ def host() -> Target:
 def features(target: Target) -> list[str]:
     """The instruction-set features, by LLVM's names, that code for `target` may use."""
     check(target)
-    return [] if target.is_gpu else list(machines.CPUS[target.arch])
+    return [] if target.is_gpu else list(machines.CPUS[target.arch].features)
 
 
 def architecture(target: Target) -> str:
@@ -69,6 +70,7 @@ def architecture(target: Target) -> str:
 
 
 def triple(target: Target) -> str:
-    if target.is_gpu:
+    machine = target.machine
+    if isinstance(machine, machines.Gpu):
         return "nvptx64-nvidia-cuda"
-    return f"{'aarch64' if machines.is_arm(target.arch) else 'x86_64'}-unknown-linux-gnu"
+    return f"{'aarch64' if machine.is_arm else 'x86_64'}-unknown-linux-gnu"

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from . import machines
+
 
 @dataclass(frozen=True)
 class Target:
@@ -16,6 +18,11 @@ class Target:
     @property
     def is_gpu(self) -> bool:
         return self.kind == "cuda"
+
+    @property
+    def machine(self) -> machines.Cpu | machines.Gpu:
+        """The model that every threshold comes from."""
+        return machines.gpu(self.arch) if self.is_gpu else machines.cpu(self.arch, self.vector_bits)
 
     @property
     def attrs(self) -> dict[str, Any]:

@@ -197,7 +197,7 @@ class CpuMemory:
     def prefetch(self, scope: Scope, buffer: Buffer, offset: Size) -> None:
         """Ask for the cache lines of a vector, which need not exist."""
         emit, dtype = self.emit, buffer.dtype
-        is_near = machines.prefetches_to_first_level(emit.target.arch)
+        is_near = machines.cpu(emit.target.arch, emit.target.vector_bits).prefetch_level == 1
         hints = {"rw": 0, "hint": _FIRST_LEVEL if is_near else _SECOND_LEVEL, "cache": 1}
         attrs = {key: ir.IntegerAttr.get(emit.type(I32), n) for key, n in hints.items()}
         for lane in range(0, scope.width, LINE_BYTES // dtype.bytes):

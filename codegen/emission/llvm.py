@@ -52,9 +52,10 @@ def machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     backend = llvm.Target.from_triple(targets.triple(target))
-    if target.is_gpu:
-        return backend.create_target_machine(target.arch, f"+ptx{machines.GPUS[target.arch].ptx}")
-    baseline = "generic" if machines.is_arm(target.arch) else "x86-64"
+    model = target.machine
+    if isinstance(model, machines.Gpu):
+        return backend.create_target_machine(target.arch, f"+ptx{model.ptx}")
+    baseline = "generic" if model.is_arm else "x86-64"
     features = ",".join(f"+{name}" for name in targets.features(target))
     return backend.create_target_machine(baseline, features, reloc="pic", codemodel="small")
 

@@ -165,8 +165,9 @@ class Emitter:
         self._types: dict[tuple[DType, int], ir.Type] = {}
         self._constants: dict[tuple[str, DType, int], Lanes] = {}
         self._predicates: dict[int, dict[str, ir.Attribute]] = {}
-        features = machines.CPUS.get(target.arch, ())
-        self.is_x86 = not target.is_gpu and not machines.is_arm(target.arch)
+        machine = target.machine
+        features = machine.features if isinstance(machine, machines.Cpu) else ()
+        self.is_x86 = "sse2" in features
         self.has_avx512 = target.vector_bits == 512 and "avx512f" in features
         self.has_f16 = not self.is_x86 or "f16c" in features
         self.capability = int(target.arch.removeprefix("sm_")) if target.is_gpu else 0

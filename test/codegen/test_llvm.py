@@ -195,6 +195,6 @@ def test_bad_objects_are_refused():
         native.load(returning(1)[:100], ["f"])
     with pytest.raises(ValueError, match="not a 64-bit ELF"):
         native.load(b"text", ["f"])
-    foreign = targets.resolve("cpu:x86-64" if machines.is_arm(HOST.arch) else "cpu:generic")
+    foreign = targets.resolve("cpu:x86-64" if HOST.machine.is_arm else "cpu:generic")
     with pytest.raises(ValueError, match="but this machine is"):
         native.load(llvm.emit_object(source, foreign), ["f"])

@@ -1,0 +1,206 @@
+"""The CPUs that we know, by LLVM's names.
+
+Code is generated for the architecture's baseline plus exactly a CPU's `features`; the name only
+tunes it. So the list that a bundle checks at load is complete by construction.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .common import Machine
+
+
+class Core(NamedTuple):
+    """What one core can do. `benchmarks/machine.py` prints this for the host."""
+
+    gflops: float  # of f32 multiply-adds from registers, each counted as two
+    fma_chains: int  # independent multiply-adds that it takes to reach that: units times latency
+    cache_kib: tuple[int, ...]  # the first level first; other cores may share the last
+    bandwidths: tuple[float, ...]  # GB/s of reading from each level, and then from memory
+    launch_us: float  # to start and join a parallel region whose threads are awake
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cpu(Machine):
+    """The thresholds come from benchmarks on Zen 3 and Zen 5, and serve for all other CPUs too."""
+
+    name: str
+    features: tuple[str, ...]  # of the instruction set, which generated code may use
+    dot_products: tuple[str, ...]  # features that it also has; code must not use them unchecked
+    vector_bits: int
+    core: Core
+    line_bytes: int = 64  # of the caches; where lines are longer, this divides them
+
+    write_cost: float = 1.5
+    instruction_cost: float = 0.1
+    flop_cost: float = 0.12
+    two_pass_row: int = 4096
+    few_rows: int = 8
+    row_share: int = 16384
+    column_share: int = 32
+    enough_parts: int = 64
+    bucket_member_bytes: int = 1 << 18
+    bucket_bytes: int = 1 << 22
+
+    # Threads.
+    parallel_work: int = 1 << 18  # instructions on single elements that repay waking the others
+    parallel_words: int = 1 << 16  # likewise, words drawn from the random generator
+    enough_items: int = 64  # pieces of work that any usual number of threads can share evenly
+    share_bytes: int = 4 << 20  # a smaller kernel gives each thread one share, which may be cached
+    most_shares: int = 8  # for each thread; each one starts with nothing prefetched
+
+    # Vector loops.
+    heavy_instructions: int = 16  # for each element, from which their latency limits a loop
+    light_registers: int = 2  # that a value spans, so that their chains of instructions overlap
+    heavy_registers: int = 4  # likewise in a heavy loop
+    most_lanes: int = 32  # of a value; a mask of more does not fit the integers that hold one
+    reduction_registers: int = 4  # taken in at once, to hide the latency of a light reduction ...
+    light_reduction: int = 12  # ... which has at most this many instructions for each element
+    small_nest: int = 1 << 14  # elements, below which more code costs more than it gains
+
+    # Caches.
+    block_elements: int = 4096  # 16 KiB of f32, which stay in the first level with their results
+    tile_side: int = 64  # of a transposed tile, which is then as large as a block
+    kept_bytes: int = 1 << 19  # what a thread may keep between sweeps: Zen 3's second level
+    worth_keeping: int = 4  # instructions; keeping a value takes a store and a load
+    stack_bytes: int = 1 << 16  # of scratch, which even a small thread's stack can spare
+    prefetched_bytes: int = 1 << 20  # an operand this large comes from beyond the second level
+    prefetch_distance: int = 2048  # bytes that are used while a line arrives from memory
+    next_row_bytes: int = 1 << 16  # of all operands; a row this short is fetched a whole row ahead
+    rows_ahead: int = 3  # short rows, which take about as long as a read from memory
+    streaming_bytes: int = 24 << 20  # 3/4 of Zen's third level; more pushes its own results out
+    shortest_peeled: int = 512  # bytes of a row, both of whose ends are ordinary stores
+
+    @property
+    def is_arm(self) -> bool:
+        return "neon" in self.features
+
+    @property
+    def lanes(self) -> int:
+        """Of 32 bits, in one register."""
+        return self.vector_bits // 32
+
+    @property
+    def vector_registers(self) -> int:
+        return 32 if self.is_arm or "avx512f" in self.features else 16
+
+    @property
+    def has_free_masks(self) -> bool:
+        """Whether a masked load or store costs no more than a whole one."""
+        return self.vector_bits == 512 and "avx512f" in self.features
+
+    @property
+    def prefetch_level(self) -> int:
+        """The cache to prefetch into. The first gains 4% on Zen 5, and is untried on the others."""
+        return 1 if self.name == "znver5" else 2
+
+    @property
+    def product_columns(self) -> int | None:
+        """On AMD's processors MKL loses a third of its speed on a product with very long rows."""
+        return 1024 if self.name.startswith("znver") else None
+
+    @property
+    def prefers_planar_weight_gradient(self) -> bool:
+        """With AVX2, oneDNN is up to a third faster so."""
+        return self.vector_bits == 256
+
+
+def _nominal(fma_bits: int, fma_chains: int, *cache_kib: int) -> Core:
+    """A core that is not measured, from the bits that it multiplies and adds in a cycle.
+
+    The arguments are those of the family's most common part. The rest are round figures: 3 GHz,
+    as many bits loaded in a cycle as multiplied, and half of the rate for each level further out.
+    """
+    first = 3.0 * fma_bits / 8
+    bandwidths = (*(first / 2**level for level in range(len(cache_kib))), 10.0)
+    return Core(3.0 * 2 * fma_bits / 32, fma_chains, cache_kib, bandwidths, 2.0)
+
+
+_SSE2 = ("sse", "sse2")
+_SSE4 = (*_SSE2, "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
+_AVX = (*_SSE4, "avx")
+_AVX2 = (*_AVX, "avx2", "fma", "f16c", "bmi", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512cd", "avx512dq", "avx512bw", "avx512vl")
+_VBMI = (*_AVX512, "avx512vbmi")
+_NEON = ("fp-armv8", "neon")
+
+# The portable x86 names, the most capable first.
+X86_LEVELS = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "x86-64")
+
+# Without a fused instruction, a multiplication and an addition count as one multiply-add.
+_OLD_X86 = _nominal(128, 8, 32, 256, 4096)
+_SKYLAKE_SERVER = _nominal(1024, 8, 32, 1024, 28160)
+_ICE_LAKE_SERVER = _nominal(1024, 8, 48, 1280, 49152)
+_SAPPHIRE_RAPIDS = _nominal(1024, 8, 48, 2048, 61440)
+_ZEN_3 = _nominal(512, 8, 32, 512, 32768)._replace(gflops=101)  # only that rate is measured
+_ZEN_5 = _nominal(1024, 8, 48, 1024, 32768)
+_SMALL_ARM = _nominal(256, 8, 32, 256, 2048)
+_NEOVERSE_N = _nominal(256, 8, 64, 1024, 32768)
+_NEOVERSE_V = _nominal(512, 16, 64, 1024, 32768)
+_APPLE = _nominal(512, 16, 128, 12288)
+
+_VNNI_BF16, _ARM_BF16 = "avx512vnni avx512bf16", "dotprod i8mm bf16"
+
+# The names of a family, its features, its dot products and its core.
+# fmt: off
+_FAMILIES = [
+    ("x86-64 nocona core2 penryn bonnell atom k8 opteron amdfam10 barcelona btver1",
+     _SSE2, "", _OLD_X86),
+    ("x86-64-v2 nehalem corei7 westmere silvermont goldmont goldmont-plus tremont",
+     _SSE4, "", _OLD_X86),
+    ("sandybridge ivybridge btver2 bdver1 bdver2 bdver3", _AVX, "", _OLD_X86),
+    ("x86-64-v3 haswell core-avx2 broadwell skylake knl knm bdver4",
+     _AVX2, "", _nominal(512, 10, 32, 256, 8192)),
+    ("alderlake raptorlake meteorlake arrowlake arrowlake-s lunarlake pantherlake wildcatlake",
+     _AVX2, "avxvnni", _nominal(512, 8, 48, 1280, 18432)),
+    ("gracemont sierraforest grandridge clearwaterforest",
+     _AVX2, "avxvnni", _nominal(256, 6, 32, 2048)),
+    ("x86-64-v4 skylake-avx512 skx", _AVX512, "", _SKYLAKE_SERVER),
+    ("cascadelake", _AVX512, "avx512vnni", _SKYLAKE_SERVER),
+    ("cooperlake", _AVX512, _VNNI_BF16, _SKYLAKE_SERVER),
+    ("cannonlake", _VBMI, "", _nominal(512, 4, 32, 256, 4096)),
+    ("icelake-client tigerlake rocketlake", _VBMI, "avx512vnni", _nominal(512, 4, 48, 512, 8192)),
+    ("icelake-server", _VBMI, "avx512vnni", _ICE_LAKE_SERVER),
+    ("sapphirerapids emeraldrapids graniterapids graniterapids-d diamondrapids novalake",
+     _VBMI, f"{_VNNI_BF16} avxvnni", _SAPPHIRE_RAPIDS),
+    ("znver1", _AVX2, "", _nominal(256, 5, 32, 512, 8192)),
+    ("znver2", _AVX2, "", _nominal(512, 10, 32, 512, 16384)),
+    ("znver3", _AVX2, "", _ZEN_3),
+    ("znver4", _VBMI, _VNNI_BF16, _nominal(512, 4, 32, 1024, 32768)),
+    ("znver5", _VBMI, f"{_VNNI_BF16} avxvnni", _ZEN_5),
+    ("generic a64fx carmel cortex-a53 cortex-a57 cortex-a72 cortex-a73 thunderx2t99",
+     _NEON, "", _SMALL_ARM),
+    ("cortex-a55 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-a78ae",
+     _NEON, "dotprod", _SMALL_ARM),
+    ("cortex-a510 cortex-a520 cortex-a710 cortex-a715 cortex-a720 cortex-a725",
+     _NEON, _ARM_BF16, _SMALL_ARM),
+    ("neoverse-n1 tsv110", _NEON, "dotprod", _NEOVERSE_N),
+    ("neoverse-n2 neoverse-n3 cobalt-100 ampere1 ampere1a ampere1b fujitsu-monaka",
+     _NEON, _ARM_BF16, _NEOVERSE_N),
+    ("cortex-x1", _NEON, "dotprod", _NEOVERSE_V),
+    ("""neoverse-v1 neoverse-v2 neoverse-v3 neoverse-v3ae grace gb10 olympus cortex-x2 cortex-x3
+     cortex-x4 cortex-x925""", _NEON, _ARM_BF16, _NEOVERSE_V),
+    ("apple-m1", _NEON, "dotprod", _APPLE),
+    ("apple-m2 apple-m3 apple-m4 apple-m5 oryon-1", _NEON, _ARM_BF16, _APPLE),
+]
+# fmt: on
+
+
+def _widest(features: tuple[str, ...]) -> int:
+    """AVX without AVX2 has no wide integers, and so counts as 128 bits."""
+    if "avx512f" in features:
+        return 512
+    return 256 if "avx2" in features else 128
+
+
+CPUS = {
+    name: Cpu(
+        name=name,
+        features=features,
+        dot_products=tuple(dot_products.split()),
+        vector_bits=_widest(features),
+        core=core,
+    )
+    for names, features, dot_products, core in _FAMILIES
+    for name in names.split()
+}

@@ -1,0 +1,63 @@
+"""The GPUs that we know, by their compute capability."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from .common import Machine
+
+
+@dataclass(frozen=True)
+class Gpu(Machine):
+    """The limits are NVIDIA's, and so nominal. The thresholds are alike for all GPUs."""
+
+    ptx: int  # the first version of the PTX ISA that has it
+    multiprocessors: int  # of its best-known card; this only tunes launch shapes
+    shared_bytes: int  # the most that a block can have
+
+    _: KW_ONLY
+    warp: int = 32
+    most_threads: int = 1024  # in a block
+    vector_bytes: int = 16  # the widest access of one thread
+    sector_bytes: int = 32  # the unit in which memory is read
+
+    write_cost: float = 1.0
+    instruction_cost: float = 0.06
+    flop_cost: float = 0.01
+    two_pass_row: int = 8192
+    few_rows: int = 128
+    row_share: int = 8192
+    column_share: int = 16
+    enough_parts: int = 256
+    bucket_member_bytes: int = 1 << 22
+    bucket_bytes: int = 1 << 25
+
+    # Schedules.
+    block_threads: int = 256  # several such blocks fit on a multiprocessor, whatever they need
+    row_threads: int = 512  # the most that hold one row in registers; more would leave each too few
+    resident_elements: int = 32  # the most of a row that one thread's registers hold
+    preferred_elements: int = 16  # and what they hold if there is a choice
+    busy_streams: int = 3  # with more large operands than this, a thread holds half as much of each
+    pointwise_elements: int = 8  # that a pointwise thread loads before it needs the first
+    loop_elements: int = 16  # likewise in each trip of a loop over a long row
+    large_tile_bytes: int = 8  # for each element of all tiles, up to which they are 64 on a side
+    exchange_bytes: int = 4096  # of shared memory, set aside for merging the results of warps
+    merged_bytes: int = 32 << 10  # of columns in shared memory at one time; any block may have that
+
+    @property
+    def filling_threads(self) -> int:
+        """Threads that keep the whole device busy."""
+        return self.most_threads * self.multiprocessors
+
+
+GPUS = {
+    "sm_75": Gpu(63, 40, 64 << 10),
+    "sm_80": Gpu(70, 108, 163 << 10),
+    "sm_86": Gpu(71, 72, 99 << 10),
+    "sm_87": Gpu(74, 16, 163 << 10),
+    "sm_89": Gpu(78, 128, 99 << 10),
+    "sm_90": Gpu(78, 132, 227 << 10),
+    "sm_100": Gpu(86, 148, 227 << 10),
+    "sm_103": Gpu(88, 148, 227 << 10),
+    "sm_110": Gpu(90, 20, 227 << 10),
+    "sm_120": Gpu(87, 170, 99 << 10),
+    "sm_121": Gpu(88, 48, 99 << 10),
+}
