@@ -48,7 +48,7 @@ def compile_dynamo_graph(
         eager.accept("an argument is a fake tensor", takes_memory=False)
         return eager.function
     arguments = [*dynamo.held(gm).values(), *example_inputs]
-    source = replay.Source(eager)
+    source = replay.Original(eager)
     assigns_data = bool(dynamo.data_assignments(gm))
     compile_ = functools.partial(_compile, gm, arguments, options, report, source)
     if caches and not dynamo.has_ragged_sizes():
@@ -65,7 +65,7 @@ def _compile(
     arguments: Sequence[Any],
     options: Options,
     report: Report,
-    source: replay.Source,
+    source: replay.Original,
 ) -> tuple[Traced | None, Callable[..., Any] | None]:
     """Both are None if the graph must run in eager."""
     from . import compilation
@@ -115,7 +115,7 @@ def _guarded(
             except overlaps.Overlap:
                 reason = "it overwrites an argument that overlaps another"
             except calls.EarlyMismatch as mismatch:
-                reason = mismatch.reason
+                reason = str(mismatch)
         return eager.run(reason, arguments)
 
     return call

@@ -1,4 +1,9 @@
-"""Loads and launches compiled programs. It imports neither MLIR nor Dynamo."""
+"""Loads and launches compiled programs. It imports neither MLIR nor Dynamo.
+
+A *program* is machine code for its kernels, and *launch plans* that say what the host does around
+them. `plans` makes each plan into a Python function, which starts kernels through `launchers`, and
+`autograd` joins a forward's function to a backward's. `bundles` keeps all of that in a file.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
+
+from . import torch_internals
 
 MAX_DIRECT_RANKS = 8  # beyond this, a ring's few connections are better than one for each pair
 _TAG = 0x52656D6C  # of our sends, which must match none of the user's
-_CPU = torch.device("cpu")
-
-_c10d: Any = getattr(torch._C, "_distributed_c10d", None)
 
 
 class Work(Protocol):
@@ -24,11 +23,11 @@ class Work(Protocol):
 
 
 def all_reduce(x: Tensor, *, group: str, op: str) -> Any:
-    return _group(group).allreduce([x], _reducing(_c10d.AllreduceOptions(), op))
+    return _group(group).allreduce([x], _reducing(distributed.AllreduceOptions(), op))
 
 
 def broadcast(x: Tensor, *, group: str, root: int) -> Any:
-    options = _c10d.BroadcastOptions()
+    options = distributed.BroadcastOptions()
     options.rootRank = root
     return _group(group).broadcast([x], options)
 
@@ -40,7 +39,7 @@ def all_to_all(x: Tensor, out: Tensor, *, group: str, sends: list[int], receives
 def all_gather(x: Tensor, out: Tensor, *, group: str, ranks: int, direct: bool) -> Any:
     found = _group(group, ranks)
     if not (gloo := direct and _direct_backend(found, x)):
-        return found._allgather_base(out.view(-1), x.view(-1))
+        return torch_internals.all_gather_of(found)(out.view(-1), x.view(-1))
     rows, rank = out.view(ranks, -1).unbind(), found.rank()
     exchange = _Exchange(gloo, [(x, rows[peer], peer) for peer in _peers(found)])
     rows[rank].copy_(x.view(-1))
@@ -50,8 +49,8 @@ def all_gather(x: Tensor, out: Tensor, *, group: str, ranks: int, direct: bool) 
 def reduce_scatter(x: Tensor, out: Tensor, *, group: str, op: str, ranks: int, direct: bool) -> Any:
     found = _group(group, ranks)
     if not (gloo := direct and op == "sum" and x.is_floating_point() and _direct_backend(found, x)):
-        options = _reducing(_c10d.ReduceScatterOptions(), op)
-        return found._reduce_scatter_base(out.view(-1), x.view(-1), options)
+        options = _reducing(distributed.ReduceScatterOptions(), op)
+        return torch_internals.reduce_scatter_of(found)(out.view(-1), x.view(-1), options)
     rows, total = x.view(ranks, -1).unbind(), out.view(-1)
     parts = [total, *(torch.empty_like(total) for _ in range(ranks - 2))]
     trades = [(rows[peer], part, peer) for peer, part in zip(_peers(found), parts, strict=True)]
@@ -63,14 +62,15 @@ def wait(work: Work | None) -> None:
         work.wait()
 
 
-def settle(works: Iterable[Work | None]) -> None:
+def drain(pending: Iterable[Work | None]) -> None:
     """Wait while another error is being raised, which a failing wait must not replace."""
-    for work in works:
+    for work in pending:
         with contextlib.suppress(RuntimeError):
             wait(work)
 
 
 def assume(*, facts: list[int]) -> None:
+    """Bucketing took each of these size expressions to be at least 0."""
     if min(facts) < 0:
         raise RuntimeError(
             "at these sizes other ranks may bucket their collectives differently: "
@@ -79,14 +79,14 @@ def assume(*, facts: list[int]) -> None:
 
 
 def _group(name: str, ranks: int | None = None) -> Any:
-    found = _c10d._resolve_process_group(name)
+    found = torch_internals.process_group(name)
     if ranks not in (None, found.size()):
         raise RuntimeError(f"group {name!r} has {found.size()} ranks, but tracing saw {ranks}")
     return found
 
 
 def _reducing(options: Any, op: str) -> Any:
-    options.reduceOp = getattr(_c10d.ReduceOp, op.upper())
+    options.reduceOp = getattr(distributed.ReduceOp, op.upper())
     return options
 
 
@@ -94,8 +94,7 @@ def _direct_backend(group: Any, x: Tensor) -> Any:
     """The group's gloo backend, if it should exchange `x` directly, or else None."""
     if not (x.is_cpu and x.numel() and 1 < group.size() <= MAX_DIRECT_RANKS):
         return None
-    backend = group._get_backend(_CPU)
-    return backend if type(backend).__name__ == "ProcessGroupGloo" else None
+    return torch_internals.gloo_backend(group)
 
 
 def _peers(group: Any) -> list[int]:
@@ -118,7 +117,7 @@ class _Exchange:
         self.works += [gloo.send([sent], peer, _TAG) for sent, _, peer in trades]
         self.total, self.terms = total, terms
         # By themselves, sends would keep the timeout that the group was created with.
-        self.timeout = gloo.options._timeout
+        self.timeout = torch_internals.timeout_of(gloo)
 
     def wait(self) -> None:
         for work in self.works:

@@ -1,11 +1,23 @@
 """A forked child has only the thread that forked, so no other may hold a lock that it needs."""
 
 import os
+import threading
 from contextlib import AbstractContextManager
 from typing import Any
 
 _locks: list[AbstractContextManager[Any]] = []
 _held: list[AbstractContextManager[Any]] = []
+
+
+class RenewedLock:
+    """A re-entrant lock that a child replaces, for work that a fork need not wait for."""
+
+    def __init__(self) -> None:
+        self._renew()
+        os.register_at_fork(after_in_child=self._renew)
+
+    def _renew(self) -> None:
+        self.current = threading.RLock()
 
 
 def wait_for(lock: AbstractContextManager[Any], *, is_outermost: bool = False) -> None:

@@ -1,48 +1,41 @@
-"""Keeps a tensor's elements for the backward while the caller is free to change them.
+"""A *snapshot* keeps a tensor's elements for the backward, while the caller is free to change them.
 
 Torch's copy-on-write does that without a copy, until someone asks for a pointer to write through.
 So whatever only reads an argument must ask for its `address`, and not for its `data_ptr`.
 """
 
 import contextlib
-import os
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-# Before torch had the former, a reader paid for a copy.
+from . import forks, torch_internals
+
+# On a torch without `const_data_ptr`, reading a tensor that has a snapshot costs a copy.
 ADDRESS = "const_data_ptr" if hasattr(torch.Tensor, "const_data_ptr") else "data_ptr"
 address = getattr(torch.Tensor, ADDRESS)
 
-_borrow: Any = torch._C._construct_storage_from_data_pointer
-_lock = threading.RLock()  # torch takes none when a storage becomes copy-on-write, or ceases to be
-
-
-def _unlock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_unlock)
+# Torch takes no lock when a storage becomes copy-on-write, or ceases to be.
+_lock = forks.RenewedLock()
 
 
 def take(x: torch.Tensor) -> torch.Tensor:
     """A tensor like `x`, which no write to `x` reaches. Nobody may write to it."""
-    source = x.untyped_storage()
-    size, offset = source.nbytes(), x.storage_offset()
+    original = x.untyped_storage()
+    size, offset = original.nbytes(), x.storage_offset()
     # NumPy, a mapped file and another process write without asking torch, which marks such a
     # storage as not resizable, or as shared. And a write would copy all of a storage.
-    is_watched = source.resizable() and not (x.is_cpu and source.is_shared())
+    is_watched = original.resizable() and not (x.is_cpu and original.is_shared())
     if not (is_watched and 0 < size <= 2 * x.nbytes):
         return copy(x, x.stride())
     try:
-        lease = _Lease(x, source)
+        lease = _Lease(x, original)
     except RuntimeError:  # torch refuses the memory of some allocators, such as pinned memory
         return copy(x, x.stride())
-    storage = _borrow(address(lease.clone) - offset * x.itemsize, x.device, size)
+    start = address(lease.clone) - offset * x.itemsize
+    storage = torch_internals.borrowed_storage(start, x.device, size)
     storage.lease = lease
     return x.new_empty(0).set_(storage, offset, x.shape, x.stride())
 
@@ -50,26 +43,26 @@ def take(x: torch.Tensor) -> torch.Tensor:
 class _Lease:
     """Holds a copy-on-write clone for as long as a snapshot uses its memory.
 
-    When the last one ends, the source becomes an ordinary storage again, at no cost. Torch would
+    When the last one ends, the original becomes an ordinary storage again, at no cost. Torch would
     leave it copy-on-write, and cannot give such a storage another size.
     """
 
-    __slots__ = ("clone", "source")
+    __slots__ = ("clone", "original")
 
-    def __init__(self, x: torch.Tensor, source: Any) -> None:
-        with _lock:
-            self.source = weakref.ref(source)
-            source.leases = getattr(source, "leases", 0) + 1
-            self.clone: torch.Tensor | None = torch._lazy_clone(x)
+    def __init__(self, x: torch.Tensor, original: Any) -> None:
+        with _lock.current:
+            self.original = weakref.ref(original)
+            original.leases = getattr(original, "leases", 0) + 1
+            self.clone: torch.Tensor | None = torch_internals.lazy_clone(x)
 
     def __del__(self) -> None:
-        with _lock:
+        with _lock.current:
             self.clone = None
-            if (source := self.source()) is not None:
-                source.leases -= 1
-                if not source.leases:
+            if (original := self.original()) is not None:
+                original.leases -= 1
+                if not original.leases:
                     with contextlib.suppress(RuntimeError):  # it has been given another size
-                        source.data_ptr()
+                        original.data_ptr()
 
 
 def copy(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:

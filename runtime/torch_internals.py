@@ -150,6 +150,9 @@ def gloo_backend(group: Any) -> Any:
 
 
 timeout_of: Callable[[Any], Any] = attrgetter("options._timeout")  # a gloo backend's present one
+# A group's methods for one flat tensor. A server's torch may be older than their public names.
+all_gather_of: Callable[[Any], Any] = attrgetter("_allgather_base")  # (out, x)
+reduce_scatter_of: Callable[[Any], Any] = attrgetter("_reduce_scatter_base")  # (out, x, options)
 
 # What a launch needs.
 

@@ -60,6 +60,6 @@ def explain(
 
     dynamo.retry_skipped_frames()
     compiled = torch.compile(fn, backend=backend, dynamic=False, isolate_recompiles=True)  # type: ignore[call-overload]
-    with dynamo.watching_breaks(note), torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+    with dynamo.watching_breaks(note), torch.compiler.config.patch(recompile_limit=_MOST_GRAPHS):
         compiled(*args, **kwargs)
     return report

@@ -50,7 +50,7 @@ def load_or_compile(
     options: Options,
     report: Report,
     compile_: Compile,
-    source: replay.Source,
+    original: replay.Original,
 ) -> Callable[..., Any] | None:
     """`compile_` is to add its fallbacks to `report`."""
     try:
@@ -62,7 +62,7 @@ def load_or_compile(
         return compile_()[1]
     if data := disk.read(key):
         log.info("hit: %s", key)
-        return _revive(pickle.loads(data), gm, source)
+        return _revive(pickle.loads(data), gm, original)
     log.info("miss: %s", key)
 
     lines = list(_lines(gm))  # tracing adds nodes
@@ -95,7 +95,7 @@ def _keep(key: str, entry: _Entry) -> None:
         disk.write(key, data)
 
 
-def _revive(entry: _Entry, gm: fx.GraphModule, source: replay.Source) -> Callable[..., Any]:
+def _revive(entry: _Entry, gm: fx.GraphModule, original: replay.Original) -> Callable[..., Any]:
     for condition in entry.conditions:
         dynamo.shape_env().evaluate_expr(condition)  # which adds the guard
     moved = dict(zip(entry.lines, _lines(gm), strict=True))
@@ -103,7 +103,7 @@ def _revive(entry: _Entry, gm: fx.GraphModule, source: replay.Source) -> Callabl
         step["source"] = moved.get(step["source"], step["source"])
     for fallback in entry.fallbacks:
         announce(replace(fallback, source=moved.get(fallback.source, fallback.source)))
-    return entry.traced.function(source)
+    return entry.traced.function(original)
 
 
 def _lines(gm: fx.GraphModule) -> Iterator[str]:

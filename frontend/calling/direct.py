@@ -27,14 +27,14 @@ class Direct:
     recipe: replay.Recipe
 
     def function(
-        self, forward: Function, backward: Function | None, source: replay.Source
+        self, forward: Function, backward: Function | None, original: replay.Original
     ) -> Callable[..., Any]:
         dynamic, detached = self.dynamic, self.detached
         mark_dynamic = runtime_wrappers.mark_dynamo_propagated_dynamic_indices
         if backward is None:
             run = gradients.untracked(forward)
         else:
-            again = replay.Replay(self.recipe, source)
+            again = replay.Replay(self.recipe, original)
             run = gradients.differentiable(forward, backward, self.layout, again, hide)
 
         def call(*arguments: Any) -> Any:
@@ -52,7 +52,7 @@ class Direct:
         return call
 
 
-def describe(record: Wrapped, slots: Sequence[int | None], tensors: int) -> Direct | None:
+def caller_for(record: Wrapped, slots: Sequence[int | None], tensors: int) -> Direct | None:
     """None if the wrappers are needed. `slots` is None for each input without a gradient."""
     analysis = record.analysis
     if (

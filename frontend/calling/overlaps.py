@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...runtime import argument_checks, snapshots
+from ...runtime import overlap, snapshots
 from ...runtime.plans.plan import Data, Function
 from ..torch_internals import dynamo
 
@@ -41,8 +41,8 @@ def refuse_overlap(function: Function, plan: Data, later: Sequence[int]) -> Func
         if not is_static:
             places += [(x.shape, x.stride()) for x in tensors]
         if places != passed:
-            spans = known or list(map(argument_checks.span, tensors))
-            if argument_checks.clash(tensors, spans, written):
+            spans = known or list(map(overlap.span, tensors))
+            if overlap.find_clash(tensors, spans, written):
                 raise Overlap
             known, passed = spans if is_static else [], places
         del tensors

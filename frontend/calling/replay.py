@@ -54,7 +54,7 @@ class _Note:
 
 
 @dataclass(frozen=True)
-class Source:
+class Original:
     """The uncompiled graph, and the modes in which it is traced, and so entered."""
 
     eager: Eager
@@ -65,9 +65,13 @@ class Replay:
     """Autograd's node gives the `mutated` arguments, the results, and the `bases` of some."""
 
     def __init__(
-        self, recipe: Recipe, source: Source, mutated: Sequence[int] = (), bases: Sequence[int] = ()
+        self,
+        recipe: Recipe,
+        original: Original,
+        mutated: Sequence[int] = (),
+        bases: Sequence[int] = (),
     ) -> None:
-        self.recipe, self.source, self.mutated, self.bases = recipe, source, mutated, bases
+        self.recipe, self.original, self.mutated, self.bases = recipe, original, mutated, bases
         self.dynamic = [i for i, type_ in recipe.types.items() if type_.geometry is None]
 
     def note(self, inputs: Sequence[Any]) -> _Note:
@@ -87,7 +91,7 @@ class Replay:
         return note
 
     def run(self, note: _Note, saved: Sequence[torch.Tensor], cause: str) -> "_Run":
-        recipe, source = self.recipe, self.source
+        recipe, original = self.recipe, self.original
         values = dict(zip(recipe.held, note.held, strict=True))
         obstacle = recipe.obstacle
         if [values[i]._version for i in recipe.watched] != note.versions:
@@ -97,14 +101,14 @@ class Replay:
                 f"Remelt must run a compiled graph again in eager, as {cause}, but {obstacle}: "
                 "leave that code uncompiled"
             )
-        source.eager.accept(cause)
+        original.eager.accept(cause)
         with pyfunctorch.temporarily_clear_interpreter_stack(), torch.random.fork_rng(devices=[]):
             arguments = self._arguments(note, values, saved)
             inputs = [_edge(x) if getattr(x, "requires_grad", False) else None for x in arguments]
             if note.generator is not None:
                 torch.set_rng_state(note.generator)
-            with modes.applied(source.settings):
-                results = list(source.eager.whole(*arguments))
+            with modes.applied(original.settings):
+                results = list(original.eager.whole(*arguments))
         bases = [results[i]._base for i in self.bases]
         return _Run([*(arguments[i] for i in self.mutated), *results, *bases], inputs)
 

@@ -48,9 +48,9 @@ class Traced:
         backward = gradients.unbatched(_gathered(backward, self.saved), self.tangents)
         return forward, _with_parts(backward, len(self.saved), self.parts)
 
-    def function(self, source: replay.Source) -> Callable[..., Any]:
+    def function(self, original: replay.Original) -> Callable[..., Any]:
         assert self.caller is not None
-        return self.caller.function(*self.load(), source)
+        return self.caller.function(*self.load(), original)
 
 
 def _with_parts(backward: Function, first: int, parts: Sequence[list[Any]]) -> Function:

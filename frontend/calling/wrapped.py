@@ -71,10 +71,10 @@ class Wrapped:
         takes += [True] * analysis.num_intermediate_bases
         return [i for i, is_taken in enumerate(takes) if is_taken]
 
-    def derivative(self, compiled: routing.Backward, source: replay.Source) -> Derivative:
+    def derivative(self, compiled: routing.Backward, original: replay.Original) -> Derivative:
         analysis, with_base = self.analysis, OutputType.alias_of_intermediate_save_as_output
         bases = [i for i, info in enumerate(analysis.output_info) if info.output_type is with_base]
-        again = replay.Replay(self.recipe, source, analysis.mutated_inp_runtime_indices, bases)
+        again = replay.Replay(self.recipe, original, analysis.mutated_inp_runtime_indices, bases)
         return Derivative(compiled, analysis.num_forward_returns, self.tangents, self.reach, again)
 
     def invents_aliases(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
@@ -109,13 +109,13 @@ class Wrapped:
         return replace(self, arguments={key: changes.get(key, given[key]) for key in given})
 
     def function(
-        self, forward: Function, backward: Function | None, source: replay.Source
+        self, forward: Function, backward: Function | None, original: replay.Original
     ) -> Callable[..., Any]:
         disable: Any = torch.compiler.disable
         forward, backward = boxed(forward, backward and disable(backward))
         changes = dict.fromkeys(_FORWARDS, forward) | {"compiled_bw_func": backward}
         arguments = {key: changes.get(key, data) for key, data in self.arguments.items()}
-        with _our_autograd(self, source):
+        with _our_autograd(self, original):
             function = getattr(graph_compile, self.maker)(**arguments)[0]
         return lambda *inputs: function(list(inputs))
 
@@ -129,7 +129,7 @@ def boxed(forward: Function, backward: Function | None) -> tuple[Function, Funct
 
 @contextlib.contextmanager
 def recording(
-    complete: Callable[[Wrapped], Wrapped], source: replay.Source
+    complete: Callable[[Wrapped], Wrapped], original: replay.Original
 ) -> Iterator[list[Wrapped]]:
     """`complete` adds to each record what our own compile has found."""
     records: list[Wrapped] = []
@@ -140,7 +140,7 @@ def recording(
         def maker(*args: Any, **kwargs: Any) -> Any:
             arguments = inspect.signature(make).bind(*args, **kwargs).arguments
             records.append(complete(Wrapped(name, dict(arguments))))
-            with _our_autograd(records[-1], source):
+            with _our_autograd(records[-1], original):
                 return make(*args, **kwargs)
 
         return maker
@@ -151,14 +151,14 @@ def recording(
 
 
 @contextlib.contextmanager
-def _our_autograd(record: Wrapped, source: replay.Source) -> Iterator[None]:
+def _our_autograd(record: Wrapped, original: replay.Original) -> Iterator[None]:
     """Have the wrappers' autograd function behave as that of a direct call does."""
     factory = runtime_wrappers._AOTDispatchAutogradFunctionFactory
     original = factory.build
 
     def build(self: Any) -> type:
         theirs: Any = original(self)
-        derivative = record.derivative(theirs.backward, source)
+        derivative = record.derivative(theirs.backward, original)
 
         class Remelt(theirs):  # type: ignore[misc]
             @classmethod

@@ -43,7 +43,7 @@ _UNTRACEABLE = (
 
 
 def trace(
-    gm: fx.GraphModule, arguments: Sequence[Any], compile_: Compile, source: replay.Source
+    gm: fx.GraphModule, arguments: Sequence[Any], compile_: Compile, source: replay.Original
 ) -> tuple[Traced, Callable[..., Any]]:
     """Compile Dynamo's graph `gm`, by means of `compile_(graph, forward outputs or None)`.
 
@@ -65,7 +65,7 @@ def trace(
     is_ordinary = all(dynamo.is_plain(x) or type(x) in (int, torch.SymInt) for x in arguments)
     if not record.is_plain or not is_ordinary:
         return traced, function
-    caller = direct.describe(record, traced.gradients, hooks.tensors)
+    caller = direct.caller_for(record, traced.gradients, hooks.tensors)
     if not dynamo.is_split_by_ddp():
         traced.caller = caller or record.detached()
         return traced, caller.function(
@@ -132,7 +132,7 @@ class _Hooks:
         self,
         compile_: Compile,
         arguments: Sequence[Any],
-        source: replay.Source,
+        source: replay.Original,
         through_data: data_attribute.Uses,
     ) -> None:
         self.compile, self.arguments, self.source = compile_, arguments, source

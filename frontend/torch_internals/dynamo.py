@@ -19,9 +19,7 @@ from torch.autograd import grad_mode
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.singleton_int import SingletonInt
 
-from ...runtime.argument_checks import PLAIN
-
-TENSORS = (*PLAIN, FakeTensor)  # the types that are no subclass of the user's
+TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)  # none is a subclass of the user's
 _functions: Any = torch._C._functions
 
 

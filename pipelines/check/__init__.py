@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...dialects import sizes
 from ...dialects.graph import Graph, Node
-from ...runtime import snapshots
+from ...runtime import snapshots, torch_internals
 from ...runtime.launchers import device_errors
 from ...runtime.launchers.gpu import GpuKernels
 from ...runtime.plans import plan
@@ -73,7 +73,7 @@ class _Watched:
         def launch(context: Any, *arguments: Any) -> None:
             tensors, numbers = arguments[:count], arguments[count:]
             operands = tensors if inner.takes_tensors else list(map(snapshots.address, tensors))
-            with torch.no_grad(), torch._C._DisableAutocast(), torch.device("cpu"):
+            with torch.no_grad(), torch_internals.without_autocast(), torch.device("cpu"):
                 symbols = dict(zip(step["symbols"], numbers[own:], strict=True))
                 expected: list[Range] | Exception
                 try:

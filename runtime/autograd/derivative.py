@@ -3,13 +3,14 @@
 Kernels give first derivatives of ordinary gradients. Anything else takes a *replay*: the graph runs
 again in eager, and autograd differentiates that.
 
-A graph's `reach` is plain data. Its sets of results are bit masks, as in `unused`:
+A *tangent* is the gradient that arrives for a result. A graph's `reach` says which results lead to
+which inputs, as plain data. Its sets of results are bit masks, by the positions of their tangents:
 
     tangents  for each result that takes a gradient, itself as a set
     inner     for each of those, the other results that are computed from it
     shared    likewise, the results whose backward frees a tensor that it needs
     inputs    for each input, the results from which it gets a gradient
-    gates     as `unused` takes them
+    gates     as `missing_tangents` describes them
     on_host   for each tensor among the tangents, whether it stays on the CPU
 """
 
@@ -22,11 +23,11 @@ import torch
 from torch.autograd import forward_ad
 
 from ..plans.plan import Data
+from ..torch_internals import current_transform, dual_level, keeps_graph
 from . import routing
 
 _NONES = itertools.repeat(None)
 _unpack_dual: Any = forward_ad.unpack_dual
-_transform = torch._C._functorch.peek_interpreter_stack
 
 
 class Replay(Protocol):
@@ -75,7 +76,7 @@ class Derivative:
                 return [None] * len(self.routes.inputs)
         if cause := _beyond_kernels(gradients):
             return self._replayed(ctx, cause).backward(gradients)
-        if not routing.keeps_graph():
+        if not keeps_graph():
             ctx.note = None
         found = self.compiled(ctx, gradients)
         if self.routes and unused:
@@ -91,7 +92,7 @@ class Derivative:
             raise RuntimeError(f"a Remelt bundle has only its compiled backward, but {cause}")
         saved, note = ctx.saved_tensors, ctx.note
         ctx.maybe_clear_saved_tensors()
-        if not routing.keeps_graph():
+        if not keeps_graph():
             ctx.note = None
         return self.replay.run(note, saved, cause)
 
@@ -106,15 +107,17 @@ def _routes(reach: Data, count: int, tangents: Sequence[int]) -> routing.Routes:
 
 
 def _beyond_kernels(gradients: Sequence[Any]) -> str | None:
+    """Why this backward takes a replay, if it does."""
     if torch.is_grad_enabled():
         return "it is differentiated with create_graph=True"
-    if _transform() is not None:
+    if current_transform() is not None:
         return "it is differentiated under vmap or another transform"
+    may_be_dual = dual_level() >= 0
     for gradient in gradients:
         if gradient is None:
             continue
         if gradient.layout is not torch.strided and not gradient.is_nested:
             return "it is given a sparse gradient"
-        if forward_ad._current_level >= 0 and _unpack_dual(gradient).tangent is not None:
+        if may_be_dual and _unpack_dual(gradient).tangent is not None:
             return "it is given a gradient with a forward-mode derivative"
     return None

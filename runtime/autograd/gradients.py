@@ -17,17 +17,15 @@ from typing import Any
 
 import torch
 
-from .. import snapshots
+from .. import snapshots, torch_internals
 from ..plans.plan import Data, Function
+from ..torch_internals import is_batched, is_view, keeps_graph, set_grad_enabled
 from .derivative import Derivative, Replay
-from .routing import keeps_graph
-
-_is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 def untracked(function: Function) -> Function:
     """Keep the caller's autograd from ATen's calls. Kernels never see it."""
-    set_grad_enabled, is_grad_enabled = torch._C._set_grad_enabled, torch.is_grad_enabled
+    is_grad_enabled = torch.is_grad_enabled
 
     def run(arguments: list[Any]) -> list[Any]:
         if not is_grad_enabled():
@@ -47,7 +45,7 @@ def unbatched(backward: Function, count: int) -> Function:
 
     def run(arguments: list[Any]) -> list[Any]:
         for i in places:
-            if isinstance(arguments[i], torch.Tensor) and _is_batched(arguments[i]):
+            if isinstance(arguments[i], torch.Tensor) and is_batched(arguments[i]):
                 return _one_by_one(backward, arguments)
         return backward(arguments)
 
@@ -55,16 +53,16 @@ def unbatched(backward: Function, count: int) -> Function:
 
 
 def _one_by_one(backward: Function, arguments: list[Any]) -> list[Any]:
-    batched = (i for i, x in enumerate(arguments) if isinstance(x, torch.Tensor) and _is_batched(x))
-    stacks = {i: torch._remove_batch_dim(arguments[i], 1, 0, 0) for i in batched}
-    if not all(len(stack) and not _is_batched(stack) for stack in stacks.values()):
+    batched = (i for i, x in enumerate(arguments) if isinstance(x, torch.Tensor) and is_batched(x))
+    stacks = {i: torch_internals.as_stack(arguments[i]) for i in batched}
+    if not all(len(stack) and not is_batched(stack) for stack in stacks.values()):
         raise RuntimeError("code that Remelt compiled takes one batch of gradients, not empty")
     runs = [
         backward([stacks[i][member] if i in stacks else x for i, x in enumerate(arguments)])
         for member in range(len(next(iter(stacks.values()))))
     ]
     columns = zip(*runs, strict=True)
-    return [None if c[0] is None else torch._add_batch_dim(torch.stack(c), 0, 1) for c in columns]
+    return [None if c[0] is None else torch_internals.as_batch(torch.stack(c)) for c in columns]
 
 
 def differentiable(
@@ -77,7 +75,7 @@ def differentiable(
     """`on_backward` is shown the function that autograd will call."""
     count, tangents, slots = layout["results"], layout["tangents"], layout["gradients"]
     objects_from = count + layout["tensors"]
-    rewritten = [(source, result) for source, result in layout["rewritten"]]
+    rewritten = [(written, result) for written, result in layout["rewritten"]]
     fixed = [i for i in range(count) if i not in tangents]
 
     def compiled(ctx: Any, gradients: list[Any]) -> list[Any]:
@@ -99,12 +97,12 @@ def differentiable(
         def forward(ctx: Any, *inputs: Any) -> tuple[Any, ...]:
             derivative.begin(ctx, inputs)
             arguments = list(inputs)
-            for source, _ in rewritten:  # autograd itself makes the write, from this copy
-                arguments[source] = snapshots.copy(inputs[source], inputs[source].stride())
+            for written, _ in rewritten:  # autograd itself makes the write, from this copy
+                arguments[written] = snapshots.copy(inputs[written], inputs[written].stride())
             outputs = forward(arguments)
             # A view would keep its base alive, and with that perhaps this very node.
             saved = outputs[count:objects_from]
-            ctx.save_for_backward(*[x.detach() if x._is_view() else x for x in saved])
+            ctx.save_for_backward(*[x.detach() if is_view(x) else x for x in saved])
             ctx.objects = outputs[objects_from:]
             if fixed:
                 others = (outputs[i] for i in fixed)
@@ -117,15 +115,14 @@ def differentiable(
 
     if on_backward:
         on_backward(Remelt.backward)
-    # What `Function.apply` adds to this is for torch.func, whose tensors kernels cannot read.
-    apply: Any = super(torch.autograd.Function, Remelt).apply
+    apply = torch_internals.bare_apply(Remelt)  # kernels cannot read torch.func's tensors anyway
 
     def run(inputs: list[Any]) -> Any:
         if not torch.is_grad_enabled():
             return forward(inputs)[:count]
         results = derivative.route(inputs, apply(*inputs))
-        for source, result in rewritten:
-            inputs[source].copy_(results[result])
+        for written, result in rewritten:
+            inputs[written].copy_(results[result])
         return results
 
     return run

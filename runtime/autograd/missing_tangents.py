@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from .. import torch_internals
 from ..plans import calls, expressions
 from ..plans.plan import Data, Function, missing_tangents
 
@@ -26,8 +27,8 @@ def gated(backward: Function, plan: Data, reach: Data, device: torch.device) -> 
     count = len(tangents_on_host)
     if count == 1 and not gates:
         return backward  # it is not run without its one tangent
-    described = plan["inputs"][: len(plan["inputs"]) - len(gates)]
-    tangents = [(i - count, 1 << i) for i in range(count) if "dtype" in described[i - count]]
+    inputs = plan["inputs"][: len(plan["inputs"]) - len(gates)]
+    tangents = [(i - count, 1 << i) for i in range(count) if "dtype" in inputs[i - count]]
     flags = [(results, _CPU if is_on_host else device) for results, is_on_host in gates]
 
     def run(arguments: list[Any]) -> list[Any]:
@@ -37,7 +38,7 @@ def gated(backward: Function, plan: Data, reach: Data, device: torch.device) -> 
                 used |= bit
             else:
                 place = _CPU if tangents_on_host[i] else device
-                arguments[i] = _zeros(described[i], place, described, arguments)
+                arguments[i] = _zeros(inputs[i], place, inputs, arguments)
         arguments += [_flag(bool(used & results), place) for results, place in flags]
         token = missing_tangents.set(~used)
         try:
@@ -51,13 +52,13 @@ def gated(backward: Function, plan: Data, reach: Data, device: torch.device) -> 
 def _zeros(value: Data, device: torch.device, inputs: list[Data], arguments: list[Any]) -> Any:
     """The backward takes each size of its tangents as an argument."""
     pairs = zip(inputs, arguments, strict=True)
-    known = {expressions.source(each["size"]): size for each, size in pairs if "size" in each}
-    shape, strides = (eval(expressions.tuple_source(value[k]), known) for k in ("shape", "strides"))
+    known = {expressions.python(each["size"]): size for each, size in pairs if "size" in each}
+    shape, strides = (eval(expressions.python_tuple(value[k]), known) for k in ("shape", "strides"))
     dtype = calls.named("dtype", value["dtype"])
     return torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
 
 
 @functools.cache
 def _flag(is_open: bool, device: torch.device) -> torch.Tensor:
-    with torch._C._DisableTorchDispatch():  # or a fake tensor might be remembered
+    with torch_internals.without_dispatch_modes():  # or a fake tensor might be remembered
         return torch.tensor(is_open, device=device)

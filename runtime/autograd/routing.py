@@ -3,8 +3,8 @@
 As one node, a graph would have autograd visit all its inputs for any result, and call their hooks.
 So if its results differ, that node stays out of reach and only holds the saved tensors. In its
 place, each result has a node that *collects* its gradient. The inputs that the same results lead
-to share a node that *delivers* theirs. Autograd runs the newest nodes first, so all gradients have
-been collected when the first delivery runs the backward:
+to are a *class*, and share a node that *delivers* theirs. Autograd runs the newest nodes first, so
+all gradients have been collected when the first delivery runs the backward:
 
     features, loss = f(x, w)          collect loss -> collect features -> deliver x
                                                   \\-> deliver w
@@ -13,23 +13,17 @@ A set of results is a bit mask.
 """
 
 import functools
-import sys
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-Backward = Callable[[Any, list[Any]], Sequence[Any]]  # of a node, and its results' gradients
+from .. import torch_internals
+from ..torch_internals import is_view, keeps_graph, task_id, will_run
 
-keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
-_will_run = torch._C._will_engine_execute_node
-_is_plain_backward: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # with no `inputs`
-_task_id = torch._C._current_graph_task_id
-_START_OF_ENGINE = torch.autograd.graph._engine_run_backward.__code__
+Backward = Callable[[Any, list[Any]], Sequence[Any]]  # of a node, and its results' gradients
 
 
 @dataclass(frozen=True)
@@ -73,7 +67,7 @@ def routed(
             classes.setdefault(mask, []).append(position)
     order = [i for i, mask in enumerate(routes.results) if mask]
     order.sort(key=lambda i: -routes.inner[i].bit_count())  # so that what it leads to comes first
-    links = [(i, *_links(routes, classes, i)) for i in order]
+    links = [_link(routes, classes, i) for i in order]
 
     def route(node: Any, inputs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
         call, given = _Call(node, routes, backward, stepwise), list(results)
@@ -81,22 +75,32 @@ def routed(
             mask: _deliver(call, positions, *[inputs[i] for i in positions])
             for mask, positions in classes.items()
         }
-        for i, nearest, masks in links:
+        for link in links:
+            i, _, nearest, masks = link
             edges = [*[given[j] for j in nearest], *[handles[mask] for mask in masks]]
-            given[i] = _collect(call, (i, nearest, [results[i]]), *edges)
+            given[i] = _collect(call, (link, [results[i]]), *edges)
             call.note(i, given[i])
         return given
 
     return route
 
 
-def _links(routes: Routes, classes: dict[int, Any], result: int) -> tuple[list[int], list[int]]:
-    """The results and the classes of inputs that it leads to other than through a result."""
-    own = routes.results[result]
+class _Link(NamedTuple):
+    """Where the gradient of one result goes."""
+
+    position: int
+    behind: list[int]  # the other results that it leads to
+    nearest: list[int]  # those that it leads to other than through a result
+    classes: list[int]  # likewise the classes of inputs, each as the results that lead to it
+
+
+def _link(routes: Routes, classes: dict[int, Any], position: int) -> _Link:
+    own = routes.results[position]
     behind = [i for i, mask in enumerate(routes.inner) if mask & own]
     through = sum(routes.results[i] for i in behind)
     nearest = [i for i in behind if not routes.inner[i] & through]
-    return nearest, [mask for mask in classes if mask & own and not mask & through]
+    direct = [mask for mask in classes if mask & own and not mask & through]
+    return _Link(position, behind, nearest, direct)
 
 
 @dataclass
@@ -126,16 +130,14 @@ class _Call:
         if result.grad_fn is None:
             return
         self.collectors[position] = weakref.ref(result.grad_fn, self._release)
-        if self.routes.inner[position]:  # as `register_hook` begins, since hooks outlive a tensor
-            result._backward_hooks = OrderedDict()
-            result.grad_fn._register_hook_dict(result)
-            self.watchable[position] = weakref.ref(result), weakref.ref(result._backward_hooks)
+        if self.routes.inner[position]:
+            hooks = torch_internals.new_hook_table(result)  # they outlive the tensor
+            self.watchable[position] = weakref.ref(result), weakref.ref(hooks)
 
     def task(self) -> _Task:
-        if (number := _task_id()) not in self.tasks:
+        if (number := task_id()) not in self.tasks:
             self.tasks[number] = _Task()
-            engine: Any = torch.autograd.Variable._execution_engine
-            engine.queue_callback(lambda: self._finish(number))
+            torch_internals.after_task(lambda: self._finish(number))
         return self.tasks[number]
 
     def _finish(self, number: int) -> None:
@@ -150,10 +152,9 @@ class _Call:
         if not self.tasks and all(self.routes.shared[i] & self.spent for i in alive):
             self.node = None
 
-    def collect(self, position: int, gradient: Any, nearest: list[int]) -> list[Any]:
-        task, own = self.task(), self.routes.results[position]
+    def collect(self, link: _Link, gradient: Any) -> list[Any]:
+        task, (position, stops, nearest, _) = self.task(), link
         task.visited.add(position)
-        stops = [i for i, mask in enumerate(self.routes.inner) if mask & own]
         if gradient is not None and stops and not task.stepwise and self._is_watched(stops):
             task.stepwise = self.stepwise(self._node_for(task))
         if gradient is not None and task.stepwise:
@@ -169,17 +170,18 @@ class _Call:
             if hooks() or getattr(tensor(), "retains_grad", False):
                 return True
         nodes = [self.collectors[i]() for i in results if i in self.collectors]
-        return any(asked is node for asked in _nodes_asked_for() for node in nodes)
+        return any(asked is node for asked in torch_internals.nodes_asked_for() for node in nodes)
 
     def deliver(self, positions: list[int]) -> list[Any]:
         task = self.task()
         if task.collected:
             gradients = [task.collected.pop(i, None) for i in range(len(self.routes.results))]
             node = self._node_for(task)
-            run = (
-                task.stepwise.backward if task.stepwise else functools.partial(self.backward, node)
-            )
-            _add(task.found, enumerate(run(gradients)))
+            if task.stepwise:
+                found = task.stepwise.backward(gradients)
+            else:
+                found = self.backward(node, gradients)
+            _add(task.found, enumerate(found))
         return [task.found.pop(i, None) for i in positions]
 
     def _node_for(self, task: _Task) -> Any:
@@ -199,7 +201,7 @@ class _Call:
         for i, collector in self.collectors.items():
             if i in task.visited or (node := collector()) is None:
                 continue
-            if _will_run(node) or not self.routes.shared[i] & self.spent:
+            if will_run(node) or not self.routes.shared[i] & self.spent:
                 return _Retained(self.node)
         return self.node
 
@@ -217,24 +219,6 @@ class _Retained:
         pass
 
 
-def _nodes_asked_for() -> list[Any]:
-    """Those whose incoming gradients a running `torch.autograd.grad` is to return.
-
-    The engine does not tell a node that, so it is read from the call that has started the engine.
-    """
-    if _is_plain_backward():
-        return []
-    asked = []
-    frame: FrameType | None
-    for frame in sys._current_frames().values():
-        while frame:
-            if frame.f_code is _START_OF_ENGINE:
-                asked += frame.f_locals["args"][3]
-            frame = frame.f_back
-    nodes = (x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in asked)
-    return [node for node in nodes if node is not None]
-
-
 def _add(totals: dict[int, Any], terms: Any) -> None:
     for key, term in terms:
         if term is not None:
@@ -243,16 +227,16 @@ def _add(totals: dict[int, Any], terms: Any) -> None:
 
 class RemeltResult(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, data: tuple[int, list[int], list[Any]], *edges: Any) -> Any:
-        ctx.call, (ctx.position, ctx.nearest, (result,)) = call, data
-        ctx.others = [None] * (len(edges) - len(ctx.nearest))
+    def forward(ctx: Any, call: _Call, data: tuple[_Link, list[Any]], *edges: Any) -> Any:
+        ctx.call, (ctx.link, (result,)) = call, data
+        ctx.others = [None] * len(ctx.link.classes)
         ctx.set_materialize_grads(False)
         own = result.detach()
-        return own.view_as(own) if result._is_view() else own  # autograd refuses writes to that
+        return own.view_as(own) if is_view(result) else own  # autograd refuses writes to that
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
-        return None, None, *ctx.call.collect(ctx.position, gradient, ctx.nearest), *ctx.others
+        return None, None, *ctx.call.collect(ctx.link, gradient), *ctx.others
 
 
 class RemeltInputs(torch.autograd.Function):
@@ -267,6 +251,5 @@ class RemeltInputs(torch.autograd.Function):
         return None, None, *ctx.call.deliver(ctx.positions)
 
 
-# What `Function.apply` adds to these is for torch.func.
-_collect: Any = super(torch.autograd.Function, RemeltResult).apply
-_deliver: Any = super(torch.autograd.Function, RemeltInputs).apply
+_collect = torch_internals.bare_apply(RemeltResult)
+_deliver = torch_internals.bare_apply(RemeltInputs)

@@ -104,7 +104,7 @@ def interpreting(path: FilePath) -> Iterator[None]:
         raise
     except _MALFORMED as error:
         reason = f"its manifest is malformed ({error!r})"
-        is_worded = type(error) in (LookupError, ValueError)  # as our own checks raise them
+        is_worded = type(error) in (LookupError, ValueError)  # as our own validation raises them
         raise BundleError(f"cannot load '{path}': {error if is_worded else reason}") from error
 
 

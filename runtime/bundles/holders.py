@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+from .. import torch_internals
+
 _ADVICE = (
     "a bundle's code is fixed, and only the tensors that it has can be replaced, as by "
     "load_state_dict: for any other change, export the changed model"
@@ -77,8 +79,9 @@ def seal(root: nn.Module) -> None:
     """Fix the children of `root` and of those below it, and the names of their tensors."""
     for path, module in list(root.named_modules()):
         prefix = f"{path}." if path else ""
-        vars(module).update(
-            _parameters=Tensors(prefix, module._parameters),
-            _buffers=Tensors(prefix, module._buffers),
-            _modules=Children(prefix, module._modules),
+        torch_internals.replace_tables(
+            module,
+            Tensors(prefix, torch_internals.parameters_of(module)),
+            Tensors(prefix, torch_internals.buffers_of(module)),
+            Children(prefix, torch_internals.children_of(module)),
         )

@@ -1,4 +1,4 @@
-"""`remelt.runtime.load`."""
+"""`remelt.runtime.load`: makes a bundle file into a module that can be called and trained."""
 
 import logging
 import platform
@@ -8,17 +8,16 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from .. import argument_checks, floats
+from .. import floats, torch_internals
 from ..autograd import gradients, missing_tangents
 from ..files import FilePath
 from ..launchers import driver, native
-from ..plans.plan import Data, Function
+from ..plans.plan import Data, Function, refuse_tracing
 from ..plans.program import Program
 from . import bundle, holders, signature
 from .bundle import BundleError
 
 log = logging.getLogger("remelt")
-_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 @floats.default_mode()
@@ -29,7 +28,7 @@ def load(path: FilePath, *, emulate: bool = False) -> nn.Module:
     device, or with `emulate` runs its PTX on CPU tensors. A bundle holds machine code, so load
     only one that you would trust as a program.
     """
-    argument_checks.untraced()
+    refuse_tracing()
     contents = bundle.read(path)
     manifest = contents.manifest
     with bundle.interpreting(path), torch.inference_mode(False):
@@ -39,28 +38,13 @@ def load(path: FilePath, *, emulate: bool = False) -> nn.Module:
         constants = {key: weights[name] for key, name in manifest["constants"].items()}
         plans, interface = manifest["plans"], manifest["signature"]
         functions = Program(manifest["target"], code, plans).load(constants, device)
-        run, backward = (
-            _shielded(functions[name], plans[name]) if name in plans else None
-            for name in ("forward", "backward")
-        )
-        if run is None or (backward is None) == ("backward" in interface):
-            raise ValueError("a launch plan is missing")
-        if backward:
-            if interface["backward"]["results"] > len(plans["forward"]["outputs"]):
-                raise ValueError("its signature has more results than its plan")
-            if reach := interface["backward"].get("reach"):
-                backward = missing_tangents.gated(backward, plans["backward"], reach, device)
-            backward = _untraced(backward)
-            backward = gradients.unbatched(backward, len(interface["backward"]["tangents"]))
-            run = gradients.differentiable(run, backward, interface["backward"])
-            if rewritten := interface["backward"]["rewritten"]:
-                run = _with_views_of_arguments(run, rewritten)
+        run = _joined(functions, plans, interface, device)
         forward = signature.build(interface, run, set(plans["forward"]["overwritten"]), device)
         module: _Loaded = type("Bundle", (_Loaded,), {"forward": forward})()
         module._adopt(interface["inputs"], weights)
         module._target = manifest["target"]
-        module._modes = tuple(interface.get("modes", [backward is not None]))
-        nn.Module.train(module, backward is not None)
+        module._modes = tuple(interface.get("modes", ["backward" in plans]))
+        nn.Module.train(module, "backward" in plans)
     return module
 
 
@@ -71,25 +55,25 @@ class _Loaded(nn.Module):
     _modes: tuple[bool, ...] = ()
 
     def _adopt(self, inputs: list[Data], weights: Mapping[str, torch.Tensor]) -> None:
-        places: list[tuple[nn.Module, str]] = []
+        places = []
         for value in inputs:
             if "paths" not in value:
                 continue
-            tensor = weights[value["paths"][0]]
+            tensor, table_of = weights[value["paths"][0]], torch_internals.buffers_of
             if value["role"] == "parameter":
                 tensor = nn.Parameter(tensor, requires_grad=bool(value["requires_grad"]))
+                table_of = torch_internals.parameters_of
             for path in value["paths"]:
                 *parents, name = path.split(".")
-                owner: Any = self
+                owner: nn.Module = self
                 for parent in parents:
-                    owner = owner._modules.setdefault(parent, holders.Holder())
-                table = "_parameters" if value["role"] == "parameter" else "_buffers"
-                getattr(owner, table)[name] = tensor
-                places.append((owner, table))
+                    owner = torch_internals.children_of(owner).setdefault(parent, holders.Holder())
+                table_of(owner)[name] = tensor
+                places.append((table_of, owner))
                 if path in value["transient"]:
-                    owner._non_persistent_buffers_set.add(name)
-        holders.seal(self)
-        self._homes = [getattr(*place) for place in places]
+                    torch_internals.transient_buffers_of(owner).add(name)
+        holders.seal(self)  # which replaces the tables
+        self._tables = [table_of(owner) for table_of, owner in places]
 
     def train(self, mode: bool = True) -> Self:
         """Trainers call this on whatever they are given, so it only warns, and once."""
@@ -105,20 +89,29 @@ class _Loaded(nn.Module):
         return self._target
 
 
-def _shielded(function: Function, plan: Data) -> Function:
+def _joined(
+    functions: dict[str, Function], plans: Data, interface: Data, device: torch.device
+) -> Function:
+    """The forward, with the backward behind it under autograd if the bundle has one."""
+    if "forward" not in plans or ("backward" in plans) != ("backward" in interface):
+        raise ValueError("a launch plan is missing")
+    forward = _untracked(functions["forward"], plans["forward"])
+    if "backward" not in plans:
+        return forward
+    backward, layout = _untracked(functions["backward"], plans["backward"]), interface["backward"]
+    if layout["results"] > len(plans["forward"]["outputs"]):
+        raise ValueError("its signature has more results than its plan")
+    if reach := layout.get("reach"):
+        backward = missing_tangents.gated(backward, plans["backward"], reach, device)
+    backward = gradients.unbatched(backward, len(layout["tangents"]))
+    run = gradients.differentiable(forward, backward, layout)
+    return _with_views_of_arguments(run, layout["rewritten"]) if layout["rewritten"] else run
+
+
+def _untracked(function: Function, plan: Data) -> Function:
+    """Only a step that calls ATen has to be kept from autograd."""
     has_calls = any(step["op"] in ("call", "view") for step in plan["steps"])
     return gradients.untracked(function) if has_calls else function
-
-
-def _untraced(backward: Function) -> Function:
-    has_modes = torch._C._len_torch_dispatch_stack
-
-    def run(arguments: list[Any]) -> list[Any]:
-        if has_modes():
-            argument_checks.untraced()
-        return backward(arguments)
-
-    return run
 
 
 def _with_views_of_arguments(function: Function, rewritten: list[list[int]]) -> Function:
@@ -127,12 +120,12 @@ def _with_views_of_arguments(function: Function, rewritten: list[list[int]]) -> 
     def run(arguments: list[Any]) -> list[Any]:
         if not torch.is_grad_enabled():
             return function(arguments)
-        originals = [arguments[source] for source, _ in rewritten]
+        originals = [arguments[i] for i, _ in rewritten]
         results = list(function(arguments))
         for original, (_, position) in zip(originals, rewritten, strict=True):
             copy = results[position]
             for i, x in enumerate(results):
-                is_view = isinstance(x, torch.Tensor) and _is_alias_of(x, copy)
+                is_view = isinstance(x, torch.Tensor) and torch_internals.is_alias_of(x, copy)
                 if is_view and x.dtype is copy.dtype:
                     base = original if x.requires_grad else original.detach()
                     offset = base.storage_offset() + x.storage_offset() - copy.storage_offset()
@@ -149,7 +142,7 @@ def _place(contents: bundle.Bundle, emulate: bool, path: FilePath) -> tuple[torc
     if kind == "cpu":
         if emulate:
             raise BundleError(f"'{path}' is for {target}, but emulate=True runs GPU bundles")
-        _check_cpu(contents.manifest, path)
+        _require_cpu(contents.manifest, path)
         return torch.device("cpu"), sections["object"]
     if kind != "cuda":
         raise ValueError(f"unknown target {target!r}")
@@ -176,7 +169,7 @@ def gpu_code(arch: str, capability: int, has_cubin: bool, path: FilePath) -> str
     return "cubin" if has_cubin and capability // 10 == needed // 10 else "ptx"
 
 
-def _check_cpu(manifest: Data, path: FilePath) -> None:
+def _require_cpu(manifest: Data, path: FilePath) -> None:
     if problem := native.mismatch(manifest["target"], manifest["machine"], manifest["features"]):
         portable = "generic" if platform.machine() == "aarch64" else "x86-64"
         raise BundleError(

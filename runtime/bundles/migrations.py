@@ -16,18 +16,18 @@ def _snapshot_saved_tensors(manifest: Data) -> None:
     if "backward" not in manifest["signature"]:
         return
     layout, plan = manifest["signature"]["backward"], manifest["plans"]["forward"]
-    described = {value["id"]: value for value in plan["inputs"]}
-    memory = {number: number for number in described}
+    values = {value["id"]: value for value in plan["inputs"]}
+    memory = {number: number for number in values}
     for step in plan["steps"]:
         for value in [step["out"]] if "out" in step else step.get("outs", ()):
-            described[value["id"]] = value
+            values[value["id"]] = value
             memory[value["id"]] = memory[step["of"]] if "of" in step else value["id"]
     outputs, count = plan["outputs"], layout["results"]
     callers = {memory[i] for i in (*outputs[:count], *(value["id"] for value in plan["inputs"]))}
     for position in range(count, count + layout["tensors"]):
         if memory[outputs[position]] in callers:
-            snapshot = described[outputs[position]] | {"id": max(described) + 1}
-            described[snapshot["id"]] = snapshot
+            snapshot = values[outputs[position]] | {"id": max(values) + 1}
+            values[snapshot["id"]] = snapshot
             plan["steps"].append(_call("remelt.snapshot", outputs[position], snapshot))
             outputs[position] = snapshot["id"]
 

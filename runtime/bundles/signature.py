@@ -1,4 +1,4 @@
-"""Turns a bundle's signature into one straight-line function that checks a call and makes it.
+"""Turns a bundle's signature into one straight-line function that validates a call and makes it.
 
     inputs      the forward plan's: the arguments' leaves, nameless sizes, and the state
     arguments   for each, its `name` and its `tree` (see `structure`)
@@ -7,7 +7,8 @@
     modes       the values of `training` that the program read from its modules, if that is known
     result      a tree, whose leaves are the forward's results or (`input`) its arguments
 
-As in a plan, no text reaches the source but checked size expressions.
+The function tests the usual case itself, and leaves any other to `validation`. As in a plan, no
+text reaches its code but validated size expressions.
 """
 
 import re
@@ -15,32 +16,30 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from .. import argument_checks, snapshots
+from .. import snapshots, torch_internals
 from ..plans import calls
-from ..plans.expressions import source, tuple_source
-from ..plans.plan import Data, Function
+from ..plans.expressions import python, python_tuple
+from ..plans.plan import Data, Function, refuse_tracing
 from ..plans.script import Script
-from . import structure
+from . import structure, validation
 
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def build(
     signature: Data, run: Function, written: set[int], device: torch.device
 ) -> Callable[..., Any]:
-    """A `forward` method for a module whose `_homes` are the tables of its state, path by path."""
+    """A `forward` method for a module whose `_tables` hold its state, one for each path."""
     writer = _Writer(signature, device)
     # Dynamo must not trace through the addresses that kernels are given.
-    is_traced, hide = map(
-        writer.known, (torch.compiler.is_dynamo_compiling, torch.compiler.disable)
-    )
+    is_traced = writer.known(torch.compiler.is_dynamo_compiling)
+    hide = writer.known(torch.compiler.disable)
     writer.line(f"if {is_traced}(): return {hide}(forward)(self, *args, **kwargs)")
-    has_modes, is_jit = map(
-        writer.known, (torch._C._len_torch_dispatch_stack, torch._C._is_tracing)
-    )
-    writer.line(f"if {has_modes}() or {is_jit}(): {writer.known(argument_checks.untraced)}()")
+    has_modes = writer.known(torch_internals.dispatch_mode_count)
+    is_jit = writer.known(torch_internals.is_jit_tracing)
+    writer.line(f"if {has_modes}() or {is_jit}(): {writer.known(refuse_tracing)}()")
     writer.arguments()
     writer.state(written)
     writer.sizes()
@@ -71,7 +70,7 @@ def symbol_place(symbol: Data, name: str) -> str:
 def symbol_range(symbol: Data) -> str:
     """The numbers that may stand in that place."""
     scale, offset, high = symbol["scale"], symbol["offset"], symbol["max"]
-    steps = f", in steps of {scale}" * (scale != 1)
+    steps = "" if scale == 1 else f", in steps of {scale}"
     if symbol["min"] is None:
         return "any integer" if high is None else f"{scale * high + offset} or less{steps}"
     end = "or more" if high is None else f"to {scale * high + offset}"
@@ -85,6 +84,7 @@ class _Writer(Script):
         self.inputs: list[Data] = signature["inputs"]
 
     def call(self, function: Callable[..., Any], code: str, *objects: Any) -> str:
+        """A call whose first arguments are the Python `code`, and whose last are the `objects`."""
         return f"{self.known(function)}({', '.join([code, *map(self.known, objects)])})"
 
     def arguments(self) -> None:
@@ -96,16 +96,16 @@ class _Writer(Script):
     def state(self, written: set[int]) -> None:
         paths = [(i, path) for i, x in enumerate(self.inputs) for path in x.get("paths", ())]
         if paths:
-            self.line("homes = self._homes")
-        for home, (i, path) in enumerate(paths):
-            read = f"homes[{home}][{self.known(path.rpartition('.')[2])}]"
+            self.line("tables = self._tables")
+        for table, (i, path) in enumerate(paths):
+            read = f"tables[{table}][{self.known(path.rpartition('.')[2])}]"
             first = self.inputs[i]["paths"][0]
             if path == first:
                 self.line(f"x{i} = {read}")
             else:
                 changes = i in written, bool(self.inputs[i]["requires_grad"])
-                check = self.call(argument_checks.tied, f"x{i}, {read}", first, path, *changes)
-                self.line(f"if {read} is not x{i}: {check}")
+                call = self.call(validation.require_tied, f"x{i}, {read}", first, path, *changes)
+                self.line(f"if {read} is not x{i}: {call}")
 
     def unpack(self, code: str, children: list[tuple[Data, str]]) -> None:
         variables = [
@@ -116,8 +116,8 @@ class _Writer(Script):
         for variable, (tree, name) in zip(variables, children, strict=True):
             if tree["kind"] == "constant":
                 constant = structure.decode_constant(tree["value"])
-                check = self.call(structure.check_constant, variable, constant, name)
-                self.line(f"if {variable} is not {self.known(constant)}: {check}")
+                call = self.call(structure.require_constant, variable, constant, name)
+                self.line(f"if {variable} is not {self.known(constant)}: {call}")
             elif tree["kind"] != "leaf":
                 keys = structure.keys(tree)
                 names = (structure.child_name(tree, name, key) for key in keys)
@@ -130,99 +130,104 @@ class _Writer(Script):
         holders = {symbol["input"] for symbol in symbols}
         for i, value in enumerate(self.inputs):
             if "dtype" not in value and value["name"]:
-                complaint = self.call(argument_checks.not_an_integer, f"x{i}", value["name"])
-                self.line(f"if type(x{i}) is not int: {complaint}")
+                refuse = self.call(validation.refuse_non_integer, f"x{i}", value["name"])
+                self.line(f"if type(x{i}) is not int: {refuse}")
             elif i in holders:
                 rank = len(value["shape"])
-                doubts = f"type(x{i}) is not {self.known(torch.Tensor)} or x{i}.dim() != {rank}"
-                check = self.call(argument_checks.rank, f"x{i}", rank, value["name"])
-                self.line(f"if {doubts} or x{i}.is_nested: {check}")
+                tests = f"type(x{i}) is not {self.known(torch.Tensor)} or x{i}.dim() != {rank}"
+                call = self.call(validation.require_rank, f"x{i}", rank, value["name"])
+                self.line(f"if {tests} or x{i}.is_nested: {call}")
         places = {}
         for symbol in symbols:
-            name, scale, offset = source(symbol["name"]), symbol["scale"], symbol["offset"]
+            name, scale, offset = python(symbol["name"]), symbol["scale"], symbol["offset"]
             read = symbol_place(symbol, f"x{symbol['input']:d}")
             place = symbol_place(symbol, self.inputs[symbol["input"]]["name"])
             places[symbol["name"]] = (read, place)
-            doubts = "" if symbol["min"] is None else f" or {name} < {symbol['min']:d}"
-            doubts += "" if symbol["max"] is None else f" or {name} > {symbol['max']:d}"
+            tests = []
+            if symbol["min"] is not None:
+                tests.append(f"{name} < {symbol['min']:d}")
+            if symbol["max"] is not None:
+                tests.append(f"{name} > {symbol['max']:d}")
             if (scale, offset) == (1, 0):
                 self.line(f"{name} = {read}")
             else:
                 self.line(f"{name}, rest = divmod({read} - {offset:d}, {scale:d})")
-                doubts += " or rest"
-            complaint = self.call(argument_checks.bad_size, read, place, symbol_range(symbol))
-            self.line(f"if False{doubts}: {complaint}")
+                tests.append("rest")
+            if tests:
+                refuse = self.call(validation.refuse_size, read, place, symbol_range(symbol))
+                self.line(f"if {' or '.join(tests)}: {refuse}")
         for condition in self.signature["conditions"]:
             text = condition_text(condition)
             used = [name for name in places if name in re.findall(r"\w+", text)]
-            values = ", ".join(f"{self.known(name)}: {source(name)}" for name in used)
+            values = ", ".join(f"{self.known(name)}: {python(name)}" for name in used)
             text += "".join(f" ({name} from {places[name][1]})" for name in used)
-            complaint = f"{self.known(argument_checks.bad_sizes)}({self.known(text)}, {{{values}}})"
-            self.line(f"if not ({condition_text(condition, source)}): {complaint}")
+            refuse = f"{self.known(validation.refuse_sizes)}({self.known(text)}, {{{values}}})"
+            self.line(f"if not ({condition_text(condition, python)}): {refuse}")
 
     def tensors(self) -> None:
         for i, value in enumerate(self.inputs):
             if "dtype" in value:
                 self.tensor(f"x{i}", value)
             elif not value["name"]:
-                self.line(f"x{i} = {source(value['size'])}")
+                self.line(f"x{i} = {python(value['size'])}")
             else:
-                size = source(value["size"])
+                size = python(value["size"])
                 arguments = f"x{i}, {self.known(value['name'])}, str({size})"
-                self.line(f"if x{i} != {size}: {self.call(argument_checks.bad_size, arguments)}")
+                self.line(f"if x{i} != {size}: {self.call(validation.refuse_size, arguments)}")
 
     def tensor(self, x: str, value: Data) -> None:
-        shape, strides = tuple_source(value["shape"]), tuple_source(value["strides"])
+        shape, strides = python_tuple(value["shape"]), python_tuple(value["strides"])
         dtype = calls.named("dtype", value["dtype"])
         device = torch.device("cpu") if value["is_on_host"] else self.device
-        doubts = [
-            f"type({x}) not in {self.known(argument_checks.PLAIN)}",
+        tests = [
+            f"type({x}) not in {self.known(_PLAIN)}",
             f"{x}.dtype is not {self.known(dtype)}",
             f"not {x}.is_cpu" if device.type == "cpu" else f"{x}.device != {self.known(device)}",
             f"not {x}.{snapshots.ADDRESS}()",
             f"{x}.shape != {shape}",
             f"{x}.stride() != {strides}",
             f"{x}.is_neg()",
-            *[f"{x}.is_conj()"] * dtype.is_complex,
         ]
-        check = self.call(
-            argument_checks.tensor, f"{x}, {shape}, {strides}", dtype, device, value["name"]
+        if dtype.is_complex:
+            tests.append(f"{x}.is_conj()")
+        call = self.call(
+            validation.require_tensor, f"{x}, {shape}, {strides}", dtype, device, value["name"]
         )
-        self.line(f"try: doubt = {' or '.join(doubts)}")
-        self.line("except RuntimeError: doubt = True")  # it has no strides or no storage
-        self.line(f"if doubt: {check}")
+        self.line(f"try: is_amiss = {' or '.join(tests)}")
+        self.line("except RuntimeError: is_amiss = True")  # it has no strides or no storage
+        self.line(f"if is_amiss: {call}")
         can_have_gradient = dtype.is_floating_point or dtype.is_complex
         if "backward" in self.signature and can_have_gradient and not value["requires_grad"]:
-            complaint = self.call(argument_checks.not_differentiable, self.known(value["name"]))
-            self.line(
-                f"if {x}.requires_grad and {self.known(torch.is_grad_enabled)}(): {complaint}"
-            )
+            refuse = self.call(validation.refuse_gradient, self.known(value["name"]))
+            self.line(f"if {x}.requires_grad and {self.known(torch.is_grad_enabled)}(): {refuse}")
 
     def tangents(self) -> None:
         names = {f"x{i}, ": x["name"] for i, x in enumerate(self.inputs) if "dtype" in x}
-        check = self.call(argument_checks.no_tangents, f"({''.join(names)})", list(names.values()))
-        self.line(f"if {self.known(forward_ad)}._current_level >= 0: {check}")
+        call = self.call(
+            validation.require_no_tangents, f"({''.join(names)})", list(names.values())
+        )
+        self.line(f"if {self.known(torch_internals.dual_level)}() >= 0: {call}")
 
     def writes(self, written: set[int]) -> None:
         if not written:
             return
         followed = {i for i, _ in self.signature.get("backward", {}).get("rewritten", ())}
         for i in sorted(written):
-            check = self.call(
-                argument_checks.writable, f"x{i}", self.inputs[i]["name"], i in followed
+            call = self.call(
+                validation.require_writable, f"x{i}", self.inputs[i]["name"], i in followed
             )
             is_state = "paths" in self.inputs[i]  # which keeps no history
-            self.line(f"if x{i}.is_inference(): {check}" if is_state else check)
+            self.line(f"if x{i}.is_inference(): {call}" if is_state else call)
         tensors = {i: value for i, value in enumerate(self.inputs) if "dtype" in value}
         spans = []
         for value in tensors.values():
             pairs = zip(value["shape"], value["strides"], strict=True)
-            last = "".join(f" + ({source(n)} - 1) * {source(stride)}" for n, stride in pairs)
+            last = "".join(f" + ({python(n)} - 1) * {python(stride)}" for n, stride in pairs)
             spans.append(f"{calls.named('dtype', value['dtype']).itemsize} * (1{last}), ")
         code = f"({''.join(f'x{i}, ' for i in tensors)}), ({''.join(spans)})"
         names = [value["name"] for value in tensors.values()]
         positions = {position for position, i in enumerate(tensors) if i in written}
-        self.line(self.call(argument_checks.apart, code, names, positions))
+        self.line(self.call(validation.require_apart, code, names, positions))
 
     def result(self, tree: Data) -> str:
         kind = tree["kind"]
@@ -233,9 +238,8 @@ class _Writer(Script):
         items, keys = [self.result(item) for item in tree["items"]], structure.keys(tree)
         if kind in ("dict", "record"):
             pairs = ", ".join(f"{self.known(k)}: {v}" for k, v in zip(keys, items, strict=True))
-            return (
-                self.call(structure.Record, f"{{{pairs}}}") if kind == "record" else f"{{{pairs}}}"
-            )
+            display = f"{{{pairs}}}"
+            return self.call(structure.Record, display) if kind == "record" else display
         listed = "".join(f"{item}, " for item in items)
         if kind == "named":
             return self.call(structure.named_tuple(tree["name"], tuple(keys)), listed)

@@ -88,12 +88,14 @@ def bind(args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str]) -
     """The arguments in the order of `names`."""
     rest = names[len(args) :]
     if len(args) > len(names) or kwargs.keys() != set(rest):
-        given = f"{len(args)} by position" + (f" and {', '.join(kwargs)} by name" * bool(kwargs))
+        given = f"{len(args)} by position"
+        if kwargs:
+            given += f" and {', '.join(kwargs)} by name"
         raise TypeError(f"the bundle takes the arguments ({', '.join(names)}), but got {given}")
     return [*args, *(kwargs[name] for name in rest)]
 
 
-def check_constant(value: Any, constant: Any, name: str) -> None:
+def require_constant(value: Any, constant: Any, name: str) -> None:
     if type(value) is not type(constant) or repr(value) != repr(constant):  # -0.0 and NaN too
         found = repr(value) if type(value) is type(constant) else f"a {type(value).__name__}"
         raise ValueError(f"'{name}' is {found}, but the bundle was exported for {constant!r}")

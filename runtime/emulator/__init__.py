@@ -1,8 +1,9 @@
-"""Runs PTX on CPU tensors, and checks what a GPU would let pass.
+"""Runs PTX on CPU tensors, and catches the undefined behaviour that a GPU would let pass.
 
-`syntax` parses, `program` decodes a kernel into basic blocks of closures, and `machine` runs them
-for thousands of threads at once. The `*_ops` modules say what each instruction does, and
-`legality` which of them ptxas would take. `memory`, `races` and `traffic` watch the accesses.
+`device` stands in for the CUDA driver. `syntax` parses, `program` decodes a kernel into basic
+blocks of closures, and `machine` runs them for a *batch* of thread blocks at once, with NumPy.
+`instructions` says what each instruction does, and which of them ptxas would take. `memory`,
+`races` and `traffic` watch the accesses.
 """
 
 from .device import EmulatedDriver, emulated_driver

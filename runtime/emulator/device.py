@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from .. import argument_checks, snapshots
+from .. import overlap, snapshots
 from ..launchers.driver import Dim3, DriverError, Limits, Operand
 from . import memory, syntax
 from .errors import InvalidPtx
@@ -31,12 +31,14 @@ _DEVICES |= {100: (148, 227)}
 
 
 class _Module:
+    """Loaded PTX, with memory for its global variables. A kernel is decoded on first use."""
+
     def __init__(self, ptx: str) -> None:
-        self.source = syntax.parse(ptx)
+        self.parsed = syntax.parse(ptx)
         self.kernels: dict[str, Kernel] = {}
         self.data: list[isa.Array] = []
         self.spans: dict[str, tuple[int, int]] = {}
-        for name, variable in self.source.variables.items():
+        for name, variable in self.parsed.variables.items():
             if variable.space in ("global", "const"):
                 values = b"".join(isa.literal(v, variable.type).tobytes() for v in variable.values)
                 data = np.zeros(variable.size + variable.align, "u1")
@@ -49,14 +51,14 @@ class _Module:
 class EmulatedDriver:
     """A GPU whose global memory is this process's. A launch has finished when it returns."""
 
-    checks_operands = True
+    needs_operands = True
     max_steps = 2_000_000  # basic blocks for one batch of threads, after which it counts as hung
 
     def __init__(self, capability: int = 90) -> None:
         multiprocessors, kibibytes = _DEVICES.get(capability, _DEVICES[86])
         self.limits = Limits(capability, multiprocessors, kibibytes << 10)
-        self._fault = np.zeros(1, "u4")
-        self.fault_address: int = self._fault.ctypes.data
+        self._error_word = np.zeros(1, "u4")
+        self.error_address: int = self._error_word.ctypes.data
         self._records: list[list[Launch]] = []
         self._lock = threading.RLock()  # one kernel at a time, as on one stream
 
@@ -64,18 +66,18 @@ class EmulatedDriver:
         if isinstance(image, bytes) and image.startswith(b"\x7fELF"):
             raise InvalidPtx("the emulator runs PTX, not a cubin")
         module = _Module(image if isinstance(image, str) else image.decode(errors="replace"))
-        if module.source.target > self.limits.capability:
+        if module.parsed.target > self.limits.capability:
             have = self.limits.capability
-            raise InvalidPtx(f"PTX for sm_{module.source.target} cannot run on sm_{have}")
+            raise InvalidPtx(f"PTX for sm_{module.parsed.target} cannot run on sm_{have}")
         return module
 
     def function(self, module: _Module, name: str) -> tuple[_Module, Kernel]:
         if name not in module.kernels:
-            found = module.source.functions.get(name)
+            found = module.parsed.functions.get(name)
             if found is None or not found.is_kernel:
                 raise DriverError(f"the module has no kernel '{name}'")
             addresses = {symbol: start for symbol, (start, _) in module.spans.items()}
-            module.kernels[name] = Kernel(module.source, name, addresses)
+            module.kernels[name] = Kernel(module.parsed, name, addresses)
         return module, module.kernels[name]
 
     def launch(
@@ -94,7 +96,7 @@ class EmulatedDriver:
         record = None
         if self._records:
             record = Launch(kernel.name, grid, block, Spans(ranges).total, ranges)
-        everything = Spans([*ranges, *module.spans.values(), (self.fault_address, 4)])
+        everything = Spans([*ranges, *module.spans.values(), (self.error_address, 4)])
         packed = np.frombuffer(params + bytes(-len(params) % memory.MAX_ACCESS), "u1")
         memories = {
             "global": memory.process_memory(everything),
@@ -117,9 +119,9 @@ class EmulatedDriver:
                 for launches in self._records:
                     launches.append(record)
 
-    def take_fault(self) -> int:
+    def take_error(self) -> int:
         with self._lock:
-            code, self._fault[0] = int(self._fault[0]), 0
+            code, self._error_word[0] = int(self._error_word[0]), 0
         return code
 
     @contextlib.contextmanager
@@ -156,7 +158,7 @@ def _span(operand: Operand) -> tuple[int, int]:
         return operand
     if operand.device.type != "cpu":
         raise DriverError(f"the emulator runs on CPU tensors, not on {operand.device}")
-    return snapshots.address(operand), argument_checks.span(operand)
+    return snapshots.address(operand), overlap.span(operand)
 
 
 _drivers: dict[int, EmulatedDriver] = {}

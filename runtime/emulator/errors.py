@@ -15,7 +15,7 @@ class KernelFault(DriverError):
 
 
 class Violation(Exception):
-    """A fault on its way to the machine, which knows the instruction and the thread to name."""
+    """Becomes a `KernelFault` in the machine, which knows the instruction and the thread."""
 
     def __init__(self, problem: str, position: int = 0) -> None:
         super().__init__(problem)

@@ -1,4 +1,4 @@
-"""The state spaces. Each checks an access, and says where in which array it falls."""
+"""The state spaces. Each validates an access, and says where in which array it falls."""
 
 import bisect
 from collections.abc import Iterable, Iterator
@@ -34,7 +34,7 @@ class Spans:
         """The end of the last range, rounded up so that any aligned access divides it."""
         return -(-max(self.ends, default=0) // MAX_ACCESS) * MAX_ACCESS
 
-    def check(self, address: Array, size: int, space: str) -> None:
+    def validate(self, address: Array, size: int, space: str) -> None:
         if address.size == 1:
             low = high = mixed = int(address[0])
         else:
@@ -49,7 +49,7 @@ class Spans:
         outside = (below < 0) | (address > np.array([*self.ends, 0])[below] - size)
         if outside.any():
             position = int(outside.argmax())
-            place = self._describe(int(address[position]))
+            place = self._nearest_range(int(address[position]))
             raise Violation(f"out-of-bounds access to {space} memory{place}", position)
 
     def room(self, span: int) -> int:
@@ -64,7 +64,7 @@ class Spans:
             inside = address if first == last else address[(address >= start) & (address < end)]
             yield span, inside - start // MAX_ACCESS * MAX_ACCESS
 
-    def _describe(self, address: int) -> str:
+    def _nearest_range(self, address: int) -> str:
         ranges = list(zip(self.starts, self.ends, strict=True))
         if not ranges:
             return ""
@@ -86,8 +86,8 @@ class Memory:
         return self._views[size]
 
     def locate(self, address: Array, size: int, owners: Array | None = None) -> Array:
-        """Check an access, and give its index in `cells(size)`."""
-        self.spans.check(address, size, self.space)
+        """Validate an access, and give its index in `cells(size)`."""
+        self.spans.validate(address, size, self.space)
         offset = address - self.base if owners is None else owners * self.stride + address
         index: Array = offset >> size.bit_length() - 1
         return index

@@ -21,7 +21,7 @@ for _family in ("integer_ops", "float_ops", "memory_ops", "group_ops"):
 
 Registers = list[Any]  # arrays, but for the first, which is the running `Threads`
 Step = Callable[[Registers], None]
-_Source = tuple[int, np.dtype[Any]]  # a register, and how to view it
+_Operand = tuple[int, np.dtype[Any]]  # a register, and how to view it
 
 SPECIAL = ["%laneid", *(f"%{r}.{a}" for r in ("tid", "ntid", "ctaid", "nctaid") for a in "xyz")]
 _GAP = 64  # bytes left between variables, so that running off one is noticed
@@ -29,6 +29,8 @@ _GAP = 64  # bytes left between variables, so that running off one is noticed
 
 @dataclass(eq=False)
 class Block:
+    """A basic block. Each step is one instruction, and a register is its index."""
+
     steps: list[Step] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     reads: list[int] = field(default_factory=list)  # registers whose incoming values it needs
@@ -133,7 +135,7 @@ class Kernel:
                 current = following
             else:
                 operation = _operation(instruction)
-                legality.check(mnemonic, self._capability)
+                legality.require_legal(mnemonic, self._capability)
                 if operation.semantics.waits and current.operations:
                     current.successors = [_Draft(position)]
                     current = current.successors[0]
@@ -176,7 +178,7 @@ class Kernel:
         for n, operation in enumerate(draft.operations):
             semantics, names = operation.semantics, [o.lstrip("!") for o in operation.operands]
             try:
-                sources = [
+                operands = [
                     place(name) if name in self._types else self._constant(name, type_)
                     for name, type_ in zip(names, semantics.operands, strict=True)
                 ]
@@ -185,10 +187,10 @@ class Kernel:
                 raise InvalidPtx(f"{error}, in '{operation.text}'") from None
             targets = [place(name) for name in operation.results]
             site = (draft.position + n, operation.text) if semantics.stateful else None
-            block.steps.append(_step(fn, targets, list(zip(sources, views, strict=True)), site))
+            block.steps.append(_step(fn, targets, list(zip(operands, views, strict=True)), site))
             block.texts.append(operation.text)
             if semantics.waits:
-                block.waits, block.members = semantics.waits, sources[-1]
+                block.waits, block.members = semantics.waits, operands[-1]
             self.granule = min(self.granule, semantics.shared_access or MAX_ACCESS)
             for name in (*names, *operation.results):
                 if last_use[name] == n and name in borrowed:
@@ -207,11 +209,12 @@ def _undefined(type_: str) -> Array:
 def _operation(instruction: syntax.Instruction) -> _Operation:
     semantics = isa.lookup(instruction.mnemonic, tuple(map(len, instruction.operands)))
     groups = list(instruction.operands)
-    has_results = len(semantics.results) > semantics.writes_carry
-    results = [*(groups.pop(0) if has_results and groups else ())]
+    implicit = ["%carry"] if semantics.writes_carry else []
+    has_results = len(semantics.results) > len(implicit)
+    results = [*groups.pop(0), *implicit] if has_results and groups else implicit
     operands = [item for group in groups for item in group]
-    results += ["%carry"] * semantics.writes_carry
-    operands += ["%carry"] * semantics.reads_carry
+    if semantics.reads_carry:
+        operands.append("%carry")
     if (len(results), len(operands)) != (len(semantics.results), len(semantics.operands)):
         raise InvalidPtx(f"wrong number of operands in '{instruction.text}'")
     return _Operation(semantics, results, operands, instruction.text)
@@ -279,6 +282,7 @@ def _adapted(
     views = [DTYPES[type_] for type_ in semantics.operands]
     before: dict[int, Callable[[Array], Array]] = {}
     after: dict[int, str] = {}
+    first = 1 if semantics.stateful else 0  # the position of the first operand, after the threads
 
     def width(name: str, type_: str) -> int:
         if types.get(name) not in DTYPES:
@@ -293,9 +297,9 @@ def _adapted(
     for i, (name, type_) in enumerate(zip(operation.operands, semantics.operands, strict=True)):
         if name.startswith("!"):
             width(name[1:], type_)
-            before[i + semantics.stateful] = np.invert
+            before[first + i] = np.invert
         elif name in types and (held := width(name, type_)) != views[i].itemsize:
-            before[i + semantics.stateful] = _resizer(views[i])
+            before[first + i] = _resizer(views[i])
             views[i] = np.dtype(f"i{held}")
     for i, (name, type_) in enumerate(zip(operation.results, semantics.results, strict=True)):
         if name in SPECIAL:
@@ -325,24 +329,24 @@ def _extended(value: Array, dtype: str) -> Array:
 def _step(
     fn: Callable[..., Any],
     targets: Sequence[int],
-    sources: Sequence[_Source],
+    operands: Sequence[_Operand],
     site: tuple[int, str] | None,
 ) -> Step:
     """The common shapes of instruction run without loops."""
-    if site or len(targets) != 1 or not 1 <= len(sources) <= 3:
-        return functools.partial(_general, fn, tuple(targets), tuple(sources), site)
-    run: Callable[..., None] = (_unary, _binary, _ternary)[len(sources) - 1]
-    return functools.partial(run, fn, *targets, *sources)
+    if site or len(targets) != 1 or not 1 <= len(operands) <= 3:
+        return functools.partial(_general, fn, tuple(targets), tuple(operands), site)
+    run: Callable[..., None] = (_unary, _binary, _ternary)[len(operands) - 1]
+    return functools.partial(run, fn, *targets, *operands)
 
 
 def _general(
     fn: Callable[..., Any],
     targets: Sequence[int],
-    sources: Sequence[_Source],
+    operands: Sequence[_Operand],
     site: tuple[int, str] | None,
     r: Registers,
 ) -> None:
-    values = [r[slot].view(dtype) for slot, dtype in sources]
+    values = [r[slot].view(dtype) for slot, dtype in operands]
     if site:
         r[0].site = site
     found = fn(r[0], *values) if site else fn(*values)
@@ -353,15 +357,15 @@ def _general(
             r[slot] = value
 
 
-def _unary(fn: Callable[..., Any], d: int, a: _Source, r: Registers) -> None:
+def _unary(fn: Callable[..., Any], d: int, a: _Operand, r: Registers) -> None:
     r[d] = fn(r[a[0]].view(a[1]))
 
 
-def _binary(fn: Callable[..., Any], d: int, a: _Source, b: _Source, r: Registers) -> None:
+def _binary(fn: Callable[..., Any], d: int, a: _Operand, b: _Operand, r: Registers) -> None:
     r[d] = fn(r[a[0]].view(a[1]), r[b[0]].view(b[1]))
 
 
 def _ternary(
-    fn: Callable[..., Any], d: int, a: _Source, b: _Source, c: _Source, r: Registers
+    fn: Callable[..., Any], d: int, a: _Operand, b: _Operand, c: _Operand, r: Registers
 ) -> None:
     r[d] = fn(r[a[0]].view(a[1]), r[b[0]].view(b[1]), r[c[0]].view(c[1]))

@@ -1,4 +1,7 @@
-"""Finds races. Threads run in lock step and have no caches, so none would show in the results."""
+"""Finds races. Threads run in lock step and have no caches, so none would show in the results.
+
+Shared memory is watched in *granules*, each as wide as the kernel's narrowest access to it.
+"""
 
 import numpy as np
 
@@ -89,7 +92,7 @@ class StoreLog:
                 self._written[span] = np.zeros(self._spans.room(span), "?")
             self._written[span].view(f"V{size}")[offset // size] = b"\1" * size
 
-    def check_untouched(self, address: Array, size: int) -> None:
+    def require_untouched(self, address: Array, size: int) -> None:
         for span, offset in self._spans.split(address) if self._written else ():
             written = self._written.get(span)
             if written is not None and written.reshape(-1, size).take(offset // size, 0).any():

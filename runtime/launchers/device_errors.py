@@ -1,8 +1,8 @@
-"""The faults that a kernel can report, as the exceptions that eager raises."""
+"""Device errors: the codes that a kernel can report, as the exceptions that eager raises."""
 
 from typing import Any
 
-_FAULTS: dict[int, tuple[type[Exception], str]] = {
+_BY_CODE: dict[int, tuple[type[Exception], str]] = {
     1: (IndexError, "index out of range"),
     2: (RuntimeError, "ZeroDivisionError: integer division by zero"),
     3: (MemoryError, "out of memory for a row of scratch"),
@@ -15,5 +15,5 @@ def where(step: dict[str, Any]) -> str:
 
 
 def error(code: int, where: str) -> Exception:
-    kind, message = _FAULTS.get(code, (RuntimeError, f"unknown fault {code}"))
+    kind, message = _BY_CODE.get(code, (RuntimeError, f"unknown device error {code}"))
     return kind(f"{message} in {where}")

@@ -11,6 +11,8 @@ from typing import Any, Protocol
 
 import torch
 
+from .. import torch_internals
+
 Dim3 = tuple[int, int, int]
 Operand = torch.Tensor | tuple[int, int]  # a tensor, or an address and a length in bytes
 
@@ -33,8 +35,8 @@ class Driver(Protocol):
     """One device. Modules and functions are opaque, and live as long as the driver."""
 
     limits: Limits
-    fault_address: int  # a 32-bit word in which a kernel stores a non-zero code to report an error
-    checks_operands: bool  # if not, `launch` ignores its `operands` and a caller may leave them out
+    error_address: int  # of the 32-bit error word, where a kernel stores a device error's code
+    needs_operands: bool  # if not, `launch` ignores its `operands` and a caller may leave them out
 
     def load(self, image: str | bytes) -> Any:
         """Load PTX text or a cubin."""
@@ -50,14 +52,14 @@ class Driver(Protocol):
         params: bytes,
         operands: Iterable[Operand] = (),
     ) -> None:
-        """Start a kernel that may touch only `operands` and the fault word.
+        """Start a kernel that may touch only `operands` and the error word.
 
         `params` holds each parameter at its natural alignment, with no padding after the last.
         `shared_bytes` is the dynamic shared memory. No extent of `grid` may be zero.
         """
 
-    def take_fault(self) -> int:
-        """Read and clear the fault word, without waiting for kernels that are still running."""
+    def take_error(self) -> int:
+        """Read and clear the error word, without waiting for kernels that are still running."""
 
 
 @functools.cache
@@ -105,7 +107,7 @@ class CudaDriver:
     Modules are never unloaded, since a captured CUDA graph may outlive the code that built it.
     """
 
-    checks_operands = False
+    needs_operands = False
 
     def __init__(self, index: int) -> None:
         self._api = api = _api()
@@ -113,7 +115,7 @@ class CudaDriver:
             raise DriverError("this PyTorch cannot use the GPU: install a CUDA build of torch")
         torch.cuda.init()  # type: ignore[no-untyped-call]
         self._index = index
-        self._current_stream = torch._C._cuda_getCurrentRawStream
+        self._current_stream = torch_internals.cuda_stream_getter()
         self._get_context, self._launch = api.cuCtxGetCurrent, api.cuLaunchKernel
         self._buffer = _LaunchBuffer(api)
         self._modules: dict[bytes, Any] = {}
@@ -133,9 +135,9 @@ class CudaDriver:
         with self._setting_up():
             flags = api.CU_MEMHOSTALLOC_PORTABLE | api.CU_MEMHOSTALLOC_DEVICEMAP
             host = int(self._call("cuMemHostAlloc", 4, flags))
-            self.fault_address = int(self._call("cuMemHostGetDevicePointer", host, 0))
-        self._fault = ctypes.c_uint32.from_address(host)
-        self._fault.value = 0
+            self.error_address = int(self._call("cuMemHostGetDevicePointer", host, 0))
+        self._error_word = ctypes.c_uint32.from_address(host)
+        self._error_word.value = 0
 
     def load(self, image: str | bytes) -> Any:
         data = image.encode() if isinstance(image, str) else image
@@ -192,10 +194,10 @@ class CudaDriver:
             shape = f"grid {grid}, block {block} and {shared_bytes} bytes of shared memory"
             raise self._error(f"launching a kernel with {shape}", status)
 
-    def take_fault(self) -> int:
-        code = self._fault.value
+    def take_error(self) -> int:
+        code = self._error_word.value
         if code:
-            self._fault.value = 0
+            self._error_word.value = 0
         return code
 
     @contextlib.contextmanager

@@ -1,32 +1,24 @@
 """Lends the state of torch's default CPU generator to a kernel that draws from it."""
 
 import ctypes
-import os
-import threading
 from collections.abc import Callable
 
 import torch
 
-_STATE_BYTES = 5056  # a state of any other size has another layout than the kernel knows
-_lock = threading.Lock()
+from .. import forks
+from ..torch_internals import GENERATOR_STATE_BYTES
 
-
-def _unlock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_unlock)
+_lock = forks.RenewedLock()
 
 
 def advance(draw: Callable[[int, int], None]) -> None:
     """`draw` takes the addresses of the state, and of a copy in which it is to leave the next one.
 
     Torch's own lock is out of reach. So if another thread's eager code has drawn meanwhile, this
-    draws again. One that draws just between that check and the update gets numbers that we took.
+    draws again. One that draws between that comparison and the update gets numbers that we took.
     """
     generator = torch.default_generator
-    with _lock:
+    with _lock.current:
         while True:
             before, after = generator.get_state(), generator.get_state()
             seen = _contents(before)
@@ -37,6 +29,6 @@ def advance(draw: Callable[[int, int], None]) -> None:
 
 
 def _contents(state: torch.Tensor) -> bytes:
-    if state.nbytes != _STATE_BYTES:
+    if state.nbytes != GENERATOR_STATE_BYTES:
         raise RuntimeError(f"kernels cannot draw from the generator of torch {torch.__version__}")
-    return ctypes.string_at(state.data_ptr(), _STATE_BYTES)
+    return ctypes.string_at(state.data_ptr(), GENERATOR_STATE_BYTES)

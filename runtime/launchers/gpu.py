@@ -1,4 +1,8 @@
-"""Launches GPU kernels, on a card or in the emulator."""
+"""Launches GPU kernels, on a card or in the emulator.
+
+A kernel may be specialised for `aligned` operands, and for sizes at which the expressions `zeros`
+vanish. Then it has a *general variant* too, and each launch picks one.
+"""
 
 import functools
 import struct
@@ -7,8 +11,8 @@ from typing import Any
 
 import torch
 
-from .. import snapshots
-from ..plans.expressions import is_symbol, source
+from .. import snapshots, torch_internals
+from ..plans.expressions import is_symbol, python
 from ..plans.script import Script
 from . import device_errors, profiling
 from .driver import Driver, cuda_driver
@@ -33,7 +37,7 @@ class GpuKernels:
 
     def begin(self) -> None:
         """Raise what a kernel has reported since the last call. This does not wait for any."""
-        if code := self.driver.take_fault():
+        if code := self.driver.take_error():
             raise device_errors.error(code, "a GPU kernel of an earlier call")
 
     def launcher(self, step: dict[str, Any]) -> Callable[..., None]:
@@ -41,43 +45,45 @@ class GpuKernels:
         if self.module is None:
             raise LookupError(f"there is no code for kernel '{name}'")
         tensors, addresses = ([f"{letter}{i}" for i in range(count)] for letter in "ta")
-        sizes = [source(n) if is_symbol(n) else f"c{i}" for i, n in enumerate(step["sizes"])]
+        sizes = [python(n) if is_symbol(n) else f"c{i}" for i, n in enumerate(step["sizes"])]
         script = Script()
         script.names |= {
             "start": driver.launch,
             "recorded": functools.partial(profiling.record, name, driver.launch),
-            "profiler": profiling.state,
+            "profiler": torch_internals.profiler_state,
             "pack": struct.Struct(f"{count + 1}Q{len(sizes)}q").pack,
-            "flag": driver.fault_address,
-            "quick": driver.function(self.module, name),
+            "error_word": driver.error_address,
+            "kernel": driver.function(self.module, name),
         }
 
         def start(function: str, shape: list[Any]) -> str:
-            blocks, threads, shared = map(source, shape)
-            packed = f"pack({', '.join([*addresses, 'flag', *sizes])})"
-            operands = f", ({', '.join(tensors)},)" * driver.checks_operands
+            blocks, threads, shared = map(python, shape)
+            packed = f"pack({', '.join([*addresses, 'error_word', *sizes])})"
+            operands = f", ({', '.join(tensors)},)" if driver.needs_operands else ""
             geometry = f"(blocks, 1, 1), ({threads}, 1, 1), {shared}"
             call = f"go({function}, {geometry}, {packed}{operands})"
             return f"(blocks := {blocks}) > 0 and {call}"
 
         for address, tensor in zip(addresses, tensors, strict=True):
             script.line(f"{address} = {tensor}.{snapshots.ADDRESS}()")
-        script.line("go = recorded if profiler._is_profiler_enabled else start")
+        script.line(f"go = recorded if profiler[{torch_internals.IS_PROFILING!r}] else start")
         if "general" in step:
             script.names["general"] = driver.function(self.module, f"{name}_general")
-            doubts = [f"({' | '.join(addresses[i] for i in step['aligned']) or 0}) & 15"]
-            doubts += map(source, step["zeros"])
-            doubts.append(f"{source(step['shape'][2])} > {driver.limits.shared_bytes}")
-            script.line(f"if {' or '.join(doubts)}: {start('general', step['general'])}")
-        script.line("else: " * ("general" in step) + start("quick", step["shape"]))
-        if self.device.type == "cpu":  # the kernel has finished, so its fault need not wait
-            script.names["check"] = lambda: self.finish(device_errors.where(step))
-            script.line("check()")
+            unfit = [f"({' | '.join(addresses[i] for i in step['aligned']) or 0}) & 15"]
+            unfit += map(python, step["zeros"])
+            unfit.append(f"{python(step['shape'][2])} > {driver.limits.shared_bytes}")
+            script.line(f"if {' or '.join(unfit)}: {start('general', step['general'])}")
+            script.line(f"else: {start('kernel', step['shape'])}")
+        else:
+            script.line(start("kernel", step["shape"]))
+        if self.device.type == "cpu":  # the kernel has finished, so its error need not wait
+            script.names["finish"] = lambda: self.finish(device_errors.where(step))
+            script.line("finish()")
         return script.define("launch", ", ".join(["context", *tensors, *sizes]), "GPU launch")
 
     def finish(self, where: str) -> None:
         """Wait for the kernels that have been started, and raise what they have reported."""
         if self.device.type != "cpu":
             torch.cuda.synchronize(self.device)
-        if code := self.driver.take_fault():
+        if code := self.driver.take_error():
             raise device_errors.error(code, where)

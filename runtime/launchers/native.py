@@ -9,12 +9,10 @@ import platform
 import struct
 import weakref
 from collections.abc import Iterable
-from pathlib import Path
 
 import llvmlite.binding as llvm
-import torch
 
-from .. import forks
+from .. import forks, torch_internals
 
 # The lock that llvmlite takes for each call. It is re-entrant, which lets the collector free a
 # library during a load, and a second lock could be taken in either order with it.
@@ -75,11 +73,8 @@ def symbol(name: str) -> int:
 
 @functools.cache
 def _libraries() -> list[ctypes.CDLL]:
-    # A lookup in torch's library also searches what that depends on. So it finds the very OpenMP
-    # runtime that ATen uses, whatever its file is called and however it was loaded.
-    aten = Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"
-    openmp = [ctypes.CDLL(str(aten))] if aten.exists() else []
-    return [ctypes.CDLL("libm.so.6"), *openmp, ctypes.CDLL(None)]
+    libraries = ctypes.CDLL("libm.so.6"), torch_internals.openmp_library(), ctypes.CDLL(None)
+    return [library for library in libraries if library is not None]
 
 
 @functools.cache
@@ -128,10 +123,8 @@ def _symbols(code: bytes) -> tuple[set[str], set[str]]:
                     (defined if section else undefined).add(name)
     except (struct.error, IndexError, OverflowError, ValueError) as error:
         raise ValueError("the object code is truncated or damaged") from error
-    built_for, host = (
-        _ELF_MACHINES.get(machine, f"ELF machine {machine}"),
-        llvm.get_process_triple(),
-    )
+    built_for = _ELF_MACHINES.get(machine, f"ELF machine {machine}")
+    host = llvm.get_process_triple()
     if not host.startswith(built_for):
         raise ValueError(f"the object code is for {built_for}, but this machine is {host}")
     return defined, undefined - {"_GLOBAL_OFFSET_TABLE_"}

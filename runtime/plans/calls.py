@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import collectives, snapshots
+from .. import collectives, snapshots, torch_internals
 from . import assignments, attention, preconditions
 
 _SCALAR_FUNCTIONS: dict[str, tuple[Any, str]] = {
@@ -26,10 +26,6 @@ NAMED = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "mem
 
 class EarlyMismatch(RuntimeError):
     """A call's result is not what tracing saw, and the plan has not had any effect yet."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.reason = reason
 
 
 def resolve(target: str) -> Callable[..., Any]:
@@ -50,7 +46,7 @@ def resolve(target: str) -> Callable[..., Any]:
         found = torch.ops
         for part in (space, name, overload):
             found = getattr(found, part, None)
-        found = found if isinstance(found, torch._ops.OpOverload) else None
+        found = found if isinstance(found, torch_internals.OpOverload) else None
     if found is None:
         raise LookupError(f"unknown operator {target!r}; if it is a custom one, import it first")
     return found  # type: ignore[no-any-return]
@@ -98,7 +94,7 @@ def conform(
     return tensor if is_alike and not is_lazy else snapshots.copy(tensor, strides)
 
 
-def mend(
+def repair(
     tensor: torch.Tensor | None,
     shape: Sequence[int],
     dtype: torch.dtype,
@@ -119,15 +115,9 @@ def mend(
 def _scalar(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A number or a 0-d host tensor on the device. A fill, unlike a copy, does not synchronise."""
     number = value.item() if isinstance(value, torch.Tensor) else value
-    return (
-        torch.empty((), dtype=dtype, device=device).fill_(number)
-        if device.type != "cpu"
-        else _on_host(number, dtype)
-    )
-
-
-def _on_host(number: float, dtype: torch.dtype) -> torch.Tensor:
-    return torch.tensor(number, dtype=dtype, device="cpu")
+    if device.type == "cpu":
+        return torch.tensor(number, dtype=dtype, device="cpu")
+    return torch.empty((), dtype=dtype, device=device).fill_(number)
 
 
 def _cond(

@@ -1,4 +1,4 @@
-"""The integer expressions of a launch plan, checked before they become Python source."""
+"""The integer expressions of a launch plan, validated before they become Python code."""
 
 import ast
 import functools
@@ -13,7 +13,7 @@ _OPERATORS = (ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod, ast.USub)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
-def source(expression: Expression) -> str:
+def python(expression: Expression) -> str:
     """Python for `expression`, in which the symbol `s0` is the variable `n_s0`."""
     if type(expression) is int:
         return str(expression)
@@ -42,5 +42,5 @@ def is_symbol(expression: Expression) -> bool:
     return isinstance(expression, str) and expression.isidentifier()
 
 
-def tuple_source(expressions: list[Expression]) -> str:
-    return f"({''.join(f'{source(expression)}, ' for expression in expressions)})"
+def python_tuple(expressions: list[Expression]) -> str:
+    return f"({''.join(f'{python(expression)}, ' for expression in expressions)})"

@@ -10,7 +10,7 @@ seen before is read from the value that it describes.
     view     `out` is the tensor `of`, made a view of `base` for autograd to see
     global   `out` is the constant `key`
     size     `out` is the integer that describes it
-    launch   run `kernel` on `operands` and `sizes`, once its `limits` are checked
+    launch   run `kernel` on `operands` and `sizes`, if its `limits` fit in 32 bits
     call     `outs` are the `results` of `target` on `args` and `kwargs`; with `columns`, that is
              a matrix product to be made in blocks; with `only_for`, a collective that is left out
              if those tangents are missing
@@ -24,7 +24,8 @@ an error, unless its `mismatch` says otherwise:
     convert  as autograd does with a gradient: None is zeros, and the type is changed
     restart  nothing has had an effect yet, so the error is one that lets eager start again
 
-No text of a plan reaches the source but checked size expressions.
+An input that `is_checked` is treated like a result without a `mismatch`. No text of a plan reaches
+the function's code but validated size expressions.
 """
 
 import contextlib
@@ -37,17 +38,15 @@ from typing import Any, Protocol
 
 import torch
 
-from .. import collectives, snapshots
+from .. import collectives, snapshots, torch_internals
 from . import calls, expressions, pages
-from .expressions import source, tuple_source
+from .expressions import python, python_tuple
 from .script import Script
 
 Data = dict[str, Any]
 Function = Callable[[list[Any]], list[Any]]
 
 missing_tangents = contextvars.ContextVar("of the running backward, as a bit mask", default=0)
-
-_fast: Any = torch._C._dynamo.guards  # C functions, which do not import Dynamo
 
 
 class Kernels(Protocol):
@@ -76,18 +75,21 @@ def build(
     writer = _Writer(kernels, constants, functions)
     inputs = plan["inputs"]
     if plan["name"] == "backward":  # whoever calls a forward has looked already
-        modes = writer.known(torch._C._len_torch_dispatch_stack)
-        writer.line(f"if {modes}(): {writer.known(_refuse_fake_tensors)}()")
+        has_modes = writer.known(torch_internals.dispatch_mode_count)
+        writer.line(f"if {has_modes}(): {writer.known(refuse_tracing)}()")
     if any(step["op"] == "call" for step in plan["steps"]):  # its types are settled already
-        writer.line(f"if {writer.known(torch._C._is_any_autocast_enabled)}():")
-        writer.line(f"    with {writer.known(torch._C._DisableAutocast)}(): return run(arguments)")
+        without_autocast = writer.known(torch_internals.without_autocast)
+        writer.line(f"if {writer.known(torch_internals.is_any_autocast_enabled)}():")
+        writer.line(f"    with {without_autocast}(): return run(arguments)")
     writer.line(f"[{', '.join(_name(value['id']) for value in inputs)}] = arguments")
     writer.line("arguments.clear()")
     for value in inputs:
         writer.bind(value)
     for position, value in enumerate(inputs):
-        if value.get("is_checked"):
-            writer.check(value, f"argument {position} of the {plan['name']}", snapshots.ADDRESS)
+        if value.get("is_checked") and "dtype" in value:
+            what = f"argument {position} of the {plan['name']}"
+            writer.ensure_type(value, what)
+            writer.ensure_layout(value, what, snapshots.ADDRESS)
     writer.line(f"context = {writer.known(kernels.begin)}()")
     if overwritten := plan["overwritten"]:
         bump = writer.known(torch.autograd.graph.increment_version)
@@ -95,11 +97,19 @@ def build(
         writer.line(f"{bump}([{', '.join(map(_name, versioned))}])")
         for number in overwritten:  # a snapshot that shares its memory must stop doing so
             writer.line(f"{_name(number)}.data_ptr()")
-    with writer.settling_collectives(plan["steps"]):
+    with writer.draining_collectives(plan["steps"]):
         for step in plan["steps"]:
             _STEPS[step["op"]](writer, step)
     writer.line(f"return [{', '.join(map(_name, plan['outputs']))}]")
     return writer.define("run", "arguments", "launch plan")
+
+
+def refuse_tracing() -> None:
+    """Kernels go past the dispatcher, so a tracer would record only their empty results."""
+    if torch_internals.is_under_fake_mode():
+        raise RuntimeError("Remelt's kernels need memory, which FakeTensorMode does not give")
+    if torch_internals.is_under_make_fx() or torch_internals.is_jit_tracing():
+        raise RuntimeError("make_fx and torch.jit.trace cannot record Remelt's kernels")
 
 
 def _name(number: int) -> str:
@@ -107,12 +117,7 @@ def _name(number: int) -> str:
 
 
 def _geometry(value: Data) -> str:
-    return f"{tuple_source(value['shape'])}, {tuple_source(value['strides'])}"
-
-
-def _refuse_fake_tensors() -> None:
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
-        raise RuntimeError("a compiled backward needs memory, which FakeTensorMode does not give")
+    return f"{python_tuple(value['shape'])}, {python_tuple(value['strides'])}"
 
 
 def _too_large(kernel: str) -> None:
@@ -123,6 +128,8 @@ def _too_large(kernel: str) -> None:
 
 
 class _Writer(Script):
+    """Has a method for each kind of step. The value with the `id` 3 is the variable `v3`."""
+
     def __init__(
         self,
         kernels: Kernels,
@@ -138,6 +145,7 @@ class _Writer(Script):
         return self.known(calls.named("dtype", value["dtype"]))
 
     def bind(self, value: Data) -> None:
+        """Read from the value each symbol that it is the first to have."""
         name = _name(value["id"])
         reads = [(value.get("size", 0), name)]
         for field, method in (("shape", "size"), ("strides", "stride")):
@@ -147,23 +155,27 @@ class _Writer(Script):
         for size, read in reads:
             if expressions.is_symbol(size) and size not in self.bound:
                 self.bound.add(size)
-                self.line(f"{source(size)} = {read}")
+                self.line(f"{python(size)} = {read}")
 
-    def check(self, value: Data, what: str, address: str | None) -> None:
-        """The method `address` finds its memory. Without one, only strides are in doubt."""
-        if "dtype" not in value:
-            return
-        name, conform = _name(value["id"]), self.known(calls.conform)
-        wanted = f"{_geometry(value)}, {self.dtype(value)}, {self.known(what)}"
-        fix = f"{name} = {conform}({name}, {wanted})"
-        doubts = [f"{name}.stride() != {tuple_source(value['strides'])}"]
+    def ensure_type(self, value: Data, what: str) -> None:
+        """The tensor is to be there, with its dtype and shape. Or else its `mismatch` decides."""
+        name, shape, dtype = _name(value["id"]), python_tuple(value["shape"]), self.dtype(value)
+        differs = f"{name} is None or {name}.dtype is not {dtype} or {name}.shape != {shape}"
+        facts = ", ".join(map(self.known, (self.kernels.device, value.get("mismatch"), what)))
+        repaired = f"{self.known(calls.repair)}({name}, {shape}, {dtype}, {facts})"
+        self.line(f"if {differs}: {name} = {repaired}")
+
+    def ensure_layout(self, value: Data, what: str, address: str | None) -> None:
+        """Copy it if its strides differ, or if the method `address` does not find its values."""
+        name = _name(value["id"])
+        differs = f"{name}.stride() != {python_tuple(value['strides'])}"
         if address:
-            doubts += [f"{name}.shape != {tuple_source(value['shape'])}", f"{name}.is_neg()"]
-            doubts += [f"{name}.dtype is not {self.dtype(value)}", f"not {name}.{address}()"]
-        self.line(f"if {' or '.join(doubts)}: {fix}")
+            differs += f" or {name}.is_neg() or not {name}.{address}()"
+        wanted = f"{_geometry(value)}, {self.dtype(value)}, {self.known(what)}"
+        self.line(f"if {differs}: {name} = {self.known(calls.conform)}({name}, {wanted})")
 
     @contextlib.contextmanager
-    def settling_collectives(self, steps: Sequence[Data]) -> Iterator[None]:
+    def draining_collectives(self, steps: Sequence[Data]) -> Iterator[None]:
         """If a step raises, wait for what has started: its peers count on it, and it writes."""
         if not any(step.get("target") == collectives.WAIT for step in steps):
             yield
@@ -172,25 +184,26 @@ class _Writer(Script):
         with self.block("try"):
             yield
         with self.block("except Exception"):
-            self.line(f"{self.known(collectives.settle)}(pending.values())")
+            self.line(f"{self.known(collectives.drain)}(pending.values())")
             self.line("raise")
 
     def empty(self, step: Data) -> None:
         out, device = step["out"], self.kernels.device
-        allocate, where = _fast._empty_strided_cpu, ""
-        if device.type != "cpu":
-            allocate, where = torch.empty_strided, f", device={self.known(device)}"
-        dtype = f"{'dtype=' * bool(where)}{self.dtype(out)}"
-        self.line(f"{_name(out['id'])} = {self.known(allocate)}({_geometry(out)}, {dtype}{where})")
+        if device.type == "cpu":
+            allocate, settings = torch_internals.empty_strided_cpu, self.dtype(out)
+        else:
+            allocate = torch.empty_strided
+            settings = f"dtype={self.dtype(out)}, device={self.known(device)}"
+        self.line(f"{_name(out['id'])} = {self.known(allocate)}({_geometry(out)}, {settings})")
         sizes = [calls.named("dtype", out["dtype"]).itemsize, *out["shape"]]
         is_small = all(type(n) is int for n in sizes) and math.prod(sizes) < pages.WORTHWHILE
         if device.type == "cpu" and not is_small:
             advise = f"{self.known(pages.prefer_large)}({_name(out['id'])})"
-            self.line(f"if {' * '.join(map(source, sizes))} >= {pages.WORTHWHILE}: {advise}")
+            self.line(f"if {' * '.join(map(python, sizes))} >= {pages.WORTHWHILE}: {advise}")
 
     def alias(self, step: Data) -> None:
-        out, reinterpret = step["out"], self.known(_fast._reinterpret_tensor)
-        arguments = f"{_name(step['of'])}, {_geometry(out)}, {source(step['offset'])}"
+        out, reinterpret = step["out"], self.known(torch_internals.reinterpret)
+        arguments = f"{_name(step['of'])}, {_geometry(out)}, {python(step['offset'])}"
         self.line(f"{_name(out['id'])} = {reinterpret}({arguments})")
 
     def view(self, step: Data) -> None:
@@ -203,7 +216,7 @@ class _Writer(Script):
         self.line(f"{_name(step['out']['id'])} = {self.known(self.constants[step['key']])}")
 
     def size(self, step: Data) -> None:
-        self.line(f"{_name(step['out']['id'])} = {source(step['out']['size'])}")
+        self.line(f"{_name(step['out']['id'])} = {python(step['out']['size'])}")
 
     def free(self, step: Data) -> None:
         self.line(f"del {', '.join(map(_name, step['values']))}")
@@ -213,10 +226,10 @@ class _Writer(Script):
             if limit not in self.limits:
                 self.limits.add(limit)
                 complaint = f"{self.known(_too_large)}({self.known(step['kernel'])})"
-                self.line(f"if {source(limit)} >= {2**31}: {complaint}")
+                self.line(f"if {python(limit)} >= {2**31}: {complaint}")
         suffix = "" if self.kernels.takes_tensors else f".{snapshots.ADDRESS}()"
         operands = [_name(number) + suffix for number in step["operands"]]
-        arguments = ", ".join(["context", *operands, *map(source, step["sizes"])])
+        arguments = ", ".join(["context", *operands, *map(python, step["sizes"])])
         self.line(f"{self.known(self.kernels.launcher(step))}({arguments})")
 
     def call(self, step: Data) -> None:
@@ -224,7 +237,7 @@ class _Writer(Script):
         outs = [_name(out["id"]) for out in step["outs"]]
         count = len(outs) - len(step["writes"])
         for position, out in zip(step["writes"], step["outs"][count:], strict=True):
-            strides = tuple_source(out["strides"])
+            strides = python_tuple(out["strides"])
             copy = f"{self.known(snapshots.copy)}({operands[position]}, {strides})"
             operands[position] = _name(out["id"])
             self.line(f"{operands[position]} = {copy}")
@@ -243,11 +256,8 @@ class _Writer(Script):
         if "only_for" in step:
             results = self.known(sum(1 << position for position in step["only_for"]))
             text = f"{text} if {results} & ~{self.known(missing_tangents)}.get() else None"
-        if (
-            step["is_library"]
-            and step["results"] == [0]
-            and target.endswith(("mm.default", "mm.out"))
-        ) or function is snapshots.take:
+        is_product = step["is_library"] and target.endswith(("mm.default", "mm.out"))
+        if (is_product and step["results"] == [0]) or function is snapshots.take:  # one tensor
             self.line(f"{outs[0]} = {text}")
         else:
             self.line(f"results = {self.known(calls.leaves)}({text})")
@@ -258,27 +268,23 @@ class _Writer(Script):
             self.line(f"pending[{step['outs'][0]['id']:d}] = {outs[0]}")
         for out in step["outs"]:
             self.bind(out)
-        # A later kernel may write into a result, which therefore must not be copy-on-write.
         is_trusted = step["is_library"] or function is snapshots.take
         for out in step["outs"]:
-            what = f"a result of '{target}'"
-            if not self.settles_mismatch(out, what, is_trusted):
-                self.check(out, what, None if is_trusted else "data_ptr")
+            self.ensure_result(out, f"a result of '{target}'", is_trusted)
 
-    def settles_mismatch(self, out: Data, what: str, is_trusted: bool) -> bool:
-        """Look after a result's presence, type and shape. True if its strides do not matter."""
+    def ensure_result(self, out: Data, what: str, is_trusted: bool) -> None:
+        """Of a trusted call, only the strides can differ from what tracing saw."""
         name, policy = _name(out["id"]), out.get("mismatch")
         if policy == "keep":
             self.line(f"if {name} is None: {name} = {self.known(torch.empty)}(0)")
-        if policy in ("ignore", "keep"):
-            return True
-        if "dtype" in out and not is_trusted:
-            shape, dtype = tuple_source(out["shape"]), self.dtype(out)
-            doubt = f"{name} is None or {name}.dtype is not {dtype} or {name}.shape != {shape}"
-            facts = ", ".join(map(self.known, (self.kernels.device, policy, what)))
-            mended = f"{self.known(calls.mend)}({name}, {shape}, {dtype}, {facts})"
-            self.line(f"if {doubt}: {name} = {mended}")
-        return False
+        if policy in ("ignore", "keep") or "dtype" not in out:
+            return
+        if is_trusted:
+            self.ensure_layout(out, what, None)
+        else:
+            self.ensure_type(out, what)
+            # A later kernel may write into it, and this method ends any copy-on-write.
+            self.ensure_layout(out, what, "data_ptr")
 
     def argument(self, data: Any, operands: Sequence[str]) -> str:
         if isinstance(data, list):
@@ -289,7 +295,7 @@ class _Writer(Script):
         if tag == "operand":
             return operands[value]
         if tag == "size":
-            return source(value)
+            return python(value)
         if tag == "function":
             return f"{self.known(self.functions)}[{self.known(value)}]"
         if tag == "device":

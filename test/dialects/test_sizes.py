@@ -158,10 +158,10 @@ def test_a_long_sum_is_read_by_the_compiler_and_by_the_runtime():
     text = " + ".join(f"s{n}*u{n}" for n in range(1200))
     assert len(sizes.terms(sizes.parse(text))) == 1200
     point = {f"n_{letter}{n}": 2 for letter in "su" for n in range(1200)}
-    assert eval(expressions.source(text), point) == 4800
+    assert eval(expressions.python(text), point) == 4800
 
 
 @pytest.mark.parametrize("text", ["(min)(s0, 1)", "min(*s0, 1)", "abs(s0)", "s0(1)", "s0, s1"])
 def test_the_runtime_takes_no_other_python_for_a_size(text):
     with pytest.raises(ValueError, match="not a size expression"):
-        expressions.source(text)
+        expressions.python(text)

@@ -15,7 +15,7 @@ from remelt.frontend import importer
 from remelt.frontend.options import Options
 from remelt.pipelines import compiler, progress
 from remelt.pipelines.crashes import InternalError
-from remelt.runtime.launchers import profiling
+from remelt.runtime import torch_internals
 from remelt.tools.opt import main
 from remelt.transforms.fusion import horizontal
 
@@ -95,9 +95,8 @@ def test_the_last_dump_gives_the_dumped_code(tmp_path, target):
 def test_the_profiler_sees_each_launch_by_name(target, monkeypatch):
     compiled, x = Compiled(lambda x: (x + 1).softmax(0), target), leaf(40)
     with monkeypatch.context() as patch:
-        patch.setattr(torch._C._profiler, "_RecordFunctionFast", broken)
+        patch.setattr(torch_internals, "profiled_range", broken)
         compiled(x).backward(x)
-    assert not profiling.state._is_profiler_enabled
     with torch.profiler.profile() as profile:
         compiled(x).backward(x)
     names = [event.name for event in profile.events() if event.name.startswith("remelt::")]

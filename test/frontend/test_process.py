@@ -308,7 +308,7 @@ def test_a_bundle_refuses_what_would_miss_its_kernels(export):
     x = torch.randn(8)
     loaded = export(torch.sin, x)
     for record in (make_fx(loaded), lambda x: torch.jit.trace(lambda x: loaded(x) + x, x)):
-        with pytest.raises(RuntimeError, match="cannot record a bundle's kernels"):
+        with pytest.raises(RuntimeError, match="cannot record Remelt's kernels"):
             record(x)
     with forward_ad.dual_level():
         assert_close(loaded(x), x.sin())

@@ -203,7 +203,7 @@ def test_a_launch_makes_two_calls(gpu):
     device, function = prepare()
     gpu.thread.contexts, gpu.calls = [100], []
     device.launch(function, ONE, ONE, 0, b"")
-    assert device.take_fault() == 0 and gpu.calls == ["cuCtxGetCurrent", "cuLaunchKernel"]
+    assert device.take_error() == 0 and gpu.calls == ["cuCtxGetCurrent", "cuLaunchKernel"]
 
 
 @pytest.mark.parametrize("context", [0, 100, 101], ids=["none", "ours", "another"])
@@ -241,9 +241,9 @@ def test_every_status_is_checked(gpu):
 
 def test_the_fault_word(gpu):
     device = driver.cuda_driver(0)
-    assert (device.fault_address, device.take_fault()) == (0xABC0, 0)
+    assert (device.error_address, device.take_error()) == (0xABC0, 0)
     gpu.word.value = 2
-    assert [device.take_fault(), device.take_fault()] == [2, 0]
+    assert [device.take_error(), device.take_error()] == [2, 0]
 
 
 def test_errors_name_their_cause(gpu):

@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from remelt.runtime import torch_internals
+
 from support.compiled import Compiled, gradients, leaf
 
 SIZES = [8, 8192]  # a kernel copies the one, and the other is copy-on-write
@@ -157,5 +159,5 @@ def test_memory_that_torch_refuses_to_share_is_copied(direct, monkeypatch):
         bias.zero_()
         return gradients(y.sum(), x)
 
-    monkeypatch.setattr(torch, "_lazy_clone", refuse)
+    monkeypatch.setattr(torch_internals, "lazy_clone", refuse)
     direct.check(scenario)

@@ -127,7 +127,7 @@ size_pieces = pieces(*"()+-*/%,.#'\\_", "**", "0x", "1if", "True", "lambda:", "ï
 def test_size_expressions(text):
     """The compiler and the runtime each have a parser, and the two must mean the same."""
     found = []
-    for parse in (sizes.parse, expressions.source):
+    for parse in (sizes.parse, expressions.python):
         with warnings.catch_warnings(record=True, action="always") as warned:
             try:
                 found.append(parse(text))
@@ -141,7 +141,7 @@ def test_size_expressions(text):
         names = compile(source, "", "eval").co_names
         point = {name: 2 + len(name) + ord(name[-1]) % 5 for name in names if name[:2] == "n_"}
         with contextlib.suppress(ZeroDivisionError):
-            assert eval(source, point) == eval(expressions.source(str(size)), point)
+            assert eval(source, point) == eval(expressions.python(str(size)), point)
 
 
 def slots(data):

@@ -1,1 +1,1 @@
-"""What each PTX instruction computes."""
+"""What each PTX instruction computes. The `*_ops` modules add their rows to the table in `isa`."""

@@ -251,7 +251,8 @@ def _setp(shape: Shape, name: str, logic: str, ftz: str, type_: str, x2: str) ->
         return flags if count == 2 else flags[0]
 
     fn = general if logic or count == 2 else compare
-    return Semantics(fn, ["pred"] * count, [type_ + x2] * 2 + ["pred"] * bool(logic))
+    compared = [type_ + x2] * 2
+    return Semantics(fn, ["pred"] * count, [*compared, "pred"] if logic else compared)
 
 
 @instruction(f"set.([a-z]+)(.ftz)?.(u32|s32|f32).{_COMPARED}")

@@ -38,7 +38,7 @@ def _counting_barrier(_: Shape, name: str, result: str) -> Semantics:
     return Semantics(fn, [result], ["u32", "pred"], stateful=True, waits="block")
 
 
-def _check_membership(lane: Array, members: Array) -> None:
+def _require_membership(lane: Array, members: Array) -> None:
     if members.size > 1 or members[0] != _EVERY_LANE:
         forbid(
             members >> lane & 1 == 0, "divergent warp operation: a thread is not in its own mask"
@@ -63,7 +63,7 @@ def _shuffle(shape: Shape, mode: str) -> Semantics:
     def fn(threads: Threads, value: Array, b: Array, c: Array, members: Array) -> object:
         layout, value = threads.layout, threads.each(value)
         lane = layout.lane[threads.running]
-        _check_membership(lane, members)
+        _require_membership(lane, members)
         is_uniform = b.size == c.size == members.size == 1 and members[0] == _EVERY_LANE
         if is_uniform and threads.are_warps_whole:
             source, in_range = sources(lane[:WARP], b, c)
@@ -92,7 +92,7 @@ _VOTES: dict[str, Callable[[Array, Array], Array]] = {
 def _vote(_: Shape, mode: str, result: str) -> Semantics:
     def fn(threads: Threads, flag: Array, members: Array) -> Array:
         layout, ids = threads.layout, threads.ids
-        _check_membership(layout.lane[ids], members)
+        _require_membership(layout.lane[ids], members)
         groups = (ids[threads.each(flag)], ids)
         return _VOTES[mode](*(layout.lanes_of(g)[layout.warp[ids]] & members for g in groups))
 
@@ -106,7 +106,7 @@ def _reduce(_: Shape, name: str, type_: str) -> Semantics:
 
     def fn(threads: Threads, value: Array, members: Array) -> Array:
         layout, value = threads.layout, threads.each(value)
-        _check_membership(layout.lane[threads.running], members)
+        _require_membership(layout.lane[threads.running], members)
         keys = layout.warp[threads.running] << 32 | members
         order = keys.argsort(kind="stable")
         groups, starts = np.unique(keys[order], return_index=True)
@@ -130,7 +130,7 @@ def _active_mask(_: Shape) -> Semantics:
 def _warp_barrier(_: Shape) -> Semantics:
     def fn(threads: Threads, members: Array) -> None:
         layout = threads.layout
-        _check_membership(layout.lane[threads.running], members)
+        _require_membership(layout.lane[threads.running], members)
         threads.races.warp_barrier(layout.block[threads.running], layout.within[threads.running])
 
     return Semantics(fn, [], ["b32"], stateful=True, waits="warp")

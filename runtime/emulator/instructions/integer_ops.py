@@ -110,8 +110,10 @@ def _with_carry(_: Shape, name: str, reads: str, half: str, writes: str, type_: 
             carry = carry | (total > before if name == "sub" else total < before)
         return (total, carry) if writes else total
 
-    results = [type_] + ["u32"] * bool(writes)
-    operands = [type_] * (3 if half else 2) + ["u32"] * bool(reads)
+    results = [type_, "u32"] if writes else [type_]
+    operands = [type_] * (3 if half else 2)
+    if reads:
+        operands.append("u32")
     return Semantics(fn, results, operands, reads_carry=bool(reads), writes_carry=bool(writes))
 
 

@@ -53,7 +53,7 @@ def _any_of(*rows: str) -> re.Pattern[str]:
 
 
 @functools.cache
-def check(mnemonic: str, capability: int) -> None:
+def require_legal(mnemonic: str, capability: int) -> None:
     if _any_of(*_ILLEGAL).search(mnemonic):
         raise InvalidPtx(f"the modifiers and types of '{mnemonic}' do not go together")
     for since, rows in _SINCE.items():

@@ -27,7 +27,7 @@ _DATA = "(?:.v([248]))?.([bsu](?:8|16|32|64)|b128|f32|f64)"
 def _locate(
     threads: Threads, space: str, kind: str, address: Array, size: int
 ) -> tuple[Array, Array]:
-    """Check and record an access. Gives an array of cells of `size` bytes, and indices into it."""
+    """Validate and record an access. Gives the memory as cells of `size` bytes, and indices."""
     layout, memory = threads.layout, threads.memories["global" if space == "const" else space]
     if space == "local":
         index = memory.locate(address, size, threads.ids)
@@ -95,7 +95,7 @@ def _load(_: Shape, space: str, hints: str, vector: str, type_: str) -> Semantic
     def access(threads: Threads, space: str, address: Array, *_: Array) -> Array:
         cells, index = _locate(threads, space, "load", address, size)
         if not is_coherent:
-            threads.stores.check_untouched(address, size)
+            threads.stores.require_untouched(address, size)
         values = cells.take(index).view(dtype)
         return values if count == 1 else values.reshape(-1, count).T.copy()
 
@@ -120,7 +120,7 @@ def _store(_: Shape, space: str, hints: str, vector: str, type_: str) -> Semanti
 
 
 def _policy(hints: str) -> list[str]:
-    return ["b64"] * ("cache_hint" in hints)
+    return ["b64"] if "cache_hint" in hints else []
 
 
 def _compare_and_swap(old: Array, expected: Array, new: Array) -> Array:
@@ -171,7 +171,8 @@ def _atomic(_: Shape, form: str, space: str, name: str, lane: str, x2: str) -> S
         old[order] = serve(update, cells.view(dtype), index.take(order), values)
         return old
 
-    results, operands = [lane + x2] * (form == "atom"), [lane + x2] * (1 + (name == "cas"))
+    results = [lane + x2] if form == "atom" else []
+    operands = [lane + x2] * (2 if name == "cas" else 1)
     return _semantics(access, results, operands, space, dtype.itemsize)
 
 
@@ -215,7 +216,7 @@ def _fence(_: Shape) -> Semantics:
 @instruction("createpolicy.fractional(?:.L2::evict_(?:normal|unchanged|first|last)){1,2}.b64")
 def _create_policy(shape: Shape) -> Semantics:
     """Caches are not modelled, so every policy is the same."""
-    return Semantics(lambda *_: np.zeros(1, "u8"), ["b64"], ["f32"] * (len(shape) > 1))
+    return Semantics(lambda *_: np.zeros(1, "u8"), ["b64"], ["f32"] if len(shape) > 1 else [])
 
 
 @instruction("trap")

@@ -104,7 +104,7 @@ def fma64(a: Array, b: Array, c: Array, mode: str = "rn") -> Array:
     """Boldo and Melquiond's emulation, and rational arithmetic where that does not hold."""
     a, b, c = np.broadcast_arrays(a, b, c)
     product = a * b
-    (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
+    (a_high, a_low), (b_high, b_low) = _split(a), _split(b)
     rest = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
     total, error = two_sum(c, product)
     result: Array = total + to_odd(*two_sum(error, rest))
@@ -125,7 +125,8 @@ def divide64(a: Array, b: Array, mode: str) -> Array:
     return result
 
 
-def _halves(x: Array) -> tuple[Array, Array]:
+def _split(x: Array) -> tuple[Array, Array]:
+    """A high and a low part, narrow enough for their products to be exact (Veltkamp)."""
     scaled = x * (2.0**27 + 1)
     high = scaled - (scaled - x)
     return high, x - high

@@ -231,8 +231,8 @@ def test_a_trap_and_an_endless_loop_are_faults(monkeypatch):
 
 def test_the_fault_word():
     driver = emulated_driver(90)
-    run(f"mov.u64 %rd2, {driver.fault_address}; st.global.u32 [%rd2], 3;")
-    assert [driver.take_fault(), driver.take_fault()] == [3, 0]
+    run(f"mov.u64 %rd2, {driver.error_address}; st.global.u32 [%rd2], 3;")
+    assert [driver.take_error(), driver.take_error()] == [3, 0]
 
 
 @pytest.mark.parametrize(
