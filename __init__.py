@@ -19,7 +19,7 @@ def __getattr__(name: str) -> Any:
     if name == "runtime":
         return importlib.import_module("remelt.runtime")
     if name in _COMPILER:
-        importlib.import_module("remelt.frontend.torch_internals.versions").check_torch()
+        importlib.import_module("remelt.frontend.torch_internals.versions").require_torch()
         module, function = _COMPILER[name]
         return getattr(importlib.import_module(module), function)
     raise AttributeError(f"module 'remelt' has no attribute {name!r}")

@@ -11,13 +11,13 @@ from torch.autograd import forward_ad
 from ..pipelines import progress
 from ..runtime.plans import assignments, calls
 from . import cache, capture, fallback
-from .calling import modes, overlaps, replay
+from .calling import overlaps, replay
 from .calling.traced import Traced
 from .capture import untraceable
 from .capture.rewrites import regions
 from .options import Options
 from .report import Report
-from .torch_internals import dynamo
+from .torch_internals import dynamo, modes
 
 
 def backend(

@@ -18,9 +18,10 @@ from ..pipelines.crashes import InternalError
 from ..transforms.base import Pass
 from ..transforms.collectives import LowerCollectives, NumberCollectives, OverlapCollectives
 from ..transforms.partition import Partition
-from . import capture, importer, overrides, report, reporting
+from . import capture, importer, report, reporting
 from .importer import wrapped_numbers
 from .options import Options
+from .torch_internals import operators
 
 _ABOUT_OPTIONS = ("memory budget", "index width")  # as the passes' diagnostics word them
 _FUSED_LSTM_BACKWARD = torch.ops.aten.mkldnn_rnn_layer_backward.default
@@ -98,7 +99,7 @@ def compile_graph(
         raise NotImplementedError("it has a sparse tensor")
     if any(map(_quantises, gm.graph.nodes)):
         raise NotImplementedError("it has a quantised tensor")
-    overrides.refuse(gm.graph, device)
+    operators.refuse_overridden(gm.graph, device)
     if gm.graph.find_nodes(op="call_function", target=_FUSED_LSTM_BACKWARD):
         raise NotImplementedError("oneDNN's LSTM keeps what its backward needs only under autograd")
     dump = options.new_dump_folder()

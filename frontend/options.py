@@ -41,10 +41,8 @@ class Options:
         for name in (given or {}).keys() - set(known):
             nearest = difflib.get_close_matches(str(name), [*known, *also], 1, 0)[0]
             raise ValueError(f"unknown option {name!r}; did you mean {nearest!r}?")
-        environment = {"target": "REMELT_TARGET", "dump": "REMELT_DUMP"}
-        defaults: dict[str, Any] = {
-            name: os.environ.get(key) or None for name, key in environment.items()
-        }
+        target, dump = os.environ.get("REMELT_TARGET"), os.environ.get("REMELT_DUMP")
+        defaults: dict[str, Any] = {"target": target or None, "dump": dump or None}
         options = Options(**(defaults | dict(given or {})))
         for name in (field.name for field in fields(Options) if field.type is bool):
             if not isinstance(getattr(options, name), bool):

@@ -147,44 +147,25 @@ class Report:
 
     def __str__(self) -> str:
         distinct = len({kernel.name for kernel in self.kernels})
-        kernels = ((k.phase, k.name, spell(k.bytes), k.source) for k in self.kernels)
-        saved = (
-            (f"{s.dtype}{list(s.shape)}", spell(s.bytes), s.op, s.reason, s.source)
-            for s in self.saved
-        )
-        snapshots = [
-            (f"{s.dtype}{list(s.shape)}", spell(s.bytes), s.reason) for s in self.snapshots
-        ]
-        collectives = [
-            (
-                c.phase,
-                c.kind,
-                spell(c.bytes),
-                f"carries {c.bucket}",
-                f"overlaps {c.overlaps}",
-                c.source,
-            )
-            for c in self.collectives
-        ]
-        return "\n".join(
-            [
-                f"Kernels: {len(self.kernels)} launches of {distinct}",
-                *_table(kernels),
-                f"Library calls: {self._library.total()}",
-                *_table((op,) for op in self._library.elements()),
-                *[f"Collectives: {len(collectives)}"] * bool(collectives),
-                *_table(collectives),
-                f"Fallbacks to ATen: {len(self.fallbacks)}",
-                *_table((f.phase, f.op, f.source) for f in self.fallbacks),
-                *[f"Graph breaks: {len(self.breaks)}"] * bool(self.breaks),
-                *_table((each.reason, each.source) for each in self.breaks),
-                f"Saved for backward: {spell(sum(s.bytes for s in self.saved))}",
-                *_table(saved),
-                *[f"Snapshots of arguments: {len(snapshots)}"] * bool(snapshots),
-                *_table(snapshots),
-                f"Predicted peak: {spell(self.peak)}",
-            ]
-        )
+        lines = [f"Kernels: {len(self.kernels)} launches of {distinct}"]
+        lines += _table((k.phase, k.name, spell(k.bytes), k.source) for k in self.kernels)
+        lines.append(f"Library calls: {self._library.total()}")
+        lines += _table((op,) for op in self._library.elements())
+        if self.collectives:
+            lines.append(f"Collectives: {len(self.collectives)}")
+            lines += _table(map(_collective_row, self.collectives))
+        lines.append(f"Fallbacks to ATen: {len(self.fallbacks)}")
+        lines += _table((f.phase, f.op, f.source) for f in self.fallbacks)
+        if self.breaks:
+            lines.append(f"Graph breaks: {len(self.breaks)}")
+            lines += _table((each.reason, each.source) for each in self.breaks)
+        lines.append(f"Saved for backward: {spell(sum(s.bytes for s in self.saved))}")
+        lines += _table((*_type_and_size(s), s.op, s.reason, s.source) for s in self.saved)
+        if self.snapshots:
+            lines.append(f"Snapshots of arguments: {len(self.snapshots)}")
+            lines += _table((*_type_and_size(s), s.reason) for s in self.snapshots)
+        lines.append(f"Predicted peak: {spell(self.peak)}")
+        return "\n".join(lines)
 
 
 def announce(fallback: Fallback) -> None:
@@ -195,6 +176,15 @@ def announce(fallback: Fallback) -> None:
             log.warning("remelt: %s runs through ATen (%s)", fallback.op, fallback.source)
         else:
             log.warning("remelt: falling back to ATen for %s", fallback.op)
+
+
+def _type_and_size(saved: Saved) -> tuple[str, str]:
+    return f"{saved.dtype}{list(saved.shape)}", spell(saved.bytes)
+
+
+def _collective_row(c: Collective) -> Sequence[str]:
+    counts = f"carries {c.bucket}", f"overlaps {c.overlaps}"
+    return c.phase, c.kind, spell(c.bytes), *counts, c.source
 
 
 def _table(rows: Iterable[Sequence[str]]) -> list[str]:

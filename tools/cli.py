@@ -45,7 +45,7 @@ def _fail(error: Exception) -> int:
 
 
 def _demo(options: argparse.Namespace) -> int:
-    versions.check_torch()
+    versions.require_torch()
     from . import demo
 
     demo.main()

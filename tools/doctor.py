@@ -72,7 +72,7 @@ def _python() -> str:
 def _torch() -> str:
     import torch
 
-    versions.check_torch()
+    versions.require_torch()
     return str(torch.__version__)
 
 
@@ -135,12 +135,12 @@ def _found(path: object, consequence: str) -> str:
 
 
 def _cache() -> str:
-    from ..frontend.cache import folder as cache
+    from ..frontend.cache import folder
     from ..runtime import files
 
-    folder = cache.folder().absolute()
-    name = files.printable(folder)
-    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    where = folder.folder().absolute()
+    name = files.printable(where)
+    nearest = next(path for path in (where, *where.parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise OSError(f"cannot write to '{name}', so each process compiles anew")
     return name

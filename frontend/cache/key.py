@@ -8,7 +8,6 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
-import json
 import platform
 import struct
 import sys
@@ -20,15 +19,13 @@ from typing import Any
 import llvmlite.binding as llvm
 import torch
 from torch import fx
-from torch._functorch import config as aot_config
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch.fx.experimental import _config as shape_config
 
-from .. import overrides
+from ...runtime import torch_internals
+from ...runtime.torch_internals import HigherOrderOperator, OpOverload, OpOverloadPacket
 from ..calling import overlaps
 from ..options import Options
 from ..sources import TORCH_FOLDER
-from ..torch_internals import dynamo
+from ..torch_internals import dynamo, modes, operators
 
 _PACKAGE = __name__.partition(".")[0]
 _FOLDERS = ("codegen", "dialects", "frontend", "pipelines", "runtime", "transforms")
@@ -41,9 +38,8 @@ _LITERALS = (
 )
 # What these trace to follows from their arguments, the settings and the version of torch.
 _MODULES = {
-    *("builtins", "math", "_operator", "torch", "torch._tensor", "torch.functional"),
+    *("builtins", "math", "_operator", "torch", "torch.functional", "torch.autograd.grad_mode"),
     *("torch.nn.functional", "torch.nn.init", "torch.nn.attention", "torch.amp.autocast_mode"),
-    *("torch.autograd.grad_mode", "torch._functorch.predispatch"),
 }
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, type)
 _COLLECTIVES = ("_c10d_functional.", "_c10d_functional_autograd.")
@@ -55,10 +51,12 @@ class Unkeyable(Exception):
     """Says what the key cannot cover."""
 
 
-def key(gm: fx.GraphModule, arguments: Sequence[Any], options: Options) -> str:
+def digest(gm: fx.GraphModule, arguments: Sequence[Any], options: Options) -> str:
     _require_stock_compiler()
+    if dynamo.shape_env() is None:
+        raise Unkeyable("the graph does not come from Dynamo")
     parts = [
-        *_symbols(),
+        *dynamo.symbol_facts(),  # tracing relies on them, and schedules go by the first values
         _installation(),
         repr(options),
         _spell(_settings()),
@@ -71,12 +69,12 @@ def key(gm: fx.GraphModule, arguments: Sequence[Any], options: Options) -> str:
 
 
 def _read_source() -> str:
-    root, digest = Path(__file__).parents[2], hashlib.sha256()
+    root, sha = Path(__file__).parents[2], hashlib.sha256()
     for path in sorted(path for folder in _FOLDERS for path in (root / folder).rglob("*.py")):
         with contextlib.suppress(FileNotFoundError):  # such as an editor's lock, a broken link
-            digest.update(repr((path.relative_to(root), path.stat().st_size)).encode())
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+            sha.update(repr((path.relative_to(root), path.stat().st_size)).encode())
+            sha.update(path.read_bytes())
+    return sha.hexdigest()
 
 
 _SOURCE = _read_source()  # before the compiler is imported
@@ -100,7 +98,7 @@ def _installation() -> str:
 
 def _require_stock_compiler() -> None:
     """What nobody has imported, nobody has changed."""
-    for operator, key in overrides.registered():
+    for operator, key in operators.overridden():
         raise Unkeyable(f"the {key} kernel of '{operator}' is not torch's own")
     registry = sys.modules.get(f"{_PACKAGE}.pipelines.registry")
     if registry and registry.is_altered():
@@ -113,14 +111,13 @@ def _require_stock_compiler() -> None:
 
 def _settings() -> list[Any]:
     """Those that tracing reads. No kernel depends on the number of threads."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._functorch.peek_interpreter_stack():
+    if torch_internals.dispatch_mode_count() or torch_internals.current_transform():
         raise Unkeyable("a dispatch mode or a torch.func transform is active")
     if dynamo.is_under_compiled_autograd():
         raise Unkeyable("compiled autograd is on")
-    guard: Any = torch._C._dynamo.guards.GlobalStateGuard()
     cuda: Any = torch.backends.cuda
     return [
-        json.loads(guard.__getstate__()) | {"num_threads": None},
+        *modes.hidden_settings(),
         dynamo.is_split_by_ddp(),
         torch.get_default_device(),
         torch.utils.deterministic.fill_uninitialized_memory,  # type: ignore[attr-defined]
@@ -129,11 +126,8 @@ def _settings() -> list[Any]:
         *(torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy),
         *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()),
         *(cuda.cudnn_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
-        torch._C._get_sdp_priority_order(),
         _gpus(),
         torch.compiler.config.cache_key_tag,
-        aot_config.get_config_copy(),
-        shape_config.get_config_copy(),  # type: ignore[attr-defined]
     ]
 
 
@@ -141,19 +135,8 @@ def _gpus() -> list[Any]:
     if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         return []
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    described = [(card.name, card.major, card.minor) for card in cards]
-    return [described, torch.cuda.current_device(), torch.backends.cudnn.version()]  # type: ignore[no-untyped-call]
-
-
-def _symbols() -> Iterator[str]:
-    """Tracing may rely on what is known of a symbol, and schedules go by its first value."""
-    if (env := dynamo.shape_env()) is None:
-        raise Unkeyable("the graph does not come from Dynamo")
-    yield repr(env.settings)
-    exact = {symbol: (n, float(n)) for symbol, n in env.backed_var_to_val.items()}
-    for facts in (exact, env.var_to_range, env.replacements, env.var_to_hint_override):
-        yield repr(sorted(map(repr, facts.items())))
-    yield repr(sorted(map(str, dynamo.conditions())))
+    models = [(card.name, card.major, card.minor) for card in cards]
+    return [models, torch.cuda.current_device(), torch.backends.cudnn.version()]  # type: ignore[no-untyped-call]
 
 
 def _argument(x: Any) -> str:
@@ -161,17 +144,17 @@ def _argument(x: Any) -> str:
         return _spell(x)
     if type(x) not in dynamo.TENSORS or x.layout != torch.strided or x.is_nested or x.is_quantized:
         raise Unkeyable(f"an argument is a {type(x).__name__} that is not a plain tensor")
-    flags = (x.requires_grad, x.is_leaf, x._is_view(), x.is_inference(), type(x).__name__)
-    lazy = (x.is_conj(), x.is_neg(), x._is_zerotensor())
-    gradient = x.is_leaf and x.requires_grad and x.grad_dtype
-    return repr((x.dtype, x.device, x.shape, x.stride(), flags, lazy, gradient))
+    flags = (x.requires_grad, x.is_leaf, torch_internals.is_view(x), x.is_inference())
+    lazy = (x.is_conj(), x.is_neg(), torch_internals.is_zero_tensor(x))
+    gradient = x.grad_dtype if x.is_leaf and x.requires_grad else "no gradient"
+    return repr((type(x), x.dtype, x.device, x.shape, x.stride(), flags, lazy, gradient))
 
 
 def _graph(gm: Any, held: Sequence[str]) -> Iterator[str]:
     """Names are left out, so that the same code under other names has the same key."""
     if not isinstance(gm, fx.GraphModule):
         raise Unkeyable("the graph holds a constant of the user's")
-    if gm.meta.get("_checkpoint_context_fn") or hasattr(gm, "saved_tensors_hooks_pack_0"):
+    if dynamo.checkpoint_context(gm) or dynamo.has_saved_tensors_hooks(gm):
         raise Unkeyable("a checkpoint's policy or a hook decides what is saved")
     numbers = {node: number for number, node in enumerate(gm.graph.nodes)}
     places = {name: position for position, name in enumerate(held)}
@@ -199,7 +182,7 @@ def _symbols_of(x: Any) -> str:
     if x.layout != torch.strided or x.is_nested:
         raise Unkeyable("the graph has a sparse or a nested tensor")
     offset = x.storage_offset()
-    return repr((x.shape, x.stride(), isinstance(offset, _SYMBOLIC) and offset))
+    return repr((x.shape, x.stride(), offset if isinstance(offset, _SYMBOLIC) else None))
 
 
 def _group(collective: fx.Node) -> str:
@@ -210,7 +193,7 @@ def _group(collective: fx.Node) -> str:
     if not texts:
         return ""
     try:
-        group = torch._C._distributed_c10d._resolve_process_group(texts[-1])
+        group = torch_internals.process_group(texts[-1])
     except RuntimeError as error:
         raise Unkeyable(f"there is no process group '{texts[-1]}'") from error
     return f"rank {group.rank()} of {group.size()}"
@@ -224,7 +207,7 @@ def _function(function: Any) -> str:
     else:
         module = str(getattr(getattr(function, "__objclass__", function), "__module__", None))
         name = f"{module}.{getattr(function, '__name__', type(function).__name__)}"
-        is_known = module in _MODULES or module.partition("._C")[:2] == ("torch", "._C")
+        is_known = module in _MODULES or dynamo.is_private_module(module)
         # A patch that `functools.wraps` has made takes the name of what it replaces.
         code = getattr(function, "__code__", None)
         is_known &= (

@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd import runtime_wrappers
-from torch._functorch._aot_autograd.schemas import OutputType
 
 from ...runtime.autograd import gradients
 from ...runtime.plans.plan import Data, Function
+from ..torch_internals import dynamo
+from ..torch_internals.wrappers import mark_dynamic
 from . import replay
-from .wrapped import Wrapped, hide
-
-_FRESH = (OutputType.non_alias, OutputType.unsafe_view_alias)
+from .wrapped import Wrapped
 
 
 @dataclass(frozen=True)
@@ -30,12 +28,11 @@ class Direct:
         self, forward: Function, backward: Function | None, original: replay.Original
     ) -> Callable[..., Any]:
         dynamic, detached = self.dynamic, self.detached
-        mark_dynamic = runtime_wrappers.mark_dynamo_propagated_dynamic_indices
         if backward is None:
             run = gradients.untracked(forward)
         else:
             again = replay.Replay(self.recipe, original)
-            run = gradients.differentiable(forward, backward, self.layout, again, hide)
+            run = gradients.differentiable(forward, backward, self.layout, again, dynamo.hide)
 
         def call(*arguments: Any) -> Any:
             if backward and not torch.is_grad_enabled():  # the graph itself turns autograd on
@@ -54,17 +51,9 @@ class Direct:
 
 def caller_for(record: Wrapped, slots: Sequence[int | None], tensors: int) -> Direct | None:
     """None if the wrappers are needed. `slots` is None for each input without a gradient."""
-    analysis = record.analysis
-    if (
-        any(info.output_type not in _FRESH for info in analysis.output_info)
-        or any(info.mutates_metadata for info in analysis.input_info)
-        or analysis.mutated_inp_runtime_indices
-        or analysis.indices_of_inputs_that_requires_grad_with_mutations_in_bw
-        or analysis.num_intermediate_bases
-        or analysis.tokens
-        or analysis.grad_enabled_mutation is not None
-    ):
+    if record.is_needed:
         return None
+    analysis = record.analysis
     outputs = list(enumerate(analysis.output_info))
     layout = {
         "results": len(outputs),

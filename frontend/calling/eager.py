@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator
 from torch.utils import checkpoint
 
-from ..torch_internals import dynamo
-from . import modes
+from ...runtime.torch_internals import HigherOrderOperator, set_grad_enabled
+from ..torch_internals import dynamo, modes
 
 Function = Callable[..., Any]
 
@@ -100,7 +99,7 @@ def _region(body: fx.GraphModule) -> Function:
 
 def _checkpoint(body: fx.GraphModule) -> Function:
     run = _build(body)
-    context = body.meta.get("_checkpoint_context_fn", checkpoint.noop_context_fn)
+    context = dynamo.checkpoint_context(body) or checkpoint.noop_context_fn
     captured = _captured(body)
 
     def call(*operands: Any, **settings: Any) -> Any:
@@ -205,7 +204,7 @@ def _in_callers_mode(backward: fx.GraphModule) -> fx.GraphModule:
     graph = fx.Graph()
     mode = graph.placeholder("is_grad_enabled")
     graph.output(graph.graph_copy(backward.graph, {}))
-    for node in graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
+    for node in graph.find_nodes(op="call_function", target=set_grad_enabled):
         if node.args == (False,):
             node.args = (mode,)
     return fx.GraphModule(backward, graph)

@@ -10,9 +10,8 @@ import torch
 
 from ...runtime import overlap, snapshots
 from ...runtime.plans.plan import Data, Function
+from ...runtime.torch_internals import storage_identity
 from ..torch_internals import dynamo
-
-_storage = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 class Overlap(Exception):
@@ -70,5 +69,5 @@ def sharing(arguments: Sequence[Any]) -> list[list[tuple[int, int]]]:
         if dynamo.is_plain(x):
             offset = x.storage_offset()
             offset = offset.node.hint if isinstance(offset, torch.SymInt) else offset
-            groups.setdefault(_storage(x), []).append((position, offset))
+            groups.setdefault(storage_identity(x), []).append((position, offset))
     return [group for group in groups.values() if len(group) > 1]

@@ -7,6 +7,7 @@ import torch
 
 from ...dialects import table
 from ..compilation import Result
+from ..torch_internals import dynamo
 from .replay import Recipe, Type
 
 
@@ -21,7 +22,8 @@ def recipe(result: Result, arguments: Sequence[Any], overwritten: Collection[int
 
     # Without these attributes, the compiled graph's arguments are not the call's.
     needed = set(forward.attrs.get("replay_needs", tensors))
-    needed.update(i for i in tensors if _may_be_a_number(arguments[i]) and i not in overwritten)
+    # If a guard has fixed the value of a Python float, no kernel reads it.
+    needed |= {i for i in tensors if dynamo.may_be_a_float(arguments[i]) and i not in overwritten}
     listed = enumerate(forward.attrs.get("arguments", ()))
     saved = {position: i for i, position in listed if position >= 0}
     watched = [i for i in tensors if i in needed and i not in saved]
@@ -45,11 +47,6 @@ def recipe(result: Result, arguments: Sequence[Any], overwritten: Collection[int
         watched=watched,
         types=types,
     )
-
-
-def _may_be_a_number(x: torch.Tensor) -> bool:
-    """Dynamo passes a Python float so. If a guard has fixed its value, no kernel reads it."""
-    return x.dim() == 0 and x.dtype is torch.float64 and x.is_cpu and not x.requires_grad
 
 
 def _type(x: torch.Tensor, value: Any) -> Type:

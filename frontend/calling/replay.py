@@ -1,4 +1,4 @@
-"""Runs a graph again in eager, for the derivatives that its compiled backward cannot give.
+"""A *replay* runs a graph again in eager, for derivatives that its compiled backward cannot give.
 
 The run is the call's over again: on the same values, with the same history under autograd, in the
 same modes, and with the same random numbers. It writes only to copies.
@@ -11,16 +11,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch._functorch import pyfunctorch
+from torch.autograd.graph import get_gradient_edge
 
 from ...runtime import snapshots
+from ...runtime.torch_internals import base_of, set_grad_enabled, version_of
 from ..fallback import Eager
-from ..torch_internals import dynamo
-from . import modes
+from ..torch_internals import dynamo, modes
 
 Geometry = tuple[Sequence[int], Sequence[int]]  # a shape and strides
 
-_version, _is_leaf = operator.attrgetter("_version"), operator.attrgetter("is_leaf")
+_is_leaf = operator.attrgetter("is_leaf")
 _unsafe_view = torch.ops.aten._unsafe_view.default  # a view that does not keep its base alive
 
 
@@ -46,6 +46,8 @@ class Recipe:
 
 @dataclass(slots=True)
 class _Note:
+    """What one call keeps for its replay, by the lists of its `Recipe`."""
+
     histories: Sequence[torch.Tensor]
     held: Sequence[Any]
     versions: list[int]
@@ -80,7 +82,7 @@ class Replay:
         note = _Note(
             [*map(take, recipe.differentiable)],
             [*map(take, recipe.held)],
-            [*map(_version, map(take, recipe.watched))],
+            [*map(version_of, map(take, recipe.watched))],
         )
         if not all(map(_is_leaf, note.histories)):
             note.histories = [x if x.is_leaf else _history(x) for x in note.histories]
@@ -94,7 +96,7 @@ class Replay:
         recipe, original = self.recipe, self.original
         values = dict(zip(recipe.held, note.held, strict=True))
         obstacle = recipe.obstacle
-        if [values[i]._version for i in recipe.watched] != note.versions:
+        if [version_of(values[i]) for i in recipe.watched] != note.versions:
             obstacle = "an argument has been modified by an inplace operation since the call"
         if obstacle:
             raise RuntimeError(
@@ -102,14 +104,17 @@ class Replay:
                 "leave that code uncompiled"
             )
         original.eager.accept(cause)
-        with pyfunctorch.temporarily_clear_interpreter_stack(), torch.random.fork_rng(devices=[]):
+        with modes.without_transforms(), torch.random.fork_rng(devices=[]):
             arguments = self._arguments(note, values, saved)
-            inputs = [_edge(x) if getattr(x, "requires_grad", False) else None for x in arguments]
+            inputs = [  # edges, since the graph may overwrite the tensors
+                get_gradient_edge(x) if getattr(x, "requires_grad", False) else None
+                for x in arguments
+            ]
             if note.generator is not None:
                 torch.set_rng_state(note.generator)
             with modes.applied(original.settings):
                 results = list(original.eager.whole(*arguments))
-        bases = [results[i]._base for i in self.bases]
+        bases = [base_of(results[i]) for i in self.bases]
         return _Run([*(arguments[i] for i in self.mutated), *results, *bases], inputs)
 
     def _arguments(
@@ -138,13 +143,13 @@ class Replay:
 
 def _history(x: torch.Tensor) -> torch.Tensor:
     """A tensor through which gradients reach `x` as it is now, without its memory."""
-    torch._C._set_grad_enabled(True)
+    set_grad_enabled(True)
     try:
         if type(x) not in dynamo.TENSORS:
             return x.view_as(x)
         handle: torch.Tensor = _unsafe_view(x, x.shape)
     finally:
-        torch._C._set_grad_enabled(False)
+        set_grad_enabled(False)
     handle.data = x.new_empty(0)
     return handle
 
@@ -162,11 +167,6 @@ def _with_history(x: torch.Tensor, history: torch.Tensor) -> Any:
     finally:
         if was_frozen:
             history.requires_grad_(False)
-
-
-def _edge(x: torch.Tensor) -> Any:
-    """What to differentiate by: the tensor as it is now, before the graph overwrites it."""
-    return torch.autograd.graph.get_gradient_edge(x)
 
 
 class _Attached(torch.autograd.Function):
@@ -191,7 +191,7 @@ class _Run:
         return self._differentiate(dict(enumerate(gradients)), self.inputs)
 
     def step(self, result: int, gradient: Any, stops: Sequence[int]) -> tuple[Any, Any]:
-        edges = [_edge(self.results[i]) for i in stops]
+        edges = [get_gradient_edge(self.results[i]) for i in stops]
         with contextlib.ExitStack() as stack:
             for edge in edges:
                 stack.enter_context(_blocked(edge))

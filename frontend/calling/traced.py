@@ -9,6 +9,7 @@ import torch
 from ...runtime.autograd import gradients, missing_tangents
 from ...runtime.plans.plan import Data, Function
 from ...runtime.plans.program import Program
+from ..torch_internals.modes import without_torch_function
 from . import overlaps, replay
 from .direct import Direct
 from .wrapped import Wrapped
@@ -29,7 +30,7 @@ class Traced:
     tangents: int = 0
     overwritten: Sequence[int] = ()  # the arguments that the wrappers overwrite
     reach: Data | None = None  # as `runtime.autograd.derivative` describes it
-    parts: Sequence[list[Any]] = ()  # of each tangent, as `unused.Found` has them
+    parts: Sequence[list[Any]] = ()  # of each tangent, as `unused_results.Found` has them
     saves_subclasses: bool = False
     caller: Direct | Wrapped | None = None  # None if it cannot be made again without tracing
 
@@ -42,7 +43,7 @@ class Traced:
             return forward, None
         backward = _spread(functions["backward"], self.gradients, len(plans["backward"]["outputs"]))
         if self.saves_subclasses:
-            backward = _without_torch_function(backward)
+            backward = _as_plain_tensors(backward)
         if self.reach:
             backward = missing_tangents.gated(backward, plans["backward"], self.reach, self.device)
         backward = gradients.unbatched(_gathered(backward, self.saved), self.tangents)
@@ -67,11 +68,11 @@ def _with_parts(backward: Function, first: int, parts: Sequence[list[Any]]) -> F
     return run if any(len(part) > 1 for part in parts) else backward
 
 
-def _without_torch_function(function: Function) -> Function:
+def _as_plain_tensors(function: Function) -> Function:
     """Autograd's own derivatives do not reach `__torch_function__` either."""
 
     def run(arguments: list[Any]) -> list[Any]:
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_torch_function():
             return function(arguments)
 
     return run

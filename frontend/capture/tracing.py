@@ -19,11 +19,11 @@ from torch.utils import _pytree as pytree
 
 from ...runtime.plans.plan import Function
 from .. import compilation
-from ..calling import direct, modes, overlaps, recipes, replay, wrapped
+from ..calling import direct, overlaps, recipes, replay, wrapped
 from ..calling.traced import Slots, Traced
 from ..compilation import Result
 from ..report import log
-from ..torch_internals import dynamo
+from ..torch_internals import dynamo, modes, wrappers
 from . import Refused, checkpoints, gates, partition_stubs, unused_results
 from .operators import decompositions, undecomposed
 from .rewrites import adam, data_attribute, dead_code, empties, scalar_indices
@@ -272,7 +272,7 @@ class _Hooks:
             program.plans["forward"]["unversioned"] = sorted(self.through_data.written)
         self.traced = Traced(program, constants, result.device, results, **joint)
         with self.noting_error():
-            self.forward, self.backward = wrapped.boxed(*self.traced.load())
+            self.forward, self.backward = wrappers.boxed(*self.traced.load())
 
 
 @contextlib.contextmanager

@@ -1,4 +1,8 @@
-"""Imports an FX graph into the `torch` dialect, with its writes and views still in it."""
+"""Imports an FX graph into the `torch` dialect, with its writes and views still in it.
+
+A *joint* graph holds a forward and its backward. It takes the forward's arguments, the *primals*,
+and then the gradients of its results, the *tangents*.
+"""
 
 import operator
 import sys
@@ -8,8 +12,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 from torch_mlir import ir
 
 from ...dialects import sizes, table, torch_ir
@@ -18,12 +20,13 @@ from ...dialects.sizes import Shape, Size
 from ...dialects.target import Target
 from ...dialects.torch_ir import Function, Op, Var, serialize
 from ...runtime.plans import calls
+from ...runtime.torch_internals import HigherOrderOperator, OpOverload, pytree, schema_of
 from ...transforms.torch_to_melt.memory import views
 from .. import sources
-from ..capture import checkpoints, exposed
+from ..capture import checkpoints, exposed, gates
 from ..torch_internals import dynamo
 from . import schemas
-from .pure_forms import PureForms, outgrow
+from .pure_forms import PureForms, would_grow
 from .symbols import Symbols
 
 _KINDS = {
@@ -31,6 +34,7 @@ _KINDS = {
     "int": (int, torch.SymInt),
     "float": (float, torch.SymFloat),
 }
+_ITEM = torch.ops.aten._local_scalar_dense.default
 _WINDOWS = (torch.ops.aten.slice.Tensor, torch.ops.aten.select.int)
 _RECOMPUTE = {"MUST_RECOMPUTE": "must", "PREFER_RECOMPUTE": "must", "MUST_SAVE": "never"}
 
@@ -55,7 +59,7 @@ def import_graph(
     importer = _Importer(gm, device, is_joint=forward_outputs is not None)
     function = importer.function
     placeholders = list(gm.graph.find_nodes(op="placeholder"))
-    tangents = [n for n in placeholders if importer.is_joint and "tangents" in str(n.target)]
+    tangents = gates.tangents_of(gm.graph) if importer.is_joint else []
     primals = placeholders[: len(placeholders) - len(tangents)]
     importer.arguments(primals)
     repetitions = checkpoints.repetitions(gm.graph) if importer.is_joint else {}
@@ -75,7 +79,8 @@ def import_graph(
     for output in outputs:
         data = importer.argument(output)
         slots.append(None if data is None else len(function.outputs))
-        function.outputs += [] if data is None else [data]
+        if data is not None:
+            function.outputs.append(data)
     for each in (*importer.branches, function):
         each.attrs |= target.attrs | {"hints": importer.symbols.hints}
         if torch.are_deterministic_algorithms_enabled():
@@ -95,7 +100,8 @@ def import_graph(
 def _feeds_later_checkpoint(node: fx.Node) -> bool:
     """Such a value must be saved, or each region would recompute all those before it."""
     own = node.meta.get("ac_graph_id", 0)
-    users = (u for user in node.users for u in (user, *user.users) if u is user or _is_item(user))
+    items = (user for user in node.users if user.target is operator.getitem)
+    users = [*node.users, *(user for item in items for user in item.users)]
     return any(user.meta.get("ac_graph_id", own) > own for user in users)
 
 
@@ -104,17 +110,13 @@ def _only_for(reach: int) -> dict[str, Any]:
     return {"only_for": positions} if positions else {}
 
 
-def _is_item(node: fx.Node) -> bool:
-    return node.target is operator.getitem
-
-
 def _draws(function: Function) -> bool:
     return any(op.attrs.get("effects") == "random" for op in function.ops)
 
 
 def _location(name: str, node: fx.Node) -> ir.Location:
-    source = sources.line_of(node)
-    return ir.Location.name(name, ir.Location.file(*source, 0) if source else None)
+    line = sources.line_of(node)
+    return ir.Location.name(name, ir.Location.file(*line, 0) if line else None)
 
 
 def _example(node: fx.Node) -> Any:
@@ -126,18 +128,11 @@ def _unless_empty(stride: Size, shape: Shape) -> Size:
     if isinstance(stride, int):
         return stride
     for atom in {atom for monomial in stride.terms for atom in monomial if atom.fn == "max"}:
-        size = atom.args[atom.args[0] == 1]
+        size = atom.args[1] if atom.args[0] == 1 else atom.args[0]
         rest = sizes.exact_div(stride, sizes.maximum(size, 1))
         if 1 in atom.args and rest and sizes.exact_div(sizes.product(shape), size):
             stride = rest * size
     return stride
-
-
-def _is_wrapped_float(node: Any) -> bool:
-    """Dynamo passes a Python float that changes between calls as a 0-d tensor on the host."""
-    x = _example(node)
-    is_plain = node.op == "placeholder" and not x.requires_grad
-    return bool(is_plain and x.is_cpu and x.dtype is torch.float64 and x.dim() == 0)
 
 
 class _Importer:
@@ -171,6 +166,7 @@ class _Importer:
             self.values[node] = var if var.expr is None else var.expr
 
     def var(self, example: Any, base: Var | None = None) -> Var | None:
+        """A new value of the example's type. With a `base`, it is a view of that."""
         if example is None:
             return None
         if not isinstance(example, torch.Tensor):
@@ -189,7 +185,8 @@ class _Importer:
             if found is None:
                 raise NotImplementedError(f"cannot compile a view at storage offset {offset}")
             self.origins[var], var.offset = origin, found
-            self.borrowed.update([var] * (base in self.borrowed))
+            if base in self.borrowed:
+                self.borrowed.add(var)
         return var
 
     def argument(self, data: Any) -> Any:
@@ -223,7 +220,7 @@ class _Importer:
             self.operator(node, target)
         elif target is torch.ops.higher_order.cond:
             self.cond(node)
-        elif isinstance(target, torch._ops.HigherOrderOperator):
+        elif isinstance(target, HigherOrderOperator):
             raise NotImplementedError(f"cannot compile the higher-order operator '{target}'")
         else:
             module = str(target.__module__).lstrip("_").partition(".")[0]
@@ -248,7 +245,7 @@ class _Importer:
         return example if type(example) in (bool, int, float) else None
 
     def constant(self, node: fx.Node) -> None:
-        data = operator.attrgetter(str(node.target))(self.gm)
+        data = dynamo.attribute(self.gm, node)
         if isinstance(data, fx.GraphModule):
             self.values[node] = data
             return
@@ -296,13 +293,14 @@ class _Importer:
         return function
 
     def operator(self, node: fx.Node, op: OpOverload) -> None:
-        formals = op._schema.arguments
+        formals = schema_of(op).arguments
         given = schemas.arguments(op, node.args, node.kwargs)
         args, example = self.argument(given), _example(node)
         is_proved = op is torch.ops.aten._assert_scalar.default and args[0] is True
         if is_proved or op is torch.ops.aten._assert_tensor_metadata.default:  # tracing checked it
             return
-        if op is torch.ops.aten._local_scalar_dense.default and _is_wrapped_float(given[0]):
+        reads_argument = op is _ITEM and given[0].op == "placeholder"
+        if reads_argument and dynamo.may_be_a_float(_example(given[0])):
             self.emit(node, "builtins.float", args, example, {})
             return
         attrs: dict[str, Any] = {
@@ -310,14 +308,14 @@ class _Importer:
             "writes": schemas.writes(op, args),
             "effects": schemas.effects(op, args),
         }
-        if not op._schema.returns:
+        if not schema_of(op).returns:
             example = ()
         aliases = schemas.aliases(op, len(calls.leaves(example)))
         attrs["aliases"] = aliases if any(i >= 0 for i in aliases) else None
         if attrs["writes"]:
             attrs["pointwise"] = schemas.rejects_overlap(op)
             is_in_place = attrs["pointwise"] and attrs["writes"] == (0,)
-            if not (is_in_place and outgrow(args[0], args[1:])):  # or else ATen is to raise
+            if not (is_in_place and would_grow(args[0], args[1:])):  # or else ATen is to raise
                 attrs |= self.pure_forms.attributes(op, given, example)
         self.locate(op, args, example)
         if "as_strided" in op.__name__ and given[-1] is not None and args[0] in self.borrowed:

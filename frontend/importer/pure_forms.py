@@ -1,16 +1,15 @@
-"""Whether an operator that writes can be replaced by one that returns what it would write."""
+"""Whether an operator that writes can be replaced by its *pure form*, as `add_` can by `add`."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import detect_fake_mode
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
 from ...dialects import torch_ir
 from ...dialects.torch_ir import Var
+from ...runtime.torch_internals import OpOverload, pytree, schema_of
+from ..torch_internals import operators
 from . import schemas
 
 
@@ -21,11 +20,11 @@ class PureForms:
         self.types: dict[str, list[torch.dtype] | None] = {}
 
     def attributes(self, op: OpOverload, given: Sequence[Any], example: Any) -> dict[str, Any]:
-        """`pure` and `pure_type`, as `torch_graph` describes them; none if ATen is to run it."""
+        """`pure` and `pure_type`, as `torch_ir` describes them; none if ATen is to run it."""
         pure = schemas.pure_form(op)
         if pure is None:
             return {}
-        formals = op._schema.arguments
+        formals = schema_of(op).arguments
         taken = {f.name: a for f, a in zip(formals, given, strict=True) if not f.is_out}
         values: Any = fx.node.map_arg(tuple(taken.values()), lambda node: node.meta.get("val"))
         leaves = pytree.tree_leaves(values)
@@ -42,8 +41,8 @@ class PureForms:
         return {}
 
 
-def outgrow(destination: Var, operands: tuple[Any, ...]) -> bool:
-    """Whether they would broadcast the destination, which tracing does not always reject."""
+def would_grow(destination: Var, operands: tuple[Any, ...]) -> bool:
+    """Whether the operands would broadcast the destination, which tracing may let pass."""
     return any(
         len(var.shape) > len(destination.shape)
         or any(
@@ -56,15 +55,7 @@ def outgrow(destination: Var, operands: tuple[Any, ...]) -> bool:
 
 def _result_types(op: OpOverload, values: Sequence[Any]) -> list[torch.dtype] | None:
     """What `op` gives on fake `values`, or None if it cannot run on them."""
-    formals = op._schema.arguments
+    formals = schema_of(op).arguments
     args = [x for f, x in zip(formals, values, strict=True) if not f.kwarg_only]
     kwargs = {f.name: x for f, x in zip(formals, values, strict=True) if f.kwarg_only}
-    mode: Any = detect_fake_mode(pytree.tree_leaves(values))
-    if mode is None or torch.Tag.dynamic_output_shape in op.tags:
-        return None
-    quiet = mode.shape_env.suppress_guards() if mode.shape_env else torch.no_grad()
-    try:
-        with mode, quiet, torch.no_grad(), torch._C._DisableAutocast():
-            return [result.dtype for result in pytree.tree_leaves(op(*args, **kwargs))]
-    except (RuntimeError, TypeError, ValueError):
-        return None
+    return operators.result_types(op, args, kwargs)

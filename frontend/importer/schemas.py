@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._higher_order_ops.effects import _get_effect
-from torch._ops import OpOverload
 
 from ...dialects import dtypes, table
+from ...runtime.torch_internals import OpOverload, schema_of
+from ..torch_internals import operators
 
 # Views of their first argument, whatever the schema says.
 _HIDDEN_VIEWS = frozenset(
@@ -35,17 +35,17 @@ def dtype(given: torch.dtype) -> dtypes.DType:
 
 def arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """All of a call's, in the order of the schema."""
-    rest = op._schema.arguments[len(args) :]
+    rest = schema_of(op).arguments[len(args) :]
     return [*args, *(kwargs.get(formal.name, formal.default_value) for formal in rest)]
 
 
 def _named(op: OpOverload, args: Sequence[Any]) -> dict[str, Any]:
-    return {formal.name: arg for formal, arg in zip(op._schema.arguments, args, strict=True)}
+    return {formal.name: arg for formal, arg in zip(schema_of(op).arguments, args, strict=True)}
 
 
 def writes(op: OpOverload, args: Sequence[Any]) -> tuple[int, ...]:
     """The arguments whose elements it overwrites."""
-    schema = op._schema
+    schema = schema_of(op)
     if torch.Tag.inplace_view in op.tags:
         return ()
     found = [i for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write]
@@ -58,7 +58,7 @@ def writes(op: OpOverload, args: Sequence[Any]) -> tuple[int, ...]:
 
 def aliases(op: OpOverload, count: int) -> tuple[int, ...]:
     """For each of `count` flattened results, the argument that it shares memory with, or -1."""
-    schema = op._schema
+    schema = schema_of(op)
     if schema.name in _HIDDEN_VIEWS:
         return (0,) * count
     if op is torch.ops.aten.set_.source_Tensor:
@@ -84,9 +84,9 @@ def effects(op: OpOverload, args: Sequence[Any]) -> str | None:
         is_attention_gradient = "attention" in op.__name__ and "backward" in op.__name__
         is_idle = is_attention_gradient or _named(op, args).get("dropout_p") == 0
         return None if is_idle else "random"
-    if table.is_unknown(str(op)) or _get_effect(op) is not None:
+    if table.is_unknown(str(op)) or operators.has_registered_effect(op):
         return "ordered"
-    return None if op._schema.is_mutable or op._schema.returns else "ordered"
+    return None if schema_of(op).is_mutable or schema_of(op).returns else "ordered"
 
 
 def rejects_overlap(op: OpOverload) -> bool:
@@ -97,7 +97,7 @@ def rejects_overlap(op: OpOverload) -> bool:
 @functools.cache
 def pure_form(op: OpOverload) -> OpOverload | None:
     """The operator that returns what the in-place or `out=` operator `op` writes."""
-    schema = op._schema
+    schema = schema_of(op)
     taken = [formal for formal in schema.arguments if not formal.is_out]
     written = [a for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     if op.namespace != "aten" or len(written) != len(schema.returns):
@@ -111,8 +111,8 @@ def pure_form(op: OpOverload) -> OpOverload | None:
     for packet in (getattr(torch.ops.aten, n, None) for n in (f"{stem}_functional", stem)):
         for overload in packet.overloads() if packet else ():
             other: OpOverload = getattr(packet, overload)
-            is_alike = signature(other._schema.arguments) == signature(taken)
-            is_pure = not other._schema.is_mutable and len(other._schema.returns) == len(written)
-            if is_alike and is_pure:
+            found = schema_of(other)
+            is_pure = not found.is_mutable and len(found.returns) == len(written)
+            if is_pure and signature(found.arguments) == signature(taken):
                 return other
     return None

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
+
+from ...runtime.torch_internals import OpOverload, schema_of
 
 _WRAPPED = {
     (bool, torch.SymBool): torch.bool,
@@ -35,7 +36,7 @@ def _type_of_lone_number(node: fx.Node) -> torch.dtype | None:
     op, result = node.target, _value(node)
     if not (isinstance(op, OpOverload) and node.args and isinstance(result, torch.Tensor)):
         return None
-    if not isinstance(op._schema.arguments[0].type, torch.TensorType):
+    if not isinstance(schema_of(op).arguments[0].type, torch.TensorType):
         return None
     if any(isinstance(_value(x), torch.Tensor) for x in node.all_input_nodes):
         return None

@@ -1,9 +1,14 @@
-"""What Dynamo knows of the graph that it is having compiled."""
+"""What Dynamo knows of the graph that it is having compiled, and what we ask of it.
+
+Dynamo gives each node an *example*: a fake tensor, or a number, which may be symbolic. A *guard* is
+a condition that it tests before each call, to see whether the compiled graph still applies.
+"""
 
 import contextlib
 import operator
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
@@ -16,11 +21,14 @@ from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySourc
 from torch._guards import ChainedSource, TracingContext
 from torch._subclasses import FakeTensor
 from torch.autograd import grad_mode
-from torch.utils import _pytree as pytree
 from torch.utils._sympy.singleton_int import SingletonInt
+
+from ...runtime.torch_internals import pytree, version_of
 
 TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)  # none is a subclass of the user's
 _functions: Any = torch._C._functions
+
+compile_lock = convert_frame.compile_lock  # held during each compile, and re-entrant
 
 
 def held(gm: fx.GraphModule) -> dict[str, torch.Tensor]:
@@ -66,9 +74,29 @@ def is_plain(x: Any) -> bool:
     )
 
 
+def may_be_a_float(x: torch.Tensor) -> bool:
+    """Dynamo passes a Python float that changes between calls as a 0-d tensor on the host."""
+    return x.dim() == 0 and x.dtype is torch.float64 and x.is_cpu and not x.requires_grad
+
+
+def is_private_module(name: str) -> bool:
+    """Whether it is one of torch's, of which Dynamo leaves calls in its graphs."""
+    return name in ("torch._tensor", "torch._functorch.predispatch") or name.startswith("torch._C")
+
+
+def checkpoint_context(body: fx.GraphModule) -> Any:
+    """The `context_fn` of the checkpoint whose body this is, or None."""
+    return body.meta.get("_checkpoint_context_fn")
+
+
+def has_saved_tensors_hooks(gm: fx.GraphModule) -> bool:
+    """Whether Dynamo has put the user's hooks into the graph, to be traced with it."""
+    return hasattr(gm, "saved_tensors_hooks_pack_0")
+
+
 def is_written(fake: Any) -> bool:
     """Whether it is a tensor whose version the graph has advanced."""
-    return isinstance(fake, torch.Tensor) and not fake.is_inference() and fake._version > 0
+    return isinstance(fake, torch.Tensor) and not fake.is_inference() and version_of(fake) > 0
 
 
 def overwritten(gm: fx.GraphModule) -> tuple[list[int], list[torch.Tensor]]:
@@ -114,6 +142,43 @@ def conditions() -> list[Any]:
     return [each.expr for each in (*env.guards, *env.deferred_runtime_asserts.get(None, ()))]
 
 
+def symbol_facts() -> Iterator[str]:
+    """All that is known of the symbols, their first values too, as text that repeats."""
+    env = shape_env()
+    yield repr(env.settings)
+    exact = {symbol: (n, float(n)) for symbol, n in env.backed_var_to_val.items()}
+    for facts in (exact, env.var_to_range, env.replacements, env.var_to_hint_override):
+        yield repr(sorted(map(repr, facts.items())))
+    yield repr(sorted(map(str, conditions())))
+
+
+@dataclass
+class NewGuards:
+    """Those that a compile has added."""
+
+    conditions: list[Any] = field(default_factory=list)  # on symbols
+    has_new_symbols: bool = False  # whether a condition has one that Dynamo had not made
+    has_others: bool = False  # on where the arguments lie in their storages
+
+
+@contextlib.contextmanager
+def watching_guards() -> Iterator[NewGuards]:
+    """What it gives is filled in at the end."""
+    guards, new = TracingContext.get().guards_context, NewGuards()
+    known, symbols = set(conditions()), set(shape_env().backed_var_to_val)
+    count = len(guards.aotautograd_guards)
+    with mock.patch.object(guards.dynamo_guards, "add", wraps=guards.dynamo_guards.add) as add:
+        yield new
+    new.conditions = [each for each in conditions() if each not in known]
+    new.has_new_symbols = not all(each.free_symbols <= symbols for each in new.conditions)
+    new.has_others = add.called or len(guards.aotautograd_guards) > count
+
+
+def guard(condition: Any) -> None:
+    """Add one that holds now, and that `watching_guards` may have seen in another process."""
+    shape_env().evaluate_expr(condition)
+
+
 def can_guard(size: int | torch.SymInt) -> bool:
     """Dynamo does not look at the base of a view, whose sizes AOTAutograd may yet bring in."""
     if not isinstance(size, torch.SymInt):
@@ -129,7 +194,9 @@ def guard_storage_offsets() -> None:
     It does not by itself, though an offset given to `as_strided` counts from the storage's start.
     """
     env = shape_env()
-    for tracked in (env and env.tracked_fakes) or ():
+    if env is None:
+        return
+    for tracked in env.tracked_fakes or ():
         if type(tracked.fake) is FakeTensor:
             source = TensorPropertySource(tracked.source, TensorProperty.STORAGE_OFFSET)
             install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
@@ -168,6 +235,12 @@ def watching_breaks(
         log(self, *args, **kwargs)
 
     return mock.patch.object(translator, "log_graph_break", logged)
+
+
+def hide(function: Callable[..., Any]) -> None:
+    """Keep Dynamo out of it and all that it calls. Unlike `disable`, this adds no wrapper."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
 def retry_skipped_frames() -> None:

@@ -3,7 +3,7 @@
 TORCH = ("2.13", "2.14")
 
 
-def check_torch() -> None:
+def require_torch() -> None:
     """Call this before importing the compiler, which would fail far less clearly."""
     import torch
 

@@ -22,8 +22,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
 from remelt.frontend import report
-from remelt.frontend.cache import folder
-from remelt.frontend.cache import key as cache_key
+from remelt.frontend.cache import folder, key
 from remelt.frontend.capture import tracing
 from remelt.pipelines import registry
 from remelt.transforms.torch_to_melt import rules
@@ -259,14 +258,14 @@ def test_what_may_change_behind_the_graph_is_not_kept(restarts):
 
 
 @pytest.mark.filterwarnings("ignore:Warning only once for all operators")
-@pytest.mark.parametrize("key", ["CPU", "Autograd"])
-def test_a_kernel_that_is_registered_for_aten_is_used(restarts, key):
+@pytest.mark.parametrize("dispatch_key", ["CPU", "Autograd"])
+def test_a_kernel_that_is_registered_for_aten_is_used(restarts, dispatch_key):
     def fn(x):
         return x.sinh() + 1
 
     assert restarts.run(fn, leaf(4)) == 1
     with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("sinh", lambda x: x * 3, key)
+        library.impl("sinh", lambda x: x * 3, dispatch_key)
         assert restarts.run(fn, leaf(4)) == 1
     assert restarts.run(fn, leaf(4)) == 0
 
@@ -287,8 +286,8 @@ def test_it_steps_aside_for_a_changed_compiler(restarts, monkeypatch, tmp_path):
     with torch.compiler.config.patch(force_disable_caches=True):
         assert run() == 1
     assert run() == 0
-    monkeypatch.setattr(cache_key, "_SOURCE", "as it was before an edit")
-    monkeypatch.setattr(cache_key, "_installation", cache_key._installation.__wrapped__)
+    monkeypatch.setattr(key, "_SOURCE", "as it was before an edit")
+    monkeypatch.setattr(key, "_installation", key._installation.__wrapped__)
     assert [run(), run()] == [1, 1]
 
 
@@ -371,12 +370,12 @@ def test_a_disk_that_takes_nothing_only_warns(restarts, monkeypatch, tmp_path, c
 
 def test_the_entry_that_was_used_longest_ago_is_evicted(monkeypatch):
     monkeypatch.setattr(folder, "LIMIT", 3500)
-    for age, key in enumerate("abc"):
-        folder.write(key, bytes(1000))
-        os.utime(folder._path(key), (age, age))
+    for age, name in enumerate("abc"):
+        folder.write(name, bytes(1000))
+        os.utime(folder._path(name), (age, age))
     folder.read("a")
     folder.write("d", bytes(1000))
-    assert [key for key in "abcd" if folder.read(key)] == ["a", "c", "d"]
+    assert [name for name in "abcd" if folder.read(name)] == ["a", "c", "d"]
 
 
 def test_clearing_removes_only_entries():
