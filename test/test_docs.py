@@ -1,13 +1,21 @@
-"""The manual's examples run, its links resolve, and its generated pages are current.
+"""The manual's examples run, its links and paths resolve, and its generated pages are current.
 
 The examples of a page run in order, in one namespace and one empty folder: each `python` block,
 and each line of an `sh` block that calls one of our tools. A comment above a block may say
 
     <!-- file: in.mlir -->          the block is written to that file instead
     <!-- not run: the reason -->    the block need only be valid Python
+    <!-- prints -->                 the block quotes the output of the example before it
+    <!-- excerpt: stages/*.mlir --> the block quotes the one file that the pattern matches
+
+The lines of a quotation must appear in its source in order. A line may leave out its start, its
+end and any spaces, and `...` stands for any text, within one line of the source. A line that is
+indented by `WRAPPED` spaces more than the line before continues that one.
 """
 
+import contextlib
 import copy
+import io
 import os
 import re
 import runpy
@@ -26,6 +34,8 @@ from remelt.transforms.torch_to_melt import rules
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")])
 COMMAND = re.compile(r"remelt-opt |remelt (?!demo|doctor)")  # those two have tests of their own
+MARK = re.compile(r"<!-- (file|not run|prints|excerpt)(?:: (.+?))? -->")
+WRAPPED = 4
 
 
 def tokens(page):
@@ -38,7 +48,7 @@ def blocks(page):
     for before, token in zip([found[0], *found], found, strict=False):
         if token.type == "fence":
             comment = before.content if before.type == "html_block" else ""
-            yield token, dict(re.findall(r"<!-- (file|not run): (.+?) -->", comment))
+            yield token, dict(MARK.findall(comment))
 
 
 def commands(block):
@@ -70,21 +80,78 @@ def namespace(monkeypatch, tmp_path):
         yield vars(script)
 
 
+def quoted_lines(quotation):
+    lines, depth = [], 0
+    for line in quotation.splitlines():
+        indent = len(line) - len(line.lstrip())
+        if lines and indent >= depth + WRAPPED:
+            lines[-1] += line
+        else:
+            lines.append(line)
+            depth = indent
+    return [line for line in lines if line.strip() not in ("", "...")]
+
+
+def first_misquoted(quotation, source):
+    """The first line of `quotation` that does not come next in `source`, if there is one."""
+    remaining = (line.replace(" ", "") for line in source.splitlines())
+    for line in quoted_lines(quotation):
+        pattern = ".*".join(map(re.escape, line.replace(" ", "").split("...")))
+        if not any(re.search(pattern, candidate) for candidate in remaining):
+            return line
+    return None
+
+
+@pytest.mark.parametrize(
+    ("quotation", "misquoted"),
+    [
+        ("a = f(...)\n...\nc", None),
+        ("a = f(x,\n    y)", None),
+        ("c\nb = 2", "b = 2"),
+        ("a = g(...)", "a = g(...)"),
+        ("a = ... 2", "a = ... 2"),
+    ],
+)
+def test_a_quotation_keeps_the_words_and_order_of_its_source(quotation, misquoted):
+    assert first_misquoted(quotation, "a = f(x, y)\nb = 2\nc = 3") == misquoted
+
+
+def run_python(page, block, marks, namespace):
+    # The blank lines make a traceback show the page's own.
+    code = compile("\n" * (block.map[0] + 1) + block.content, str(page), "exec")
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        if "not run" not in marks:
+            exec(code, namespace)
+    return output.getvalue()
+
+
+def run_command(line):
+    shell = ["bash", "-o", "pipefail", "-c", line]
+    done = subprocess.run(shell, input="", capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, f"{line}\n{done.stderr}"
+    return done.stdout + done.stderr
+
+
+def check_quotation(block, source):
+    line = first_misquoted(block.content, source)
+    assert line is None, f"the block at line {block.map[0] + 1} has\n{line}\nunlike\n{source}"
+
+
 @pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=name_of)
 def test_examples_run(page, namespace):
+    output = ""
     for block, marks in blocks(page):
         if "file" in marks:
             Path(marks["file"]).write_text(block.content, encoding="utf-8")
+        elif "prints" in marks:
+            check_quotation(block, output)
+        elif "excerpt" in marks:
+            (path,) = Path().glob(marks["excerpt"])
+            check_quotation(block, path.read_text(encoding="utf-8"))
         elif block.info == "python":
-            # The blank lines make a traceback show the page's own.
-            code = compile("\n" * (block.map[0] + 1) + block.content, str(page), "exec")
-            if "not run" not in marks:
-                exec(code, namespace)
+            output = run_python(page, block, marks, namespace)
         elif "not run" not in marks:
-            for line in commands(block):
-                shell = ["bash", "-o", "pipefail", "-c", line]
-                done = subprocess.run(shell, input="", capture_output=True, text=True, timeout=300)
-                assert done.returncode == 0, f"{line}\n{done.stderr}"
+            output = "".join(map(run_command, commands(block)))
 
 
 def links(page):
@@ -112,6 +179,23 @@ def test_links_resolve(page):
         return target.exists() and (not anchor or anchor in anchors(target))
 
     assert [link for link in links(page) if "://" not in link and not resolves(link)] == []
+
+
+def cited_paths(page):
+    """The paths in its code that begin with a folder of the project, and the sweeps it runs."""
+    packages = [path.parent.name for path in ROOT.glob("*/__init__.py")]
+    folders = "|".join([*packages, "benchmarks", "docs", "examples", "lit_tests", "test"])
+    for token in tokens(page):
+        spans = [child for child in token.children or () if child.type == "code_inline"]
+        for code in [token] if token.info == "sh" else spans:
+            yield from re.findall(rf"(?<![\w./-])(?:{folders})/[\w./-]*", code.content)
+            for name in re.findall(r"-m sweeps\.(\w+)", code.content):
+                yield f"test/sweeps/{name}.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_cited_paths_exist(page):
+    assert [path for path in cited_paths(page) if not (ROOT / path).exists()] == []
 
 
 def test_the_readme_lists_every_page():
