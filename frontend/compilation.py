@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from ..codegen.lower_kernels import LowerKernels
+from ..codegen.choose_schedules import ChooseSchedules
 from ..dialects import melt, serialize
 from ..dialects.diagnostics import Diagnostic
 from ..dialects.target import Target
@@ -143,7 +143,7 @@ def _settings(options: Options) -> list[Pass]:
         Partition(budget, bucket=options.bucket_collectives),
         LowerCollectives(bucket=options.bucket_collectives),
         OverlapCollectives(enabled=options.overlap_collectives),
-        LowerKernels(options.index_width),
+        ChooseSchedules(options.index_width),
     ]
 
 

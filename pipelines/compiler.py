@@ -51,7 +51,7 @@ def compile_module(
     """
     job = _Job(module, target, settings, dump, keeps_stages or bool(dump))
     fused = job.functions_after("torch-to-melt,melt-optimize")
-    hosts = job.functions_after("lower-kernels")
+    hosts = job.functions_after("choose-schedules,lower-kernels")
     with job.guarded("writing the launch plan"):
         unchecked = opaque.values(hosts)
         # Dynamo guards only the forward's arguments. Hooks may change what the backward is given.

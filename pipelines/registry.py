@@ -18,6 +18,7 @@ PASSES: dict[str, str | type[Pass]] = {
     "fuse": "transforms.fusion:Fuse",
     "overlap-collectives": "transforms.collectives:OverlapCollectives",
     "plan-memory": "transforms.plan_memory:PlanMemory",
+    "choose-schedules": "codegen.choose_schedules:ChooseSchedules",
     "lower-kernels": "codegen.lower_kernels:LowerKernels",
     "drop-host": "codegen.drop_host:DropHost",
 }
@@ -53,6 +54,7 @@ PIPELINES: dict[str, list[str]] = {
     "remelt-pipeline": [
         "torch-to-melt",
         "melt-optimize",
+        "choose-schedules",
         "lower-kernels",
     ],
     "kernels-to-llvm": ["drop-host", CPU_LOWERING],

@@ -4,23 +4,22 @@ import contextlib
 
 from torch_mlir import ir
 
-from ...dialects import machines
 from ...dialects.dtypes import BOOL, I32, I64, U8, U64, DType
+from ...dialects.machines.cpus import LINE_BYTES
 from ...dialects.sizes import Size
 from ..emitter import casts, control, functions
 from ..emitter.lanes import Emitter, Lanes
 from ..emitter.scope import Scope, is_multiple
-from ..nests.loops import Buffer, Store
+from ..nests.nest import Buffer, Store
 
-LINE_BYTES = 64
-_SECOND_LEVEL, _FIRST_LEVEL = 2, 3  # as `llvm.prefetch` names the caches
+_LOCALITIES = {1: 3, 2: 2}  # how `llvm.prefetch` names each level of the caches
 _SEQUENTIALLY_CONSISTENT = 7
 
 
 class CpuMemory:
     def __init__(self, emit: Emitter, pointers: dict[Buffer, ir.Value], flag: ir.Value) -> None:
         self.emit, self.pointers, self.flag = emit, pointers, flag
-        self.uncached: set[Buffer] = set()
+        self.streaming: set[Buffer] = set()
 
     def address(self, base: ir.Value, dtype: DType, offset: Lanes) -> ir.Value:
         return control.element_pointer(base, self.emit.memory_type(dtype), offset)
@@ -79,7 +78,7 @@ class CpuMemory:
         self.write(pointer, emit.wrap(packed, U8, count), mask)
 
     def _read_one(self, pointer: ir.Value, dtype: DType, wanted: Lanes | None) -> ir.Value:
-        if wanted is not None:  # read the fault flag instead, which saves a branch
+        if wanted is not None:  # read the error flag instead, which saves a branch
             pointer = self.emit.op(
                 "arith.select", [pointer.type], [wanted.ir, pointer, self.flag]
             ).result
@@ -135,11 +134,11 @@ class CpuMemory:
             else scope.first(offset)
         )
         pointer = self.address(self.pointers[buffer], buffer.dtype, where)
-        if buffer in self.uncached and scope.mask is None and scope.width > 1 and stride == 1:
-            return self._write_uncached(pointer, self.emit.splat(value, scope.width))
+        if buffer in self.streaming and scope.mask is None and scope.width > 1 and stride == 1:
+            return self._write_streaming(pointer, self.emit.splat(value, scope.width))
         self.write(pointer, self.emit.splat(value, scope.width), scope.mask, is_scattered)
 
-    def _write_uncached(self, pointer: ir.Value, value: Lanes) -> None:
+    def _write_streaming(self, pointer: ir.Value, value: Lanes) -> None:
         """The instruction faults unless it is aligned, which an argument need not be."""
         emit, raw = self.emit, self.emit.to_memory(value)
         alignment = min(value.width * value.dtype.bytes, emit.target.vector_bits // 8)
@@ -164,7 +163,7 @@ class CpuMemory:
 
     def fence(self) -> None:
         """Stores that bypass the caches are not ordered with the others."""
-        if self.uncached:
+        if self.streaming:
             ordering = ir.IntegerAttr.get(self.emit.type(I64), _SEQUENTIALLY_CONSISTENT)
             self.emit.op("llvm.fence", [], [], {"ordering": ordering})
 
@@ -184,7 +183,7 @@ class CpuMemory:
                 value = functions.apply("or" if value.dtype is BOOL else "add", old, value)
             self.put(scope, store.buffer, store.offset, value)
 
-    def fault(self, condition: Lanes, code: int) -> None:
+    def error_if(self, condition: Lanes, code: int) -> None:
         with control.when(self.emit.any(condition)):
             self.write(self.flag, self.emit.constant(code, I64))
 
@@ -194,11 +193,10 @@ class CpuMemory:
         attrs = {"elem_type": ir.TypeAttr.get(emit.type(U8)), **control.aligned(emit, 64)}
         return emit.op("llvm.alloca", [control.pointer_type()], [count.ir], attrs).result
 
-    def prefetch(self, scope: Scope, buffer: Buffer, offset: Size) -> None:
+    def prefetch(self, scope: Scope, buffer: Buffer, offset: Size, level: int) -> None:
         """Ask for the cache lines of a vector, which need not exist."""
         emit, dtype = self.emit, buffer.dtype
-        is_near = machines.cpu(emit.target.arch, emit.target.vector_bits).prefetch_level == 1
-        hints = {"rw": 0, "hint": _FIRST_LEVEL if is_near else _SECOND_LEVEL, "cache": 1}
+        hints = {"rw": 0, "hint": _LOCALITIES[level], "cache": 1}
         attrs = {key: ir.IntegerAttr.get(emit.type(I32), n) for key, n in hints.items()}
         for lane in range(0, scope.width, LINE_BYTES // dtype.bytes):
             pointer = self.address(self.pointers[buffer], dtype, scope.first(offset + lane, I64))

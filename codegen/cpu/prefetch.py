@@ -1,64 +1,62 @@
-"""Plans how a nest treats operands that are too large for the caches.
+"""Chooses prefetches and streaming stores, for operands that are too large for the caches.
 
 The hardware's prefetcher stops at each page, and rests while a row is swept for the second time.
-An ordinary store first reads the line that it is about to replace. One that bypasses the
-caches must be aligned, so rows of an odd length are *peeled*: their whole vectors start where the
-result's do.
 """
 
 from dataclasses import dataclass, field
 
 from ...dialects import sizes
+from ...dialects.machines import Cpu
 from ...dialects.sizes import Size
-from ..nests.loops import Buffer, Nest, Scalar, Store, walk
+from ..nests.nest import Buffer, Nest, Scalar, Store, walk
 from ..nests.sweeps import Sweep
-
-PREFETCHED_BYTES = 1 << 20  # an operand this large is taken to come from beyond the core
-DISTANCE = 2048  # bytes ahead
-SHORTEST_PEELED = 512  # bytes of a row; both its ends are ordinary stores
-NEXT_ROW_BYTES = 1 << 16  # of all streams; a row this short is fetched during the one before
-UNCACHED_BYTES = 24 << 20  # a kernel that touches more would push its own results out anyway
+from .schedule import Prefetch, can_peel, can_prefetch, can_stream
 
 
 @dataclass
-class Streams:
-    """For each sweep, by its number, the offsets to prefetch at every step."""
-
-    prefetches: dict[int, list[tuple[Buffer, Size]]] = field(default_factory=dict)
-    uncached: set[Buffer] = field(default_factory=set)  # results that bypass the caches
-    peeled: dict[int, Store] = field(default_factory=dict)  # the store that a sweep aligns to
+class Traffic:
+    prefetches: dict[Sweep, list[Prefetch]] = field(default_factory=dict)  # at every step
+    streaming: set[Buffer] = field(default_factory=set)
+    peeled: dict[Sweep, Store] = field(default_factory=dict)  # the store that a sweep aligns to
 
 
-def plan(nest: Nest, sweeps: list[Sweep], vector_bytes: int) -> Streams:
-    streams, last = Streams(), nest.axes[-1]
-    first: dict[Scalar, int] = {}
-    for number, sweep in enumerate(sweeps):
+def choose(nest: Nest, sweeps: list[Sweep], machine: Cpu, may_peel: bool) -> Traffic:
+    traffic, last = Traffic(_prefetches(nest, sweeps, machine)), nest.axes[-1]
+    if machine.is_arm or touched_bytes(nest) < machine.streaming_bytes:
+        return traffic
+    for sweep in sweeps:
+        for store in sweep.stores:
+            if not can_stream(nest, store) or _bytes(nest, store.buffer) < machine.streamed_bytes:
+                continue
+            row_bytes = nest.estimate(last.extent) * store.buffer.dtype.bytes
+            if _is_aligned(nest, store, machine.vector_bits // 8):
+                traffic.streaming.add(store.buffer)
+            elif may_peel and can_peel(nest, sweep) and row_bytes >= machine.shortest_peeled:
+                traffic.streaming.add(store.buffer)
+                traffic.peeled.setdefault(sweep, store)
+    return traffic
+
+
+def _prefetches(nest: Nest, sweeps: list[Sweep], machine: Cpu) -> dict[Sweep, list[Prefetch]]:
+    first: dict[Scalar, Sweep] = {}
+    for sweep in sweeps:
         for scalar in walk(sweep.roots(nest), sweep.reloads):
-            is_plain = scalar.op == "load" and not nest.lookups_in(scalar.exprs[0])
-            is_contiguous = is_plain and sizes.slope(scalar.exprs[0], last.name) == 1
-            if is_contiguous and is_prefetched(nest, scalar.data):
-                first.setdefault(scalar, number)
+            if can_prefetch(nest, scalar) and is_large(nest, scalar.data, machine):
+                first.setdefault(scalar, sweep)
     row_bytes = nest.estimate(nest.volume("row")) * sum(load.dtype.bytes for load in first)
-    by_rows = len(sweeps) > 1 and last.role == "row" and row_bytes <= NEXT_ROW_BYTES
-    for turn, (load, number) in enumerate(first.items()):
+    by_rows = len(sweeps) > 1 and nest.axes[-1].role == "row"
+    by_rows = by_rows and row_bytes <= machine.next_row_bytes
+    found: dict[Sweep, list[Prefetch]] = {}
+    for turn, (load, sweep) in enumerate(first.items()):
         if by_rows:  # the later sweeps, which load nothing, take turns first
-            number = (turn + 1) % len(sweeps)
-        offset = load.exprs[0] + _ahead(nest, load, by_rows)
-        streams.prefetches.setdefault(number, []).append((load.data, offset))
-
-    if touched_bytes(nest) >= UNCACHED_BYTES:
-        for number, sweep in enumerate(sweeps):
-            for store in filter(lambda store: _may_bypass(nest, store), sweep.stores):
-                if _is_aligned(nest, store, vector_bytes):
-                    streams.uncached.add(store.buffer)
-                elif _may_peel(nest, sweep, store):
-                    streams.uncached.add(store.buffer)
-                    streams.peeled.setdefault(number, store)
-    return streams
+            sweep = sweeps[(turn + 1) % len(sweeps)]
+        ahead = _ahead(nest, load, machine.prefetch_distance // load.dtype.bytes, by_rows)
+        found.setdefault(sweep, []).append(Prefetch(load=nest.names[load], ahead=ahead))
+    return found
 
 
-def is_prefetched(nest: Nest, buffer: Buffer) -> bool:
-    return _bytes(nest, buffer) >= PREFETCHED_BYTES
+def is_large(nest: Nest, buffer: Buffer, machine: Cpu) -> bool:
+    return _bytes(nest, buffer) >= machine.prefetched_bytes
 
 
 def touched_bytes(nest: Nest) -> int:
@@ -67,13 +65,6 @@ def touched_bytes(nest: Nest) -> int:
 
 def _bytes(nest: Nest, buffer: Buffer) -> int:
     return nest.estimate(buffer.span) * buffer.dtype.bytes
-
-
-def _may_bypass(nest: Nest, store: Store) -> bool:
-    is_fresh = store.combine == "set" and not store.buffer.is_in_place
-    is_large = 8 * _bytes(nest, store.buffer) >= UNCACHED_BYTES
-    is_contiguous = sizes.slope(store.offset, nest.axes[-1].name) == 1
-    return is_fresh and is_large and is_contiguous and not nest.lookups_in(store.offset)
 
 
 def _is_aligned(nest: Nest, store: Store, vector_bytes: int) -> bool:
@@ -86,26 +77,8 @@ def _is_aligned(nest: Nest, store: Store, vector_bytes: int) -> bool:
     )
 
 
-def _may_peel(nest: Nest, sweep: Sweep, store: Store) -> bool:
-    """Whether the vectors may start anywhere in a row.
-
-    That would change the bits of a fold. Kept values, tiles, packed masks and some scalars rely on
-    vectors that start at multiples of their width.
-    """
-    last = nest.axes[-1]
-    if sweep.keeps or sweep.folds or nest.packs_bits or nest.transposed():
-        return False
-    if last.role == "split" or (last.role == "parallel" and nest.having("row")):
-        return False
-    scalars = walk(sweep.roots(nest), sweep.reloads)
-    counts_lanes = any(scalar.op in ("within", "bit", "random") for scalar in scalars)
-    is_long = nest.estimate(last.extent) * store.buffer.dtype.bytes >= SHORTEST_PEELED
-    return is_long and not counts_lanes
-
-
-def _ahead(nest: Nest, load: Scalar, by_rows: bool) -> Size:
-    """How far from its own offset lies what `load` will need a little later."""
-    elements = DISTANCE // load.dtype.bytes
+def _ahead(nest: Nest, load: Scalar, elements: int, by_rows: bool) -> Size:
+    """How far from its own offset lies what `load` will need about so many `elements` later."""
     line = nest.volume("row") if by_rows else nest.axes[-1].extent
     outer = [axis for axis in nest.axes[:-1] if not (by_rows and axis.role == "row")]
     step = sizes.slope(load.exprs[0], outer[-1].name) if outer else None

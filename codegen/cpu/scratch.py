@@ -12,20 +12,14 @@ from ..emitter import control
 from ..emitter.lanes import Lanes
 from ..emitter.scope import NO_MEMORY, Scope
 from ..nests import sweeps
-from ..nests.loops import Scalar
+from ..nests.nest import Nest, Scalar
 from .memory import CpuMemory
 
-STACK_BYTES = 1 << 16  # more than this, or a size unknown until the call, comes from the heap
 
+class ScratchLayout:
+    """Where each kept value starts, in bytes. Rows are padded, so no access needs a mask."""
 
-class Scratch:
-    """Rows are padded to whole vectors, so no access needs a mask."""
-
-    def __init__(
-        self, scope: Scope, memory: CpuMemory, plan: list[sweeps.Sweep], width: int
-    ) -> None:
-        self.scope, self.memory, self.width = scope, memory, width
-        nest = scope.nest
+    def __init__(self, nest: Nest, plan: list[sweeps.Sweep], width: int) -> None:
         extents = [axis.extent for axis in nest.having("row")]
         if nest.axes[-1].role == "row":
             extents[-1] = sizes.ceildiv(extents[-1], width) * width
@@ -44,27 +38,39 @@ class Scratch:
             self.starts[scalar] = starts[slot]
         if self.starts:  # a peeled sweep's last vector may start at the last element
             self.size += sizes.ceildiv(8 * width, 64) * 64
+
+    def is_within(self, limit: int) -> bool:
+        return isinstance(self.size, int) and self.size <= limit
+
+
+class Scratch:
+    def __init__(
+        self, scope: Scope, memory: CpuMemory, plan: list[sweeps.Sweep], width: int
+    ) -> None:
+        self.scope, self.memory, self.width = scope, memory, width
+        self.layout = ScratchLayout(scope.nest, plan, width)
         self.base: ir.Value
 
     @contextlib.contextmanager
-    def allocated(self) -> Iterator[None]:
-        emit, pointer = self.scope.emit, control.pointer_type()
-        if isinstance(self.size, int) and self.size <= STACK_BYTES:
-            if self.size:
-                self.base = self.memory.stack(self.size)
+    def allocated(self, is_on_stack: bool) -> Iterator[None]:
+        emit, pointer, size = self.scope.emit, control.pointer_type(), self.layout.size
+        if is_on_stack:
+            assert isinstance(size, int)
+            if size:
+                self.base = self.memory.stack(size)
             yield
             return
-        arguments = [emit.constant(64, I64).ir, self.scope.first(self.size + 64, I64).ir]
+        arguments = [emit.constant(64, I64).ir, self.scope.first(size + 64, I64).ir]
         self.base = control.call(emit, "aligned_alloc", arguments, pointer).result
         address = control.address_of(emit, self.base)
-        self.memory.fault(address.eq(0), NO_MEMORY)
+        self.memory.error_if(address.eq(0), NO_MEMORY)
         with control.when(address.ne(0)):
             yield
         control.call(emit, "free", [self.base])
 
     def _address(self, scope: Scope, scalar: Scalar) -> ir.Value:
-        start = self.memory.address(self.base, U8, scope.first(self.starts[scalar], I64))
-        return self.memory.address(start, scalar.dtype.computed_in, scope.first(self.offset))
+        start = self.memory.address(self.base, U8, scope.first(self.layout.starts[scalar], I64))
+        return self.memory.address(start, scalar.dtype.computed_in, scope.first(self.layout.offset))
 
     def keep(self, scope: Scope, scalar: Scalar) -> None:
         value = scope.emit.splat(scope.value(scalar), self.width)

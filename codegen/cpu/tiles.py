@@ -6,11 +6,13 @@ from ...dialects import dtypes, sizes
 from ..emitter import control
 from ..emitter.lanes import Lanes
 from ..emitter.scope import Scope, exact
-from ..nests.loops import Axis, Scalar
-from . import prefetch, vector_loops
+from ..nests.nest import Axis, Scalar
+from ..nests.sweeps import Sweep
+from . import vector_loops
+from .loops import NestLoops
 from .memory import CpuMemory
+from .schedule import Tiled
 
-ROWS, COLUMNS = 64, 64  # of a tile, along the other axis and along the last one
 _RAW = {1: dtypes.U8, 2: dtypes.I16, 4: dtypes.I32, 8: dtypes.I64}
 
 
@@ -27,19 +29,31 @@ def transpose(rows: list[Lanes]) -> list[Lanes]:
     return rows
 
 
-class Tiles:
-    def __init__(
-        self, memory: CpuMemory, across: Axis, lane: Axis, loads: list[Scalar], width: int
-    ) -> None:
-        self.memory, self.across, self.lane, self.width = memory, across, lane, width
-        self.tiles = {load: memory.stack(ROWS * COLUMNS * load.dtype.bytes) for load in loads}
+class TiledLoops(NestLoops):
+    """An item fills a tile for each tiled load, and then runs over the tile's rows as usual."""
+
+    def __init__(self, scope: Scope, memory: CpuMemory, schedule: Tiled) -> None:
+        super().__init__(scope, memory, schedule)
+        self.across, loads = schedule.tiling(self.nest)
+        self.square, self.prefetched = schedule.square, schedule.prefetch_tiles
+        self.blocks = {self.across: schedule.rows, self.last: schedule.block}
+        cells = schedule.rows * schedule.block
+        self.tiles = {load: memory.stack(cells * load.dtype.bytes) for load in loads}
+
+    def _item(self, scope: Scope, spans: dict[Axis, vector_loops.Span]) -> None:
+        rows, columns = spans[self.across], spans[self.last]
+        self._fill(scope, rows, columns)
+        vector_loops.cover(
+            scope, self.across, rows, 1, 0, lambda at, _: self._block(at[0], columns)
+        )
 
     def _cell(self, load: Scalar, row: Lanes, column: Lanes) -> ir.Value:
-        offset = exact("add", exact("mul", row & ROWS - 1, COLUMNS), column & COLUMNS - 1)
+        rows, columns = self.blocks[self.across], self.blocks[self.last]
+        offset = exact("add", exact("mul", row & rows - 1, columns), column & columns - 1)
         return self.memory.address(self.tiles[load], load.dtype, offset)
 
-    def fill(self, scope: Scope, rows: vector_loops.Span, columns: vector_loops.Span) -> None:
-        emit, width = scope.emit, self.width
+    def _fill(self, scope: Scope, rows: vector_loops.Span, columns: vector_loops.Span) -> None:
+        emit, width = scope.emit, self.square
         last = exact("sub", columns[1], 1)
 
         def square(inner: Scope, column: Lanes) -> None:
@@ -47,7 +61,7 @@ class Tiles:
             for load in self.tiles:
                 raw, vectors = _RAW[load.dtype.bytes], []
                 for k in range(width):  # past the end, the last column is read again
-                    at = inner.at(**{self.lane.name: emit.imin(exact("add", column, k), last)})
+                    at = inner.at(**{self.last.name: emit.imin(exact("add", column, k), last)})
                     pointer = self.memory.address(
                         self.memory.pointers[load.data], raw, at.first(load.exprs[0])
                     )
@@ -67,12 +81,14 @@ class Tiles:
 
     def _prefetch(self, scope: Scope, load: Scalar) -> None:
         """For the next tile. Each of its columns is too short for the hardware to notice."""
-        step = sizes.slope(load.exprs[0], self.lane.name)
-        if step and prefetch.is_prefetched(scope.nest, load.data):
-            self.memory.prefetch(scope, load.data, load.exprs[0] + COLUMNS * step)
+        if self.nest.names[load] in self.prefetched:
+            step = sizes.slope(load.exprs[0], self.last.name) or 0
+            offset = load.exprs[0] + self.blocks[self.last] * step
+            self.memory.prefetch(scope, load.data, offset, self.schedule.prefetch_level)
 
-    def supply(self, scope: Scope) -> None:
-        row, column = scope.indices[self.across.name], scope.indices[self.lane.name]
+    def _prepare(self, scope: Scope, sweep: Sweep) -> None:
+        super()._prepare(scope, sweep)
+        row, column = scope.indices[self.across.name], scope.indices[self.last.name]
         for load in self.tiles:
             raw = self.memory.read(self._cell(load, row, column), load.dtype, scope.width)
             scope.values[load] = scope.emit.from_memory(raw, load.dtype, scope.width)

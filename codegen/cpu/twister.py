@@ -21,7 +21,6 @@ BLOCK, MIDDLE = 624, 397
 CHUNK = 4 * BLOCK  # with one block more it fills a third of a first-level cache
 LANES = 16  # divides a block, and gives whole bytes of a mask
 MOST_THREADS = 4  # a fifth would get a thirtieth of the work
-PARALLEL_WORDS = 1 << 16  # which repay waking the other threads
 
 # Where `torch.Generator.get_state` has them, in bytes. It holds each word in 64 bits.
 _LEFT, _NEXT, _WORDS = 8, 16, 24

@@ -8,7 +8,7 @@ from ...dialects.sizes import Size
 from ..emitter import casts, control
 from ..emitter.lanes import Lanes
 from ..emitter.scope import Scope, exact
-from ..nests.loops import Axis
+from ..nests.nest import Axis
 
 Step = Callable[[list[Scope], list[Lanes]], Sequence[Lanes] | None]
 Span = tuple[Lanes, Lanes]

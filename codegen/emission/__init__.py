@@ -14,7 +14,8 @@ def lowering(target: Target) -> str:
 
 def llvm_ir(module: ir.Module, target: Target) -> str:
     ops = [op for op in module.body.operations if op.operation.name == "gpu.module"]
-    if len(ops) != target.is_gpu or any(serialize.functions(module.operation)):
+    expected = 1 if target.is_gpu else 0
+    if len(ops) != expected or any(serialize.functions(module.operation)):
         raise ValueError(
             f"expected only kernels for '{target.attrs['target']}', as '{lowering(target)}' leaves"
         )

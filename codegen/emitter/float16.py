@@ -34,10 +34,10 @@ def widen(bits: Lanes, dtype: DType) -> Lanes:
     """The value whose encoding is `bits`."""
     emit, width = bits.emit, bits.width
     if dtype is BF16 and emit.target.is_gpu and width > 1:  # a register holds a pair
-        pairs = emit.op("llvm.bitcast", [emit.type(U32, width // 2)], [bits.ir]).result
-        word = emit.wrap(pairs, U32, width // 2)
-        halves = (word << 16).view(dtype), (word & 0xFFFF0000).view(dtype)
-        result = emit.shuffle(*halves, [i // 2 + i % 2 * word.width for i in range(width)])
+        packed = emit.op("llvm.bitcast", [emit.type(U32, width // 2)], [bits.ir]).result
+        word = emit.wrap(packed, U32, width // 2)
+        pair = (word << 16).view(dtype), (word & 0xFFFF0000).view(dtype)
+        result = emit.shuffle(*pair, [i // 2 + i % 2 * word.width for i in range(width)])
     elif dtype is BF16:
         result = (bits.convert("arith.extui", U32) << 16).view(dtype)
     elif emit.has_f16:

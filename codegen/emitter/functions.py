@@ -10,13 +10,13 @@ from . import control
 from .casts import cast
 from .lanes import Lanes, Operand
 
-Fault = Callable[[Lanes], None]
+OnError = Callable[[Lanes], None]
 
 
-def apply(fn: str, *args: Operand, fault: Fault | None = None) -> Lanes:
+def apply(fn: str, *args: Operand, on_error: OnError | None = None) -> Lanes:
     """Compute `fn`. Numbers take the other operands' type, and scalars their width.
 
-    An integer division passes `fault` the lanes whose divisor is zero, then divides them by one.
+    An integer division passes `on_error` the lanes whose divisor is zero, then divides them by one.
     `probability` passes it those that hold none.
     """
     if fn == "where":
@@ -28,14 +28,14 @@ def apply(fn: str, *args: Operand, fault: Fault | None = None) -> Lanes:
     operands = _unify(*args)
     dtype = operands[0].dtype
     if fn == "probability":
-        if fault is not None:
-            fault(~((operands[0] >= 0) & (operands[0] <= 1)))
+        if on_error is not None:
+            on_error(~((operands[0] >= 0) & (operands[0] <= 1)))
         return operands[0]
     if fn in _EXACT:
         return _EXACT[fn](*operands)
     if not dtype.is_float:
         if fn in _DIVISIONS:
-            return _divide(fn, operands[0], operands[1], fault)
+            return _divide(fn, operands[0], operands[1], on_error)
         return _ROUNDED[fn](*operands)
     compute = _ROUNDED.get(fn) or partial(vector_math.apply, fn)
     return cast(compute(*(cast(x, dtype.computed_in) for x in operands)), dtype)
@@ -74,12 +74,12 @@ def _shift(left: bool, x: Lanes, count: Lanes) -> Lanes:
     return emit.select(safe.eq(count), x << safe if left else x >> safe, 0)
 
 
-def _divide(fn: str, a: Lanes, b: Lanes, fault: Fault | None) -> Lanes:
+def _divide(fn: str, a: Lanes, b: Lanes, on_error: OnError | None) -> Lanes:
     emit, signed = a.emit, a.dtype.kind == "signed"
     if b.known is None or b.known == 0:
         zero = b.eq(0)
-        if fault is not None:
-            fault(zero)
+        if on_error is not None:
+            on_error(zero)
         b = emit.select(zero, 1, b)
     if not signed:
         return emit.udiv(a, b) if fn.endswith("div") else emit.urem(a, b)

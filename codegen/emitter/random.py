@@ -20,19 +20,18 @@ def uniform(
     seed = seed.view(U64)
     key = stream.view(U64) if isinstance(stream, Lanes) else seed.emit.constant(stream, U64)
     position = position.view(U64 if position.dtype.bits == 64 else U32)
-
-    def word(draw: int) -> Lanes:
-        return _philox_word(seed, key, draw, position, consecutive)
-
+    first = _philox_word(seed, key, 0, position, consecutive)
     digits = _DIGITS[dtype]
     if dtype is F64:
-        whole = ((cast(word(0), U64) << 32 | cast(word(1), U64)) >> 64 - digits).view(I64)
+        high = cast(first, U64) << 32
+        low = cast(_philox_word(seed, key, 1, position, consecutive), U64)
+        whole = ((high | low) >> 64 - digits).view(I64)
     else:
-        whole = (word(0) >> 32 - digits).view(I32)
+        whole = (first >> 32 - digits).view(I32)
     return (cast(whole, dtype.computed_in) * 2.0**-digits).view(dtype)
 
 
-def _halves(x: Lanes) -> tuple[Lanes, Lanes]:
+def _words(x: Lanes) -> tuple[Lanes, Lanes]:
     """The low and the high word."""
     if x.dtype is U32:
         return x, x.emit.constant(0, U32)
@@ -42,8 +41,8 @@ def _halves(x: Lanes) -> tuple[Lanes, Lanes]:
 def philox(counter: list[Lanes], key: list[Lanes]) -> list[Lanes]:
     """Philox4x32-10 (Salmon et al., 2011): four words from four of counter and two of key."""
     for _ in range(10):
-        low0, high0 = _halves(cast(counter[0], U64) * _PHILOX_MULTIPLIERS[0])
-        low1, high1 = _halves(cast(counter[2], U64) * _PHILOX_MULTIPLIERS[1])
+        low0, high0 = _words(cast(counter[0], U64) * _PHILOX_MULTIPLIERS[0])
+        low1, high1 = _words(cast(counter[2], U64) * _PHILOX_MULTIPLIERS[1])
         counter = [high1 ^ counter[1] ^ key[0], low1, high0 ^ counter[3] ^ key[1], low0]
         key = [word + step for word, step in zip(key, _PHILOX_KEY_STEPS, strict=True)]
     return counter
@@ -55,8 +54,8 @@ def _philox_word(
     """Word `position % 4` of the block whose counter is (position // 4, stream, draw)."""
     emit, width = position.emit, position.width
     leaders = emit.shuffle(position, position, range(0, width, 4)) if consecutive else position
-    counter = [*_halves(leaders >> 2), cast(stream, U32), emit.constant(draw, U32)]
-    words = philox(counter, list(_halves(seed)))
+    counter = [*_words(leaders >> 2), cast(stream, U32), emit.constant(draw, U32)]
+    words = philox(counter, list(_words(seed)))
     if consecutive and width >= 4:
         return emit.pack([emit.extract(words[lane % 4], lane // 4) for lane in range(width)])
     odd, upper = (position & 1).ne(0), (position & 2).ne(0)

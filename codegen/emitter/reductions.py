@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from ...dialects import table
 from ...dialects.dtypes import DType
-from ..nests.loops import Fold
+from ..nests.nest import Reduction
 from .functions import apply
 from .lanes import Emitter, Lanes
 
@@ -13,10 +13,10 @@ State = list[Lanes]
 _T = TypeVar("_T")
 
 
-def states_of(folds: Sequence[Fold], flat: Sequence[Lanes]) -> dict[Fold, State]:
+def states_of(reductions: Sequence[Reduction], flat: Sequence[Lanes]) -> dict[Reduction, State]:
     """Deal out the values that a loop carries."""
     values = iter(flat)
-    return {f: [next(values) for _ in table.REDUCTIONS[f.kind].results] for f in folds}
+    return {f: [next(values) for _ in table.REDUCTIONS[f.kind].results] for f in reductions}
 
 
 def tree(combine: Callable[[_T, _T], _T], xs: Sequence[_T]) -> _T:
@@ -33,7 +33,7 @@ def _masked(xs: Sequence[Lanes], masks: Sequence[Lanes | None], other: float) ->
     return [x if mask is None else x.emit.select(mask, x, other) for x, mask in pairs]
 
 
-class Folding:
+class Reducer:
     """A reduction by one associative function."""
 
     is_symmetric = True  # `merge` gives the same bits with its operands swapped
@@ -67,7 +67,7 @@ class Folding:
         return state
 
 
-class Welford(Folding):
+class Welford(Reducer):
     """The state is (mean, sum of squared distances from it, count); merging is Chan's formula."""
 
     is_symmetric = False
@@ -118,7 +118,7 @@ class Welford(Folding):
         return [a[0] + moved, apply("fma", moved * a[2], gap, a[1] + squares), count]
 
 
-class OnlineSoftmax(Folding):
+class OnlineSoftmax(Reducer):
     """The state is (max, sum of exp(x - max)); the sum is rescaled as the max grows."""
 
     def start(self, emit: Emitter, dtype: DType, width: int) -> State:
@@ -154,13 +154,13 @@ def _finite(peak: Lanes) -> Lanes:
     return peak.emit.select(peak < lowest, lowest, peak)
 
 
-_MAX = Folding("maximum", lambda dtype: dtype.lowest)
+_MAX = Reducer("maximum", lambda dtype: dtype.lowest)
 WELFORD = Welford("", lambda dtype: 0)
-FOLDINGS: dict[str, Folding] = {
-    "sum": Folding("add", lambda dtype: 0),
-    "prod": Folding("mul", lambda dtype: 1),
+REDUCERS: dict[str, Reducer] = {
+    "sum": Reducer("add", lambda dtype: 0),
+    "prod": Reducer("mul", lambda dtype: 1),
     "max": _MAX,
-    "min": Folding("minimum", lambda dtype: dtype.highest),
+    "min": Reducer("minimum", lambda dtype: dtype.highest),
     "welford": WELFORD,
     "softmax": OnlineSoftmax("", lambda dtype: dtype.lowest),
 }

@@ -9,7 +9,7 @@ from torch_mlir import ir
 from ...dialects import sizes
 from ...dialects.dtypes import I64, U32, U64, DType
 from ...dialects.sizes import Atom, Size
-from ..nests.loops import Buffer, Nest, Scalar, walk
+from ..nests.nest import Buffer, Nest, Scalar, walk
 from . import casts, functions, random
 from .lanes import Emitter, Lanes
 
@@ -24,7 +24,7 @@ class Memory(Protocol):
 
     def bit(self, scope: "Scope", buffer: Buffer, offset: Size, guard: Lanes | None) -> Lanes: ...
 
-    def fault(self, condition: Lanes, code: int) -> None: ...
+    def error_if(self, condition: Lanes, code: int) -> None: ...
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Scope:
         if not all(sizes.is_nonnegative(axis.extent - 1) for axis in inner):
             return
         for scalar in walk(roots, [*self.values, *skip]):
-            is_known = scalar.op != "folded" and scalar.axes <= self.indices.keys()
+            is_known = scalar.op != "reduced" and scalar.axes <= self.indices.keys()
             if is_known and all(need in self.values for need in scalar.needs):
                 self.values[scalar] = self._compute(scalar)
 
@@ -135,7 +135,7 @@ class Scope:
             return emit.imin(a, b) if atom.fn == "min" else emit.imax(a, b)
         if not sizes.is_nonnegative(atom.args[1] - 1):  # it is 0 only where nothing is computed
             return functions.apply(
-                "floordiv" if atom.fn == "//" else "remainder", a, b, fault=_ignore
+                "floordiv" if atom.fn == "//" else "remainder", a, b, on_error=_ignore
             )
         if sizes.is_nonnegative(atom.args[0], {axis.name: axis.extent for axis in self.nest.axes}):
             return emit.udiv(a, b) if atom.fn == "//" else emit.urem(a, b)
@@ -148,9 +148,9 @@ class Scope:
     def _guard(self, scalar: Scalar) -> Lanes | None:
         return self.values[scalar.guard] if scalar.guard else None
 
-    def _fault(self, scalar: Scalar, condition: Lanes, code: int) -> None:
+    def _error_if(self, scalar: Scalar, condition: Lanes, code: int) -> None:
         active = self.active(self._guard(scalar))
-        self.memory.fault(condition if active is None else condition & active, code)
+        self.memory.error_if(condition if active is None else condition & active, code)
 
     def _within(self, scalar: Scalar) -> Lanes:
         entry, size = scalar.exprs
@@ -159,12 +159,14 @@ class Scope:
 
     def _checked(self, scalar: Scalar, raw: Lanes) -> Lanes:
         is_valid = self.is_valid(scalar)
-        self._fault(scalar, ~is_valid, BAD_INDEX)
+        self._error_if(scalar, ~is_valid, BAD_INDEX)
         return self.emit.select(is_valid, casts.cast(raw, I64), 0)
 
     def _elementwise(self, scalar: Scalar, *args: Lanes) -> Lanes:
         code = NO_PROBABILITY if scalar.data == "probability" else ZERO_DIVISION
-        return functions.apply(scalar.data, *args, fault=lambda bad: self._fault(scalar, bad, code))
+        return functions.apply(
+            scalar.data, *args, on_error=lambda bad: self._error_if(scalar, bad, code)
+        )
 
     def _random(self, scalar: Scalar, seed: Lanes) -> Lanes:
         position, stream = scalar.exprs[0], self.first(scalar.exprs[1], I64)
@@ -221,7 +223,8 @@ def exact(name: str, a: Lanes | int, b: Lanes | int) -> Lanes:
     if a.known is not None and b.known is not None:
         x, y = int(a.known), int(b.known)
         return emit.constant({"add": x + y, "sub": x - y, "mul": x * y}[name], a.dtype, a.width)
-    if b.known == (name == "mul"):
+    identity = 1 if name == "mul" else 0
+    if b.known == identity:
         return a
     attrs = {"overflowFlags": ir.Attribute.parse("#arith.overflow<nsw>")}
     op = emit.op(f"arith.{name}i", [emit.type(a.dtype, a.width)], [a.ir, b.ir], attrs)

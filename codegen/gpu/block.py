@@ -7,18 +7,19 @@ from torch_mlir import ir
 
 from ...dialects import sizes
 from ...dialects.dtypes import I32, U8, DType
+from ...dialects.machines.gpus import VECTOR_BYTES, WARP
 from ...dialects.sizes import Size
 from ..emitter import control
 from ..emitter.casts import cast
 from ..emitter.lanes import Lanes
-from ..emitter.reductions import FOLDINGS, State, tree
+from ..emitter.reductions import REDUCERS, State, tree
 from ..emitter.scope import Scope, below
 from . import warps
-from .mapping import VECTOR_BYTES, Mapping
+from .schedule import Mapping
 
 _SHARED = "shared_memory"
 SHARED_SPACE = 3
-_WARP_BITS = warps.WARP.bit_length() - 1
+_WARP_BITS = WARP.bit_length() - 1
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,15 @@ class Cells:
 class Block:
     """`number` counts from the first block of the nest."""
 
-    def __init__(self, scope: Scope, how: Mapping, first: Lanes) -> None:
-        self.scope, self.emit, self.how = scope, scope.emit, how
+    def __init__(self, scope: Scope, mapping: Mapping, first: Lanes) -> None:
+        self.scope, self.emit, self.mapping = scope, scope.emit, mapping
         self.thread = warps.coordinate(self.emit, "gpu.thread_id")
         self._number = warps.coordinate(self.emit, "gpu.block_id") - first
         index = scope.nest.index
         self.number = cast(self._number, index)
-        self.x = cast(self.thread if how.y == 1 else self.thread & how.x - 1, index)
-        self.y = cast(self.thread >> how.x.bit_length() - 1, index)
-        if how.y == 1:
+        self.x = cast(self.thread if mapping.y == 1 else self.thread & mapping.x - 1, index)
+        self.y = cast(self.thread >> mapping.x.bit_length() - 1, index)
+        if mapping.y == 1:
             self.y = self.emit.constant(0, index)
         self.shared_bytes: Size = 0
         self._taken: Size = 0
@@ -103,7 +104,7 @@ class Block:
         All of them get the same bits. In a loop, `turn` alternates between 0 and 1, so that one
         trip does not overwrite what a slow warp has yet to read of the trip before.
         """
-        x_bits, all_bits = self.how.x.bit_length() - 1, self.how.threads.bit_length() - 1
+        x_bits, all_bits = self.mapping.x.bit_length() - 1, self.mapping.threads.bit_length() - 1
         bits = range(x_bits) if along_x else range(x_bits, all_bits)
         near = [bit for bit in bits if bit < _WARP_BITS]
         far = [bit for bit in bits if bit >= _WARP_BITS]
@@ -114,7 +115,7 @@ class Block:
         # A cell's number is that of its thread without the bits that are merged already.
         low, gone = bits[0], len(near)
         cell = self.thread >> low + gone << low | self.thread & (1 << low) - 1
-        count = self.how.threads >> gone
+        count = self.mapping.threads >> gone
         if turn is not None:
             cell, count = cell + cast(turn, I32) * count, 2 * count
         arrays = [[self.allocate(x.dtype, count * x.width) for x in state] for state in merged]
@@ -135,19 +136,17 @@ class Block:
                 [a.read(at * x.width, x.width) for a, x in zip(cells, state, strict=True)]
                 for at in places
             ]
-            results.append(self._butterfly(kind, tree(FOLDINGS[kind].merge, found), near[:spread]))
+            results.append(self._butterfly(kind, tree(REDUCERS[kind].merge, found), near[:spread]))
         return results
 
     def _butterfly(self, kind: str, state: State, bits: Sequence[int]) -> State:
-        folding = FOLDINGS[kind]
+        reducer = REDUCERS[kind]
         for bit in bits:
             other = [warps.shuffle(x, 1 << bit) for x in state]
-            if not folding.is_symmetric:
-                is_upper, pairs = (
-                    (self.thread & 1 << bit).ne(0),
-                    list(zip(state, other, strict=True)),
-                )
+            if not reducer.is_symmetric:
+                is_upper = (self.thread & 1 << bit).ne(0)
+                pairs = list(zip(state, other, strict=True))
                 state = [self.emit.select(is_upper, theirs, own) for own, theirs in pairs]
                 other = [self.emit.select(is_upper, own, theirs) for own, theirs in pairs]
-            state = folding.merge(state, other)
+            state = reducer.merge(state, other)
         return state

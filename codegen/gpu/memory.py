@@ -6,15 +6,16 @@ from torch_mlir import ir
 
 from ...dialects import encoding
 from ...dialects.dtypes import BF16, BOOL, F16, I32, I64, U8, U32
+from ...dialects.machines.gpus import VECTOR_BYTES
 from ...dialects.sizes import Size
 from ..emitter import control, functions
 from ..emitter.casts import cast
 from ..emitter.lanes import Emitter, Lanes
 from ..emitter.reductions import tree
 from ..emitter.scope import Scope, is_multiple
-from ..nests.loops import Buffer, Scalar, Store, walk
-from . import mapping, warps
-from .mapping import Assumptions
+from ..nests.nest import Buffer, Scalar, Store, walk
+from . import accesses, warps
+from .accesses import Assumptions
 
 # The values of LLVM's AtomicBinOp and AtomicOrdering.
 _ATOMIC_ADD, _ATOMIC_OR, _ATOMIC_FADD, _MONOTONIC = 1, 5, 11, 2
@@ -33,15 +34,14 @@ class GpuMemory:
         return control.element_pointer(self.pointers[buffer], element, offset)
 
     def _alignment(self, buffer: Buffer, width: int) -> dict[str, ir.Attribute]:
-        return control.aligned(self.emit, min(width * buffer.dtype.bytes, mapping.VECTOR_BYTES))
+        return control.aligned(self.emit, min(width * buffer.dtype.bytes, VECTOR_BYTES))
 
     def _is_vector(self, scope: Scope, buffer: Buffer, offset: Size) -> bool:
         """Whether one aligned access serves all lanes. The launch checks what that takes."""
-        needed = mapping.remainders(scope.nest, offset, scope.width)
+        needed = accesses.remainders(scope.nest, offset, scope.lane, scope.width)
         if scope.stride(offset) != 1 or needed is None:
             return False
-        for remainder in needed:
-            self.assumed.assume_zero(remainder)
+        self.assumed.assume_zero(needed)
         self.assumed.aligned.add(buffer)
         return True
 
@@ -140,7 +140,7 @@ class GpuMemory:
         }
         emit.op("llvm.atomicrmw", [raw.type], [pointer, raw], attrs)
 
-    def fault(self, condition: Lanes, code: int) -> None:
+    def error_if(self, condition: Lanes, code: int) -> None:
         emit = self.emit
         with control.when(emit.any(condition)):
             operands = [emit.constant(code, I32).ir, self.flag]

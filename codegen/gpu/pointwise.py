@@ -6,28 +6,31 @@ from ...dialects import sizes
 from ..emitter import control
 from ..emitter.lanes import Lanes
 from ..emitter.scope import Scope, exact, unflatten
-from ..nests.loops import Axis, Scalar
+from ..nests.nest import Axis, Scalar
 from . import points
 from .block import Block, Cells
 from .memory import GpuMemory, fetch
+from .schedule import Flat, Tiled
 
 
-def build_pointwise(scope: Scope, memory: GpuMemory, block: Block) -> None:
-    nest, how = scope.nest, block.how
-    roots = [scalar for store in nest.stores for scalar in nest.needs(store)]
+def _hoisted_roots(scope: Scope) -> list[Scalar]:
+    roots = [scalar for store in scope.nest.stores for scalar in scope.nest.needs(store)]
     scope.hoist(roots)
-    if transposed := nest.transposed():
-        _store(memory, _through_tiles(scope, block, roots, *transposed), roots)
-        return
+    return roots
+
+
+def build_flat(scope: Scope, memory: GpuMemory, block: Block, schedule: Flat) -> None:
+    nest, mapping, roots = scope.nest, block.mapping, _hoisted_roots(scope)
     (*lines, last), axes, number = nest.axes, nest.axes, block.number
-    if how.chunks is not None:
-        *index, number = unflatten(scope, number, [*(axis.extent for axis in lines), how.chunks])
+    if schedule.by_lines:
+        counts = [*(axis.extent for axis in lines), schedule.blocks_per_line(nest)]
+        *index, number = unflatten(scope, number, counts)
         scope, axes = scope.at(**{a.name: i for a, i in zip(lines, index, strict=True)}), [last]
         scope.hoist(roots)
-    each = how.threads * how.unroll
-    start = points.skewed(scope, how, exact("add", exact("mul", number, each), block.x))
-    _store(memory, points.strided(scope, axes, how, start, how.threads, each), roots)
-    if not lines and not nest.packs_bits and (left := last.extent % how.width) != 0:
+    each = mapping.threads * mapping.unroll
+    start = points.skewed(scope, mapping, exact("add", exact("mul", number, each), block.x))
+    _store(memory, points.strided(scope, axes, mapping, start, mapping.threads, each), roots)
+    if not lines and not nest.packs_bits and (left := last.extent % mapping.width) != 0:
         with control.when(start < scope.first(left)):
             position = exact("add", start, scope.first(last.extent - left))
             _store(memory, [scope.at(**{last.name: position})], roots)
@@ -41,28 +44,27 @@ def _store(memory: GpuMemory, places: Sequence[Scope], roots: list[Scalar]) -> N
             memory.store(place, store)
 
 
-def _through_tiles(
-    scope: Scope, block: Block, roots: list[Scalar], across: Axis, loads: list[Scalar]
-) -> list[Scope]:
-    """The points of this thread, which know `loads` already.
+def build_tiled(scope: Scope, memory: GpuMemory, block: Block, schedule: Tiled) -> None:
+    """The tiled loads go through shared memory, and the rest is as in a flat nest.
 
     A tile is read along `across` and used along the last axis. Its lines have one cell more than
     they need, which puts the cells of a column in different banks.
     """
-    nest, how, emit, last = scope.nest, block.how, scope.emit, scope.nest.axes[-1]
-    sides, pitch = (across, last), how.tile + 1
-    counts = [sizes.ceildiv(a.extent, how.tile) if a in sides else a.extent for a in nest.axes]
+    nest, mapping, emit, last = scope.nest, block.mapping, scope.emit, scope.nest.axes[-1]
+    roots, (across, loads) = _hoisted_roots(scope), schedule.tiling(nest)
+    sides, pitch = (across, last), schedule.tile + 1
+    counts = schedule.tile_counts(nest)
     place = dict(zip(nest.axes, unflatten(scope, block.number, counts), strict=True))
-    corner = {axis: exact("mul", place.pop(axis), how.tile) for axis in sides}
+    corner = {axis: exact("mul", place.pop(axis), schedule.tile) for axis in sides}
     scope = scope.at(**{axis.name: index for axis, index in place.items()})
-    column = exact("mul", block.x, how.width)
-    lines = [exact("add", block.y, k * how.y) for k in range(how.unroll)]
+    column = exact("mul", block.x, mapping.width)
+    lines = [exact("add", block.y, k * mapping.y) for k in range(mapping.unroll)]
 
     def at(slow: Axis, fast: Axis, line: Lanes) -> Scope:
         index = {slow: exact("add", corner[slow], line), fast: exact("add", corner[fast], column)}
-        inner = scope.at(**{slow.name: index[slow]}).lanes(fast.name, index[fast], how.width)
+        inner = scope.at(**{slow.name: index[slow]}).lanes(fast.name, index[fast], mapping.width)
         for axis in sides:
-            if sizes.exact_div(axis.extent, how.tile) is None:
+            if sizes.exact_div(axis.extent, schedule.tile) is None:
                 inner = inner.only_if(index[axis] < scope.first(axis.extent))
         return inner
 
@@ -70,14 +72,14 @@ def _through_tiles(
     users = [at(across, last, line) for line in lines]
     fetch(readers, loads)
     fetch(users, roots, skip=loads)
-    tiles: dict[Scalar, Cells] = {s: block.allocate(s.dtype, how.tile * pitch) for s in loads}
+    tiles: dict[Scalar, Cells] = {s: block.allocate(s.dtype, schedule.tile * pitch) for s in loads}
     for load, tile in tiles.items():
         for reader, line in zip(readers, lines, strict=True):
-            for lane in range(how.width):
+            for lane in range(mapping.width):
                 tile.write(line * pitch + column + lane, emit.extract(reader.value(load), lane))
     block.barrier()
     for load, tile in tiles.items():
         for user, line in zip(users, lines, strict=True):
-            cells = [tile.read((column + lane) * pitch + line) for lane in range(how.width)]
+            cells = [tile.read((column + lane) * pitch + line) for lane in range(mapping.width)]
             user.values[load] = emit.pack(cells)
-    return users
+    _store(memory, users, roots)

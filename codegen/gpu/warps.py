@@ -3,10 +3,9 @@
 from torch_mlir import ir
 
 from ...dialects.dtypes import I32, U32, U64
+from ...dialects.machines.gpus import WARP
 from ..emitter.casts import cast
 from ..emitter.lanes import Emitter, Lanes
-
-WARP = 32
 
 
 def coordinate(emit: Emitter, name: str) -> Lanes:
@@ -26,8 +25,8 @@ def shuffle(x: Lanes, distance: int, group: int = WARP) -> Lanes:
         return emit.pack([shuffle(emit.extract(x, i), distance, group) for i in range(x.width)])
     if dtype.bits == 64:
         whole = x.view(U64)
-        halves = (shuffle(cast(half, U32), distance, group) for half in (whole, whole >> 32))
-        low, high = (cast(half, U64) for half in halves)
+        words = (shuffle(cast(half, U32), distance, group) for half in (whole, whole >> 32))
+        low, high = (cast(half, U64) for half in words)
         return (high << 32 | low).view(dtype)
     members = emit.constant((1 << group) - 1, I32)
     if group < WARP:

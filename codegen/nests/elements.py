@@ -8,7 +8,7 @@ from ...dialects.dtypes import BOOL, DType
 from ...dialects.graph import Node, Value
 from ...dialects.sizes import Shape, Size
 from ...transforms.analysis.iteration_space import Refusal
-from .loops import Buffer, Scalar
+from .nest import Buffer, Scalar
 
 Request = tuple[Value, Shape, Scalar | None]  # a tensor, an index into it, and a guard
 Steps = Generator[Request, Scalar, Scalar]
@@ -21,9 +21,9 @@ class Elements:
         self,
         buffers: dict[Value, Buffer],
         ranges: dict[str, Size],
-        folded: Callable[[Value, Shape], Scalar],
+        reduced: Callable[[Value, Shape], Scalar],
     ) -> None:
-        self.buffers, self.ranges, self.folded = buffers, dict(ranges), folded
+        self.buffers, self.ranges, self.reduced = buffers, dict(ranges), reduced
         self.lookups: dict[str, Scalar] = {}
         self._scalars: dict[tuple[Any, ...], Scalar] = {}
         self._known: dict[Request, Scalar] = {}
@@ -75,7 +75,7 @@ class Elements:
                 "load", dtype, exprs=(offset,), data=self.buffers[value], guard=guard
             )
         if node.op == "reduce":
-            return self.folded(value, index)
+            return self.reduced(value, index)
         if node.op == "constant":
             return self._constant(node.attrs["value"], dtype)
         if node.op == "iota":
@@ -94,8 +94,8 @@ class Elements:
         for operand in node.inputs:
             args.append((yield operand, index, guard))
         fn = node.attrs.get("fn")
-        may_fault = fn and dtype.kind in table.FUNCTIONS[fn].raises_on
-        guard = guard if may_fault else None
+        may_fail = fn and dtype.kind in table.FUNCTIONS[fn].raises_on
+        guard = guard if may_fail else None
         return self.scalar(node.op, dtype, *args, data=fn, guard=guard, cost=node.cost)
 
     def _constant(self, value: Any, dtype: DType) -> Scalar:

@@ -8,19 +8,18 @@ from dataclasses import replace
 from ...dialects import sizes
 from ...dialects.diagnostics import Diagnostic
 from ...dialects.graph import Graph, Node, Value
+from ...dialects.machines import Machine
 from ...dialects.sizes import Shape, Size
+from ...dialects.target import Target
 from ...transforms.analysis import layout
 from ...transforms.analysis.iteration_space import Bands, IterationSpace, Refusal
 from .elements import Elements, flatten
-from .loops import PART, Axis, Buffer, Fold, Nest, Role, Scalar, Store
-
-SHORTEST_SPLIT = 8  # the last axis is not split into pieces too short to vectorise
-MAX_UNROLLED = 4
+from .nest import PART, Axis, Buffer, Nest, Reduction, Role, Scalar, Store
 
 
-def describe(body: Graph, in_place: Sequence[int]) -> list[Nest]:
-    """The nests that compute `body.outputs`, which share a domain. Only a concatenation of uneven
-    pieces takes more than one. Their buffers are the body's arguments and then its results.
+def build_nests(body: Graph, in_place: Sequence[int]) -> list[Nest]:
+    """The nests that compute `body.outputs`, which share an iteration space. Only a concatenation
+    of uneven pieces takes more than one. Their buffers are its arguments and then its results.
     """
     nodes = dict.fromkeys(value.node for value in body.outputs)
     if None in nodes or len(set(body.outputs)) < len(body.outputs):
@@ -32,7 +31,7 @@ def describe(body: Graph, in_place: Sequence[int]) -> list[Nest]:
             if len(anchors) > 1 or (first.op == "scatter" and first.inputs[0].node):
                 raise Refusal("a scatter or an uneven concatenation has loops of its own")
             if first.op == "scatter":
-                return [_Describer(body, in_place, _scatter_axes(body, first)).scatter(first)]
+                return [_NestBuilder(body, in_place, _scatter_axes(body, first)).scatter(first)]
             return [
                 _refined(
                     body, in_place, IterationSpace.of(body, first, piece.shape), anchors, [number]
@@ -40,10 +39,10 @@ def describe(body: Graph, in_place: Sequence[int]) -> list[Nest]:
                 for number, piece in enumerate(first.inputs)
             ]
         shapes = {n: n.inputs[0].shape if n.op == "concat" else None for n in anchors}
-        domains = [IterationSpace.of(body, node, shape) for node, shape in shapes.items()]
-        domains.sort(key=lambda domain: domain.rows is None)
-        domain = functools.reduce(lambda a, b: a.join(body, b), domains)
-        return [_refined(body, in_place, domain, anchors, None)]
+        spaces = [IterationSpace.of(body, node, shape) for node, shape in shapes.items()]
+        spaces.sort(key=lambda space: space.rows is None)
+        space = functools.reduce(lambda a, b: a.join(body, b), spaces)
+        return [_refined(body, in_place, space, anchors, None)]
     except Refusal as refusal:
         raise Diagnostic(f"no schedule accepts this fusion: {refusal}", body.loc) from None
 
@@ -52,7 +51,7 @@ def _is_uneven(node: Node) -> bool:
     return node.op == "concat" and len({piece.shape for piece in node.inputs}) > 1
 
 
-def _roles(extents: list[Size], bands: Bands | None) -> list[bool]:
+def _in_reduced_band(extents: list[Size], bands: Bands | None) -> list[bool]:
     """Which of the loops `extents` lie in a reduced band."""
     if bands is None:
         return [False] * len(extents)
@@ -70,45 +69,44 @@ def _roles(extents: list[Size], bands: Bands | None) -> list[bool]:
 def _refined(
     body: Graph,
     in_place: Sequence[int],
-    domain: IterationSpace,
+    space: IterationSpace,
     anchors: list[Node],
     pieces: list[int] | None,
 ) -> Nest:
-    """Describe the nest, splitting axes until no reshape needs to divide an index."""
-    extents = domain.extents(body)
-    in_row, in_split = (
-        _roles(extents, domain.rows),
-        _roles(extents, domain.split and domain.split.bands),
-    )
+    """Build the nest, splitting axes until no reshape needs to divide an index."""
+    machine = Target.of(body.attrs).machine
+    extents = space.extents(body)
+    in_row = _in_reduced_band(extents, space.rows)
+    in_split = _in_reduced_band(extents, space.split.bands if space.split else None)
     loops: list[tuple[Size, Role]] = [
         (extent, "row" if row else "split" if split else "parallel")
         for extent, row, split in zip(extents, in_row, in_split, strict=True)
     ] or [(1, "parallel")]
     while True:
         axes = [Axis(f"v{i}", extent, role) for i, (extent, role) in enumerate(loops)]
-        nest = _Describer(body, in_place, axes).results(domain, anchors, pieces)
-        if (found := _divided_axis(nest)) is None:
+        nest = _NestBuilder(body, in_place, axes).results(space, anchors, pieces)
+        if (found := _divided_axis(nest, machine)) is None:
             break
         position, outer, inner = found
         loops[position : position + 1] = [(outer, loops[position][1]), (inner, loops[position][1])]
-    if found := _pieced_axis(nest):
+    if found := _pieced_axis(nest, machine):
         position, count, inner = found
         piece = Axis("piece", count, "parallel")
         axes[position : position + 1] = [piece, replace(axes[position], extent=inner)]
-        describer = _Describer(body, in_place, axes)
+        builder = _NestBuilder(body, in_place, axes)
         for number in range(count):
-            describer.unrolled[piece] = number
-            nest = describer.results(domain, anchors, pieces)
+            builder.unrolled[piece] = number
+            nest = builder.results(space, anchors, pieces)
     return _finished(nest)
 
 
-def _pieced_axis(nest: Nest) -> tuple[int, int, int] | None:
+def _pieced_axis(nest: Nest, machine: Machine) -> tuple[int, int, int] | None:
     """An axis that the bounds of pads and concatenations cut into a few equal pieces.
 
     If each point computes all the pieces, no bound is left to test and they share their loads:
     `x + cat(x[32:], x[:32])` becomes 32 points that read two elements and write two.
     """
-    if nest.folds or nest.packs_bits:
+    if nest.reductions or nest.packs_bits:
         return None
     bounds = [scalar.exprs for scalar in nest.scalars() if scalar.op == "within"]
     for position, axis in enumerate(nest.axes):
@@ -116,13 +114,13 @@ def _pieced_axis(nest: Nest) -> tuple[int, int, int] | None:
         cuts = [n for pair in found if all(type(n) is int for n in pair) for n in pair]
         if cuts and isinstance(axis.extent, int):
             inner = math.gcd(axis.extent, *cuts)  # type: ignore[arg-type]
-            is_long = position < len(nest.axes) - 1 or inner >= 2 * SHORTEST_SPLIT
-            if is_long and 1 < axis.extent // inner <= MAX_UNROLLED:
+            is_long = position < len(nest.axes) - 1 or inner >= 2 * machine.shortest_vector_loop
+            if is_long and 1 < axis.extent // inner <= machine.most_unrolled_pieces:
                 return position, axis.extent // inner, inner
     return None
 
 
-def _divided_axis(nest: Nest) -> tuple[int, Size, Size] | None:
+def _divided_axis(nest: Nest, machine: Machine) -> tuple[int, Size, Size] | None:
     positions: dict[Size, int] = {sizes.symbol(axis.name): i for i, axis in enumerate(nest.axes)}
     indices = {axis.name for axis in nest.axes} | nest.lookups.keys()
     for expr in nest.expressions():
@@ -132,7 +130,7 @@ def _divided_axis(nest: Nest) -> tuple[int, Size, Size] | None:
                 outer = sizes.exact_div(nest.axes[position].extent, inner)
                 is_even = not nest.packs_bits or sizes.exact_div(inner, 8) is not None
                 is_long = position < len(nest.axes) - 1 or (
-                    is_even and nest.estimate(inner) >= SHORTEST_SPLIT
+                    is_even and nest.estimate(inner) >= machine.shortest_vector_loop
                 )
                 if outer not in (None, 0, 1) and is_long and not sizes.symbols(inner) & indices:
                     return position, outer or 0, inner
@@ -157,15 +155,15 @@ def _scatter_axes(body: Graph, node: Node) -> list[Axis]:
     return axes or [Axis("v0", 1, "parallel")]
 
 
-class _Describer:
+class _NestBuilder:
     def __init__(self, body: Graph, in_place: Sequence[int], axes: list[Axis]) -> None:
         self.body, self.axes = body, axes
         self.ranges = {axis.name: axis.extent for axis in axes}
-        self.buffers = {value: Buffer(value.dtype, value.span) for value in body.inputs}
-        for position, value in enumerate(body.outputs):
-            self.buffers[value] = Buffer(value.dtype, value.span, True, position in in_place)
-        self.elements = Elements(self.buffers, self.ranges, self._folded)
-        self.folds: dict[Node, Fold] = {}
+        self.buffers = {x: Buffer(f"in{i}", x.dtype, x.span) for i, x in enumerate(body.inputs)}
+        for i, y in enumerate(body.outputs):
+            self.buffers[y] = Buffer(f"out{i}", y.dtype, y.span, i in in_place)
+        self.elements = Elements(self.buffers, self.ranges, self._reduced)
+        self.reductions: dict[Node, Reduction] = {}
         self.stores: list[Store] = []
         self.unrolled: dict[Axis, int] = {}  # axes that are no loop, and where we are along them
 
@@ -176,7 +174,7 @@ class _Describer:
             [axis for axis in self.axes if axis not in self.unrolled],
             list(self.buffers.values()),
             self.stores,
-            list(self.folds.values()),
+            list(self.reductions.values()),
             self.elements.lookups,
             parts,
             self.body.attrs.get("hints", {}),
@@ -184,7 +182,7 @@ class _Describer:
         )
 
     def _index(self, node: Node, shape: Shape, per_row: bool) -> Shape:
-        """The element of `shape` that the nest is at, walking it in the order of `node`."""
+        """The element of `shape` that the nest is at, visiting it in the order of `node`."""
         axes = [axis for axis in self.axes if not (per_row and axis.role == "row")]
         entries: dict[int, Size] = {}
         for own in reversed(layout.iteration(self.body, node)[1]):  # each takes some of the loops
@@ -202,9 +200,7 @@ class _Describer:
     def _store(self, value: Value, index: Shape, element: Scalar, per_row: bool) -> None:
         self.stores.append(Store(self.buffers[value], self._offset(value, index), element, per_row))
 
-    def results(
-        self, domain: IterationSpace, anchors: list[Node], pieces: list[int] | None
-    ) -> Nest:
+    def results(self, space: IterationSpace, anchors: list[Node], pieces: list[int] | None) -> Nest:
         for node in anchors:
             if node.op == "reduce":
                 self._reduce(node)
@@ -214,9 +210,11 @@ class _Describer:
                 self._store(node.output, index, self.elements.at(node.inputs[0], index), False)
                 self.stores[-1].combine = "bit"
                 continue
-            walked = node.inputs[pieces[0] if pieces else 0] if node.op == "concat" else node.output
-            per_row = walked.numel != domain.numel
-            index = self._index(node, walked.shape, per_row)
+            covered = (
+                node.inputs[pieces[0] if pieces else 0] if node.op == "concat" else node.output
+            )
+            per_row = covered.numel != space.numel
+            index = self._index(node, covered.shape, per_row)
             if node.op != "concat":
                 self._store(node.output, index, self.elements.at(node.output, index), per_row)
                 continue
@@ -227,23 +225,25 @@ class _Describer:
                         node.output, tuple(shifted), self.elements.at(piece, index), per_row
                     )
                 shifted[axis] += piece.shape[axis]
-        return self._nest(domain.split.parts if domain.split else 1)
+        return self._nest(space.split.parts if space.split else 1)
 
     def _reduce(self, node: Node) -> None:
         source = node.inputs[0]
         index = self._index(node, source.shape, False)
-        fold = self.folds[node] = Fold(node.attrs["kind"], self.elements.at(source, index))
+        reduction = self.reductions[node] = Reduction(
+            node.attrs["kind"], self.elements.at(source, index)
+        )
         kept = tuple(0 if axis in node.attrs["axes"] else i for axis, i in enumerate(index))
         for value in node.outputs:
             if "partial" in node.attrs:
                 if value not in self.buffers:
                     raise Refusal("every result of a partial reduction must be stored")
                 offset = self._offset(value, (sizes.symbol(PART), *kept))
-                fold.partials.append((self.buffers[value], offset))
+                reduction.partials.append((self.buffers[value], offset))
             elif value in self.buffers:
-                self._store(value, kept, self._folded(value, kept), True)
+                self._store(value, kept, self._reduced(value, kept), True)
 
-    def _folded(self, value: Value, index: Shape) -> Scalar:
+    def _reduced(self, value: Value, index: Shape) -> Scalar:
         node = value.node
         assert node is not None
         if "partial" in node.attrs:
@@ -251,8 +251,8 @@ class _Describer:
         own = self._index(node, value.shape, True)
         if index != own and not self._agree(index, own):
             raise Refusal("the consumer reads the producer's elements in another order")
-        data = self.folds[node], node.outputs.index(value)
-        return self.elements.scalar("folded", value.dtype, data=data, cost=0)
+        data = self.reductions[node], node.outputs.index(value)
+        return self.elements.scalar("reduced", value.dtype, data=data, cost=0)
 
     def _agree(self, left: Shape, right: Shape) -> bool:
         """The fuser's proof may be beyond the simplifier, so try the far end of each axis."""
@@ -275,11 +275,11 @@ class _Describer:
 
 
 def _finished(nest: Nest) -> Nest:
-    """Merge the axes that every expression walks as one, and say what each scalar depends on."""
+    """Merge the axes that every expression treats as one, and say what each scalar depends on."""
     for position in reversed(range(len(nest.axes) - 1)):
         outer, inner = nest.axes[position : position + 2]
         if outer.role == inner.role and all(
-            _is_one_walk(e, outer, inner) for e in nest.expressions()
+            _are_contiguous(e, outer, inner) for e in nest.expressions()
         ):
             _drop(nest, outer)
             nest.axes[position : position + 2] = [
@@ -291,12 +291,12 @@ def _finished(nest: Nest) -> Nest:
         own = sizes.symbols(*scalar.exprs) & names
         scalar.axes = own.union(*(need.axes for need in scalar.needs))
         scalar.stage = max((need.stage for need in scalar.needs), default=0)
-        if scalar.op == "folded":
+        if scalar.op == "reduced":
             scalar.axes, scalar.stage = outside_row, scalar.data[0].input.stage + 1
     return nest
 
 
-def _is_one_walk(expr: Size, outer: Axis, inner: Axis) -> bool:
+def _are_contiguous(expr: Size, outer: Axis, inner: Axis) -> bool:
     slow, fast = sizes.slope(expr, outer.name), sizes.slope(expr, inner.name)
     return slow is not None and fast is not None and slow == fast * inner.extent
 
@@ -309,5 +309,5 @@ def _drop(nest: Nest, axis: Axis) -> None:
         scalar.exprs = tuple(map(without, scalar.exprs))
     for store in nest.stores:
         store.offset = without(store.offset)
-    for fold in nest.folds:
-        fold.partials = [(buffer, without(offset)) for buffer, offset in fold.partials]
+    for reduction in nest.reductions:
+        reduction.partials = [(buffer, without(offset)) for buffer, offset in reduction.partials]

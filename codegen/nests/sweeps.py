@@ -1,35 +1,59 @@
 """Plans the sweeps over a row, and what each one keeps for those after it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from .loops import Fold, Nest, Scalar, Store, walk
+from .nest import Nest, Reduction, Scalar, Store, walk
 
 
 @dataclass(eq=False)
 class Sweep:
     """A value is kept by the first sweep that computes it, so loads and arithmetic interleave."""
 
-    folds: list[Fold] = field(default_factory=list)
+    reductions: list[Reduction] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
     keeps: list[Scalar] = field(default_factory=list)
     reloads: list[Scalar] = field(default_factory=list)
 
     def roots(self, nest: Nest) -> list[Scalar]:
         stored = (scalar for store in self.stores for scalar in nest.needs(store))
-        return [*(fold.input for fold in self.folds), *stored]
+        return [*(reduction.input for reduction in self.reductions), *stored]
 
 
-def plan_sweeps(nest: Nest, worth_keeping: int, most_kept: int) -> list[Sweep]:
-    """A value that a later sweep needs again is rebuilt if that costs less than `worth_keeping`.
+def choose_kept(nest: Nest, worth_keeping: int, most_kept: int) -> tuple[str, ...]:
+    """The values that later sweeps need again, and that cost `worth_keeping` or more to rebuild."""
+    row = {axis.name for axis in nest.having("row")}
 
-    Stores that may overwrite an operand wait for the last sweep.
-    """
+    def is_worth_it(scalar: Scalar, kept: list[Scalar]) -> bool:
+        if len(kept) >= most_kept:
+            return False
+        rebuilt = [s for s in walk([scalar], kept) if s.axes & row]
+        reloaded = {need for s in rebuilt for need in s.needs if need in kept}
+        return sum(s.cost for s in rebuilt) + len(reloaded) >= worth_keeping
+
+    # A value is kept from its second use on, which may spare a sweep others that were chosen.
+    return kept_names(nest, plan_sweeps(nest, kept_names(nest, _plan(nest, is_worth_it))))
+
+
+def kept_names(nest: Nest, sweeps: list[Sweep]) -> tuple[str, ...]:
+    return tuple(nest.names[scalar] for sweep in sweeps for scalar in sweep.keeps)
+
+
+def plan_sweeps(nest: Nest, keep: Sequence[str] = ()) -> list[Sweep]:
+    """A value that a later sweep needs again is rebuilt there, unless `keep` names it."""
+    return _plan(nest, lambda scalar, _: nest.names[scalar] in keep)
+
+
+def _plan(nest: Nest, should_keep: Callable[[Scalar, list[Scalar]], bool]) -> list[Sweep]:
+    """Stores that may overwrite an operand wait for the last sweep."""
     stores = [store for store in nest.stores if not store.per_row]
     stages = {store: max(scalar.stage for scalar in nest.needs(store)) for store in stores}
-    last = max([*stages.values(), *(fold.input.stage for fold in nest.folds)], default=0)
+    last = max(
+        [*stages.values(), *(reduction.input.stage for reduction in nest.reductions)], default=0
+    )
     sweeps = [Sweep() for _ in range(last + 1)]
-    for fold in nest.folds:
-        sweeps[fold.input.stage].folds.append(fold)
+    for reduction in nest.reductions:
+        sweeps[reduction.input.stage].reductions.append(reduction)
     for store, stage in stages.items():
         sweeps[last if store.buffer.is_in_place else stage].stores.append(store)
 
@@ -44,12 +68,9 @@ def plan_sweeps(nest: Nest, worth_keeping: int, most_kept: int) -> list[Sweep]:
             if scalar in seen or not scalar.axes & row:
                 continue
             seen.add(scalar)
-            if scalar in first and scalar not in kept and len(kept) < most_kept:
-                rebuilt = [s for s in walk([scalar], kept) if s.axes & row]
-                reloaded = {need for s in rebuilt for need in s.needs if need in kept}
-                if sum(s.cost for s in rebuilt) + len(reloaded) >= worth_keeping:
-                    kept.append(scalar)
-                    first[scalar].keeps.append(scalar)
+            if scalar in first and scalar not in kept and should_keep(scalar, kept):
+                kept.append(scalar)
+                first[scalar].keeps.append(scalar)
             if scalar in kept:
                 sweep.reloads.append(scalar)
             else:
@@ -71,6 +92,9 @@ def share_storage(sweeps: list[Sweep]) -> dict[Scalar, int]:
                 for slot, holder in enumerate(holders)
                 if last[holder] <= number and holder.dtype.computed_in.bytes == size
             )
-            slots[scalar] = next(free, len(holders))
-            holders[slots[scalar] : slots[scalar] + 1] = [scalar]
+            slot = slots[scalar] = next(free, len(holders))
+            if slot < len(holders):
+                holders[slot] = scalar
+            else:
+                holders.append(scalar)
     return slots

@@ -1,4 +1,4 @@
-"""The thresholds that graph passes ask of any machine."""
+"""The thresholds that are asked of any machine."""
 
 from dataclasses import dataclass
 
@@ -41,6 +41,11 @@ class Machine:
     light_bytes: int = 1 << 19  # temporaries that a kernel may keep alive to share a launch
     most_kernel_nests: int = 24  # by then the launch is a small part of the kernel's time
     most_kernel_operands: int = 160  # their addresses fit well in the 4 KiB of CUDA's parameters
+
+    # Loop nests.
+    shortest_vector_loop: int = 8  # elements; a shorter axis leaves most lanes of a vector idle
+    most_unrolled_pieces: int = 4  # of a concatenation, each of which repeats the loop's body
+    most_tiles: int = 4  # loads that a nest transposes; more would not stay in the first cache
 
     # Memory.
     reuse_bytes: int = 1 << 16  # the allocator serves anything smaller from memory that is warm

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from .common import Machine
 
+LINE_BYTES = 64  # of the caches; where lines are longer, this divides them
+
 
 class Core(NamedTuple):
     """What one core can do. `benchmarks/machine.py` prints this for the host."""
@@ -29,7 +31,6 @@ class Cpu(Machine):
     dot_products: tuple[str, ...]  # features that it also has; code must not use them unchecked
     vector_bits: int
     core: Core
-    line_bytes: int = 64  # of the caches; where lines are longer, this divides them
 
     write_cost: float = 1.5
     instruction_cost: float = 0.1
@@ -43,9 +44,10 @@ class Cpu(Machine):
     bucket_bytes: int = 1 << 22
 
     # Threads.
-    parallel_work: int = 1 << 18  # instructions on single elements that repay waking the others
+    parallel_work: int = 1 << 18  # about as many instructions repay waking the other threads
     parallel_words: int = 1 << 16  # likewise, words drawn from the random generator
     enough_items: int = 64  # pieces of work that any usual number of threads can share evenly
+    longest_item: int = 1 << 14  # elements of a row that is not worth cutting, if there are enough
     share_bytes: int = 4 << 20  # a smaller kernel gives each thread one share, which may be cached
     most_shares: int = 8  # for each thread; each one starts with nothing prefetched
 
@@ -53,13 +55,16 @@ class Cpu(Machine):
     heavy_instructions: int = 16  # for each element, from which their latency limits a loop
     light_registers: int = 2  # that a value spans, so that their chains of instructions overlap
     heavy_registers: int = 4  # likewise in a heavy loop
-    most_lanes: int = 32  # of a value; a mask of more does not fit the integers that hold one
+    heaviest_instructions: int = 128  # a longer body overlaps enough in itself, and would spill
+    softmax_instructions: int = 20  # that an online softmax adds for each element
     reduction_registers: int = 4  # taken in at once, to hide the latency of a light reduction ...
     light_reduction: int = 12  # ... which has at most this many instructions for each element
+    most_idle_lanes: float = 1 / 8  # of a row's elements, beyond which narrower vectors are faster
     small_nest: int = 1 << 14  # elements, below which more code costs more than it gains
 
     # Caches.
     block_elements: int = 4096  # 16 KiB of f32, which stay in the first level with their results
+    shortest_block: int = 256  # elements, which repay finding out where a block lies
     tile_side: int = 64  # of a transposed tile, which is then as large as a block
     kept_bytes: int = 1 << 19  # what a thread may keep between sweeps: Zen 3's second level
     worth_keeping: int = 4  # instructions; keeping a value takes a store and a load
@@ -69,6 +74,7 @@ class Cpu(Machine):
     next_row_bytes: int = 1 << 16  # of all operands; a row this short is fetched a whole row ahead
     rows_ahead: int = 3  # short rows, which take about as long as a read from memory
     streaming_bytes: int = 24 << 20  # 3/4 of Zen's third level; more pushes its own results out
+    streamed_bytes: int = 3 << 20  # a smaller result of such a kernel may well stay in the cache
     shortest_peeled: int = 512  # bytes of a row, both of whose ends are ordinary stores
 
     @property

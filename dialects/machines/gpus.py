@@ -4,6 +4,12 @@ from dataclasses import KW_ONLY, dataclass
 
 from .common import Machine
 
+# These hold of every GPU, and the emitted code is right only with them.
+WARP = 32  # threads
+MOST_THREADS = 1024  # in a block
+VECTOR_BYTES = 16  # the widest access of one thread
+SECTOR_BYTES = 32  # the unit in which memory is read
+
 
 @dataclass(frozen=True)
 class Gpu(Machine):
@@ -14,11 +20,6 @@ class Gpu(Machine):
     shared_bytes: int  # the most that a block can have
 
     _: KW_ONLY
-    warp: int = 32
-    most_threads: int = 1024  # in a block
-    vector_bytes: int = 16  # the widest access of one thread
-    sector_bytes: int = 32  # the unit in which memory is read
-
     write_cost: float = 1.0
     instruction_cost: float = 0.06
     flop_cost: float = 0.01
@@ -35,17 +36,22 @@ class Gpu(Machine):
     row_threads: int = 512  # the most that hold one row in registers; more would leave each too few
     resident_elements: int = 32  # the most of a row that one thread's registers hold
     preferred_elements: int = 16  # and what they hold if there is a choice
-    busy_streams: int = 3  # with more large operands than this, a thread holds half as much of each
+    busy_operands: int = 3  # with more large ones than this, a thread holds half as much of each
+    short_row: int = 64  # elements, of which a whole warp would leave each thread too few
     pointwise_elements: int = 8  # that a pointwise thread loads before it needs the first
-    loop_elements: int = 16  # likewise in each trip of a loop over a long row
-    large_tile_bytes: int = 8  # for each element of all tiles, up to which they are 64 on a side
+    most_idle_threads: float = 1 / 8  # of a line, if its last block is to end with it
+    loop_elements: int = 16  # that it loads in each trip of a loop over a long row
+    loop_loads: int = 8  # the most accesses that those may take, each with an address in registers
+    tile_side: int = 32  # of a transposed tile, whose lines are then one access of a warp
+    large_tile_bytes: int = 8  # for each element of all tiles, up to which their side is doubled
+    kept_rows: int = 2  # of values that wait in shared memory; more would leave room for few blocks
     exchange_bytes: int = 4096  # of shared memory, set aside for merging the results of warps
     merged_bytes: int = 32 << 10  # of columns in shared memory at one time; any block may have that
 
     @property
     def filling_threads(self) -> int:
         """Threads that keep the whole device busy."""
-        return self.most_threads * self.multiprocessors
+        return MOST_THREADS * self.multiprocessors
 
 
 GPUS = {

@@ -113,9 +113,9 @@ def test_division_by_a_constant(name, divisor):
 
 def test_division_reports_zero_divisors():
     def body(x):
-        faults = []
-        functions.apply("floordiv", 1, x, fault=faults.append)
-        return faults[0]
+        errors = []
+        functions.apply("floordiv", 1, x, on_error=errors.append)
+        return errors[0]
 
     assert run(body, torch.tensor([3, 0, -1])).tolist() == [False, True, False]
 

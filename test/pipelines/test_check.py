@@ -121,7 +121,7 @@ def test_a_wrong_backward_is_named(monkeypatch, target):
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_sum_that_is_slightly_off_is_found(monkeypatch, target, axis):
-    monkeypatch.setattr(reductions.FOLDINGS["sum"], "identity", lambda dtype: 0.01)
+    monkeypatch.setattr(reductions.REDUCERS["sum"], "identity", lambda dtype: 0.01)
     with pytest.raises(check.Mismatch, match="of 'sum'"):
         Compiled(lambda x: x.sum(axis), target, check=True)(torch.randn(100, 100))
 

@@ -1,13 +1,14 @@
 """What CPU kernels do for operands beyond the caches changes no bit. Here all count as such."""
 
+import dataclasses
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from remelt.codegen import cpu
-from remelt.codegen.cpu import prefetch, vector_loops
+from remelt.codegen.cpu import vector_loops
+from remelt.dialects import machines
 
 from support import guards, lanewise
 from support.compiled import Compiled, assert_close, leaf, observe
@@ -23,10 +24,11 @@ PROGRAMS = {
 @pytest.fixture
 def as_if_large(monkeypatch):
     def switch():
-        monkeypatch.setattr(prefetch, "UNCACHED_BYTES", 0)
-        monkeypatch.setattr(prefetch, "PREFETCHED_BYTES", 0)
-        monkeypatch.setattr(prefetch, "SHORTEST_PEELED", 0)
-        monkeypatch.setattr(cpu, "SHARE_BYTES", 1)
+        real, limits = machines.cpu, {"share_bytes": 1, "shortest_peeled": 0, "prefetched_bytes": 0}
+        limits |= {"streaming_bytes": 0, "streamed_bytes": 0}
+        monkeypatch.setattr(
+            machines, "cpu", lambda *args: dataclasses.replace(real(*args), **limits)
+        )
         torch._dynamo.reset()
 
     return switch

@@ -36,7 +36,7 @@ def test_ptxas_assembles_without_spills(name, arch):
 @pytest.mark.parametrize(
     "name", ["dropout_add_layer_norm", "masked_softmax", "cross_entropy", "rotary", "transpose_add"]
 )
-def test_streams_are_coalesced_and_read_once(name):
+def test_large_accesses_are_coalesced_and_read_once(name):
     sectors, traffic = gpu_counts.worst_counts(gpu_counts.launches(lambda: BLOCKS[name](shrink=8)))
     assert sectors <= gpu_counts.MOST_SECTORS and traffic <= gpu_counts.MOST_TRAFFIC
 
@@ -50,7 +50,7 @@ def test_the_oldest_and_the_newest_architecture(arch, dtype):
     check(fn, leaf(20, 64, dtype=dtype), torch.randint(20, (9,)), target=f"emulate:{arch}")
 
 
-def test_the_launcher_picks_the_general_twin_when_it_must():
+def test_the_launcher_picks_the_general_variant_when_it_must():
     def fn(x):
         return x.softmax(-1)
 
@@ -80,7 +80,7 @@ def test_a_row_too_long_for_registers_waits_in_shared_memory():
     assert launch.loads.bytes == launch.stores.bytes == x.nbytes
 
 
-def test_a_fault_raises_at_the_next_call():
+def test_a_device_error_raises_at_the_next_call():
     kernels = GpuKernels(b"", torch.device("cpu"), "cuda:sm_90")
     kernels.driver._fault[0] = 1
     with pytest.raises(IndexError, match="a GPU kernel of an earlier call"):

@@ -1,23 +1,25 @@
 """The target-neutral description of a loop nest: its axes, and what happens at each point.
 
-A LayerNorm over 4096x768 has a *parallel* axis v0 and a *row* axis v1. It folds `load(x, v0*768
-+ v1)` to a mean, folds again to a variance, and stores; each of the three is one sweep over the
-row. Its backward also sums over v0, which makes v0 a *split* axis: it is cut into `parts`, and
-each part accumulates columns of its own.
+A LayerNorm over 4096x768 has a *parallel* axis v0 and a *row* axis v1. It reduces `load(x, v0*768
++ v1)` to a mean, reduces again to a variance, and stores. Each of the three is one *sweep*: a loop
+over the row. Its backward also sums over v0, which makes v0 a *split* axis: it is cut into
+`parts`, and each part accumulates columns of its own.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, Literal, TypeVar
 
 from ...dialects import dtypes, sizes
 from ...dialects.dtypes import DType
 from ...dialects.sizes import Size
 
 PART = "part"  # the index by which the offset of a partial result names its part
-MAX_TILES = 4  # of the loads that a nest transposes; the rest are gathered
 
 Role = Literal["parallel", "row", "split"]
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,15 @@ class Axis:
     extent: Size
     role: Role
 
+    def __str__(self) -> str:
+        return f"{self.name}: {self.role} {self.extent}"
+
 
 @dataclass(eq=False)
 class Buffer:
+    name: str  # in0, in1, ... in the order of their first use, and then out0, out1, ...
     dtype: DType
     span: Size  # elements from its first to its last
-    is_written: bool = False
     is_in_place: bool = False  # it is also the memory of an operand
 
 
@@ -44,16 +49,16 @@ class Scalar:
     constant            `data`
     index               the integer exprs[0]
     within              whether 0 <= exprs[0] < exprs[1]
-    checked             args[0] as an index; a fault, and 0, unless it is below exprs[0]
+    checked             args[0] as an index; an error, and 0, unless it is below exprs[0]
     load                element exprs[0] of the buffer `data`
     bit                 bit exprs[0] of the bytes in the buffer `data`
     elementwise         the function `data` of `args`
     cast, bitcast       of args[0]
     random              stream exprs[1] of the seed args[0], at position exprs[0]
-    folded              result data[1] of the fold data[0]
+    reduced             result data[1] of the reduction data[0]
 
     Where `guard` is false the value is not used: a load must not touch memory, nor may anything
-    fault. Expressions name axes, size symbols, and the `lookups` of the nest.
+    report an error. Expressions name axes, size symbols, and the `lookups` of the nest.
     """
 
     op: str
@@ -83,7 +88,7 @@ class Store:
 
 
 @dataclass(eq=False)
-class Fold:
+class Reduction:
     """A reduction over the row axes or, if it has `partials` to write, over the split axes."""
 
     kind: str
@@ -93,17 +98,20 @@ class Fold:
 
 @dataclass
 class Nest:
-    """Axes are slowest first; most accesses are contiguous along the last."""
+    """Axes are slowest first; most accesses are contiguous along the last.
+
+    Equal fusions share one nest, so nothing changes it once it is built.
+    """
 
     axes: list[Axis]
     buffers: list[Buffer]
     stores: list[Store]
-    folds: list[Fold]
+    reductions: list[Reduction]
     lookups: dict[str, Scalar]
     parts: Size = 1
     hints: dict[str, int] = field(default_factory=dict)
     extremes: list[Size] = field(default_factory=list)  # no index is much larger than these
-    index: DType = dtypes.I64
+    index: DType = dtypes.I64  # as its schedule says
 
     def estimate(self, size: Size) -> int:
         return sizes.estimate(size, self.hints)
@@ -126,14 +134,14 @@ class Nest:
 
     def scalars(self) -> list[Scalar]:
         """All of them, each after those that it needs."""
-        roots = [fold.input for fold in self.folds]
+        roots = [reduction.input for reduction in self.reductions]
         return list(walk([*roots, *(s for store in self.stores for s in self.needs(store))]))
 
     def expressions(self) -> Iterator[Size]:
         for scalar in self.scalars():
             yield from scalar.exprs
         yield from (store.offset for store in self.stores)
-        yield from (offset for fold in self.folds for _, offset in fold.partials)
+        yield from (offset for reduction in self.reductions for _, offset in reduction.partials)
 
     @property
     def symbols(self) -> list[str]:
@@ -141,38 +149,55 @@ class Nest:
         used = sizes.symbols(self.parts, *self.expressions(), *(a.extent for a in self.axes))
         return sorted(used - {PART, *self.lookups, *(axis.name for axis in self.axes)})
 
-    def transposed(self) -> tuple[Axis, list[Scalar]] | None:
-        """In a nest without reductions: loads that are contiguous along another axis, and which."""
-        lane = self.axes[-1]
-        if len(self.having("parallel")) < len(self.axes) or self.estimate(lane.extent) < 8:
-            return None
-        loads = [s for s in self.scalars() if s.op == "load" and not s.needs]
-        strided = [s for s in loads if sizes.slope(s.exprs[0], lane.name) not in (0, 1, None)]
-        found = [
-            (axis, [s for s in strided if sizes.slope(s.exprs[0], axis.name) == 1])
-            for axis in self.axes[:-1]
-            if self.estimate(axis.extent) >= 8
-        ]
-        best = max(found, key=lambda pair: len(pair[1]), default=None)
-        return (best[0], best[1][:MAX_TILES]) if best and best[1] else None
+    @cached_property
+    def named_scalars(self) -> dict[str, Scalar]:
+        """As a schedule names them: a load by its buffer, and any other by what it computes."""
 
-    @property
-    def schedule(self) -> str:
-        complete = [fold for fold in self.folds if not fold.partials]
-        if complete and len(complete) < len(self.folds):
+        def stem(scalar: Scalar) -> str:
+            if scalar.op in ("load", "bit"):
+                return str(scalar.data.name)
+            return str(scalar.data) if scalar.op == "elementwise" else scalar.op
+
+        return _numbered((stem(scalar), scalar) for scalar in self.scalars())
+
+    @cached_property
+    def named_stores(self) -> dict[str, Store]:
+        return _numbered((store.buffer.name, store) for store in self.stores)
+
+    @cached_property
+    def names(self) -> dict[Scalar | Store, str]:
+        found: dict[Scalar | Store, str] = {s: name for name, s in self.named_scalars.items()}
+        found.update((store, name) for name, store in self.named_stores.items())
+        return found
+
+    @cached_property
+    def kind(self) -> str:
+        """What sort of work it is, whatever the machine."""
+        complete = [reduction for reduction in self.reductions if not reduction.partials]
+        if complete and len(complete) < len(self.reductions):
             return "inner-outer"
-        later = [fold.input for fold in complete] + [s.value for s in self.stores if not s.per_row]
+        later = [r.input for r in complete] + [s.value for s in self.stores if not s.per_row]
         if any(scalar.stage for scalar in later):
             return "persistent"
-        if self.folds:
+        if self.reductions:
             return "reduction"
         if self.lookups_in(*(store.offset for store in self.stores)):
             return "scatter"
-        return "transpose" if self.transposed() else "pointwise"
+        return "pointwise"
+
+
+def _numbered(pairs: Iterable[tuple[str, _T]]) -> dict[str, _T]:
+    """The first with the stem "exp" is "exp", and the next are "exp.1", "exp.2" and so on."""
+    counts: Counter[str] = Counter()
+    named = {}
+    for stem, item in pairs:
+        named[f"{stem}.{counts[stem]}" if counts[stem] else stem] = item
+        counts[stem] += 1
+    return named
 
 
 def walk(roots: Iterable[Scalar], skip: Iterable[Scalar] = ()) -> Iterator[Scalar]:
-    """`roots` and what they need, in an order to compute them; not past `skip` or a fold."""
+    """`roots` and what they need, in an order to compute them; not past `skip` or a reduction."""
     seen = set(skip)
     pending = [(root, False) for root in reversed(list(roots))]
     while pending:

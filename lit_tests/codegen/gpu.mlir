@@ -11,7 +11,7 @@
 
 // CHECK: "melt.launch"{{.*}}aligned = [0, 2], general = [{{.*}}kernel = "pointwise_0"
 
-// Whole vectors, then the one element that is left. The twin assumes no alignment.
+// Whole vectors, then the one that is left. The general variant assumes no alignment.
 // CHECK-LABEL: gpu.func @pointwise_0(
 // CHECK: llvm.load {{.*}} {alignment = 16 : i64} : !llvm.ptr<1> -> vector<4xf32>
 // CHECK: llvm.store {{.*}} {alignment = 16 : i64} : vector<4xf32>

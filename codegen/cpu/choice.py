@@ -1,0 +1,141 @@
+"""Chooses a kernel's schedule on a CPU, from the machine model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...dialects.dtypes import F64
+from ...dialects.machines import Cpu
+from ..nests import sweeps
+from ..nests.nest import Nest, walk
+from ..nests.sweeps import Sweep
+from ..schedules import Tiling, choose_tiling, common
+from . import prefetch
+from .schedule import (
+    MOST_LANES,
+    CpuSchedule,
+    SweepSchedule,
+    Tiled,
+    Vectorised,
+    is_cascaded,
+    lanes_may_collide,
+)
+from .scratch import ScratchLayout
+
+
+def choose(nests: Sequence[Nest], machine: Cpu) -> CpuSchedule:
+    touched = sum(map(prefetch.touched_bytes, nests))
+    return CpuSchedule(
+        target="cpu",
+        nests=tuple(_choose_nest(nest, machine) for nest in nests),
+        shares=min(max(touched // machine.share_bytes, 1), machine.most_shares),
+        parallel_work=machine.parallel_work,
+    )
+
+
+def _choose_nest(nest: Nest, machine: Cpu) -> Vectorised:
+    width, tiling = _width(nest, machine), choose_tiling(nest, machine)
+    rows_at_once = 1 if nest.axes[-1].role == "row" else width
+    row_bytes = 4 * nest.estimate(nest.volume("row")) * rows_at_once
+    keep = sweeps.choose_kept(nest, machine.worth_keeping, machine.kept_bytes // max(row_bytes, 1))
+    plan = sweeps.plan_sweeps(nest, keep)
+    traffic = prefetch.Traffic()
+    if width > 1:
+        traffic = prefetch.choose(nest, plan, machine, may_peel=tiling is None)
+    is_small = ScratchLayout(nest, plan, width).is_within(machine.stack_bytes)
+    chosen = Vectorised(
+        **common(nest),
+        width=width,
+        block=_block(nest, machine),
+        sweeps=tuple(_sweep(nest, machine, sweep, width, traffic) for sweep in plan),
+        keep=keep,
+        scratch="stack" if is_small else "heap",
+        streaming=tuple(buffer.name for buffer in nest.buffers if buffer in traffic.streaming),
+    )
+    if tiling:
+        chosen = _with_tiles(chosen, nest, machine, tiling)
+    if (
+        traffic.prefetches
+        or traffic.peeled
+        or (isinstance(chosen, Tiled) and chosen.prefetch_tiles)
+    ):
+        return replace(chosen, prefetch_level=machine.prefetch_level)
+    return chosen
+
+
+def _with_tiles(chosen: Vectorised, nest: Nest, machine: Cpu, tiling: Tiling) -> Tiled:
+    large = (load for load in tiling.loads if prefetch.is_large(nest, load.data, machine))
+    return Tiled(
+        **vars(replace(chosen, kind="transpose", block=machine.tile_side)),
+        across=tiling.across.name,
+        tiled=tuple(nest.names[load] for load in tiling.loads),
+        rows=machine.tile_side,
+        square=machine.lanes,
+        prefetch_tiles=tuple(nest.names[load] for load in large),
+    )
+
+
+def _width(nest: Nest, machine: Cpu) -> int:
+    """Lanes for several registers at once, whose chains of instructions then overlap."""
+    last, native = nest.axes[-1], machine.lanes
+    if (lanes_may_collide(nest) or last.extent == 1) and not nest.packs_bits:
+        return 1
+    scalars = [scalar for scalar in nest.scalars() if last.name in scalar.axes]
+    cost = sum(scalar.cost for scalar in scalars)
+    if any(reduction.kind == "softmax" for reduction in nest.reductions):
+        cost += machine.softmax_instructions
+    extent = nest.estimate(last.extent)
+    is_short = isinstance(last.extent, int) and 2 * extent < native
+    if is_short and cost * extent < machine.heavy_instructions and not nest.packs_bits:
+        return 1  # masks and gathers would cost more than the few lanes save
+    is_heavy = cost >= machine.heavy_instructions
+    registers = machine.heavy_registers if is_heavy else machine.light_registers
+    width = min(native * registers, MOST_LANES)
+    if any(scalar.dtype is F64 for scalar in scalars):
+        width //= 2
+    is_small = nest.estimate(nest.volume()) < machine.small_nest
+    if is_small or cost > machine.heaviest_instructions:
+        width = native
+    while width > native and -extent % width > extent * machine.most_idle_lanes:
+        width //= 2
+    return max(width, native, 8 if nest.packs_bits else 1)
+
+
+def _block(nest: Nest, machine: Cpu) -> int:
+    longest = machine.block_elements
+    if is_cascaded(nest):
+        return longest
+    extent = max(nest.estimate(nest.axes[-1].extent), 1)
+    others = nest.estimate(nest.volume("parallel") * nest.parts) // extent
+    if others >= machine.enough_items and extent <= machine.longest_item:
+        return 0
+    if not nest.having("split"):
+        return longest
+    wanted = extent * max(others, 1) // machine.enough_items
+    return min(max(1 << wanted.bit_length(), machine.shortest_block), longest)
+
+
+def _sweep(
+    nest: Nest, machine: Cpu, sweep: Sweep, width: int, traffic: prefetch.Traffic
+) -> SweepSchedule:
+    chosen = SweepSchedule(
+        unroll=_unroll(nest, machine, sweep, width, bool(traffic.streaming)),
+        prefetch=tuple(traffic.prefetches.get(sweep, ())),
+    )
+    if sweep not in traffic.peeled:
+        return chosen
+    is_short = nest.estimate(nest.axes[-1].extent) <= machine.block_elements
+    ahead = machine.rows_ahead if is_short else 0
+    return replace(chosen, peel=nest.names[traffic.peeled[sweep]], peel_ahead=ahead)
+
+
+def _unroll(nest: Nest, machine: Cpu, sweep: Sweep, width: int, is_streaming: bool) -> int:
+    """Enough vectors at once to hide the latency of a reduction, and no more code than that."""
+    last = nest.axes[-1]
+    if is_cascaded(nest) and (width == 1 or last.role == "parallel"):
+        return 0  # the sweep takes one element at a time
+    carried = [r for r in sweep.reductions if last.role == "split" or not r.partials]
+    cost = sum(scalar.cost for scalar in walk(sweep.roots(nest), sweep.reloads))
+    if carried and cost <= machine.light_reduction:
+        return max(machine.reduction_registers * machine.lanes // width, 1)
+    has_softmax = any(reduction.kind == "softmax" for reduction in carried)
+    return 0 if machine.has_free_masks and not is_streaming and not has_softmax else 1

@@ -1,0 +1,288 @@
+"""Builds the code that one thread runs for a nest.
+
+The parallel axes and the parts are flattened into *items*, of which a thread takes one contiguous
+share at a time. Vectors always lie along the last axis, whose role decides what an item does:
+
+    parallel, and no row    a block of that axis; for each step of the split axes, if any
+    parallel                one vector of it, each lane sweeping a row of its own
+    row                     sweeps over one row; for each step of the split axes, if any
+    split                   one sweep over a part, as if that were a row
+
+No result depends on the number of threads.
+"""
+
+from collections.abc import Callable, Sequence
+
+from ...dialects import sizes
+from ...dialects.machines.cpus import LINE_BYTES
+from ...dialects.sizes import Size
+from ..emitter import casts, control
+from ..emitter.lanes import Lanes
+from ..emitter.reductions import REDUCERS, WELFORD, State, states_of
+from ..emitter.scope import Scope, unflatten
+from ..nests import sweeps
+from ..nests.nest import PART, Axis, Reduction, Scalar
+from ..nests.sweeps import Sweep
+from . import vector_loops
+from .memory import CpuMemory
+from .schedule import Vectorised
+from .scratch import Scratch
+
+
+class NestLoops:
+    def __init__(self, scope: Scope, memory: CpuMemory, schedule: Vectorised) -> None:
+        self.top, self.memory, self.emit, self.schedule = scope, memory, scope.emit, schedule
+        self.nest = nest = scope.nest
+        self.last, self.width = nest.axes[-1], schedule.width
+        self.rows, self.splits = nest.having("row"), nest.having("split")
+        self.sweeps = sweeps.plan_sweeps(nest, schedule.keep)
+        self.sweep_schedules = dict(zip(self.sweeps, schedule.sweeps, strict=True))
+        memory.streaming = {buffer for buffer in nest.buffers if buffer.name in schedule.streaming}
+        self.scratch = Scratch(scope, memory, self.sweeps, self.width)
+        # The partial reductions that accumulate in memory, where each lane has a column.
+        self.columns = [r for r in nest.reductions if r.partials and self.last.role != "split"]
+        # The parallel axes of which an item takes several indices, and how many; 0 is all.
+        self.blocks: dict[Axis, int] = {}
+        if self.last.role == "parallel":
+            self.blocks[self.last] = self.width if self.rows else schedule.block
+
+    def build(self, thread: Lanes, threads: Lanes) -> None:
+        nest, scope = self.nest, self.top
+        counts: dict[Axis | None, Size] = {}  # None stands for the parts
+        for axis in nest.axes:
+            if axis.role == "split":
+                counts[None] = nest.parts
+            elif axis.role == "parallel":
+                size = self.blocks.get(axis, 1)
+                counts[axis] = sizes.ceildiv(axis.extent, size) if size else 1
+
+        def item(number: Lanes, _: list[Lanes]) -> None:
+            place = dict(zip(counts, unflatten(scope, number, list(counts.values())), strict=True))
+            plain = {a.name if a else PART: i for a, i in place.items() if a not in self.blocks}
+            spans = {
+                axis: vector_loops.block_of(scope, axis, place[axis], size or None)
+                for axis, size in self.blocks.items()
+            }
+            self._item(scope.at(**plain), spans)
+
+        items = vector_loops.share_of(scope, sizes.product(counts.values()), thread, threads)
+        with (
+            self.scratch.allocated(self.schedule.scratch == "stack"),
+            control.when(items[0] < items[1]),
+        ):
+            self._hoist(scope, self.sweeps[0])
+            control.loop(self.emit, nest.index, (*items, 1), item)
+        self.memory.fence()
+
+    def _hoist(self, scope: Scope, sweep: Sweep) -> None:
+        scope.hoist(sweep.roots(self.nest), sweep.reloads)
+
+    def _item(self, scope: Scope, spans: dict[Axis, vector_loops.Span]) -> None:
+        last = self.last
+        if last.role == "split":
+            states = self._sweep(scope, self.splits, self.sweeps[0], is_part=True)
+            for reduction, state in states.items():
+                for (buffer, offset), value in zip(reduction.partials, state, strict=True):
+                    self.memory.put(scope, buffer, offset, value)
+        elif last.role == "row":
+            self._over_part(scope, spans, self._row)
+        elif self.rows:
+            start, stop = spans[last]
+            is_whole = sizes.exact_div(last.extent, self.width) is not None
+            mask = None if is_whole else vector_loops.tail_mask(start, stop, self.width)
+            self._row(scope.lanes(last.name, start, self.width, mask))
+        else:
+            self._over_part(scope, spans, lambda inner: self._block(inner, spans[last]))
+
+    def _over_part(
+        self, scope: Scope, spans: dict[Axis, vector_loops.Span], body: Callable[[Scope], None]
+    ) -> None:
+        """Run `body` at each step of the split axes that belongs to this item."""
+        if not self.splits:
+            body(scope)
+            return
+        nest = self.nest
+        total, parts = nest.volume("split"), scope.first(nest.parts)
+        start, stop = vector_loops.share_of(scope, total, scope.indices[PART], parts)
+
+        def clear(points: list[Scope], _: list[Lanes]) -> None:
+            for reduction in self.columns:
+                state = REDUCERS[reduction.kind].start(self.emit, reduction.input.dtype, 1)
+                if reduction.kind == "welford":
+                    state[2] = casts.cast(stop - start, reduction.input.dtype)
+                for (buffer, offset), value in zip(reduction.partials, state, strict=True):
+                    self.memory.put(points[0], buffer, offset, value)
+
+        if self.columns and self.rows:
+            self._units(
+                scope,
+                self.rows,
+                None,
+                lambda at, span, _: vector_loops.cover(at, self.last, span, self.width, 0, clear),
+            )
+        elif self.columns:
+            vector_loops.cover(scope, self.last, spans[self.last], self.width, 0, clear)
+
+        def step(position: Lanes, _: list[Lanes]) -> None:
+            index = unflatten(scope, position, [axis.extent for axis in self.splits])
+            inner = scope.at(**{axis.name: i for axis, i in zip(self.splits, index, strict=True)})
+            for dtype in dict.fromkeys(f.input.dtype for f in self.columns if f.kind == "welford"):
+                # All columns have seen as many rows, so one division serves them all.
+                inner.indices[f"1/count.{dtype}"] = 1 / casts.cast(position - start + 1, dtype)
+            body(inner)
+
+        control.loop(self.emit, nest.index, (start, stop, 1), step)
+
+    def _block(self, scope: Scope, span: vector_loops.Span) -> None:
+        sweep = self.sweeps[0]
+        self._hoist(scope, sweep)
+        self._cover(scope, span, sweep)
+
+    def _cover(self, scope: Scope, span: vector_loops.Span, sweep: Sweep) -> None:
+        """Run a sweep that carries nothing along over a part of the last axis."""
+
+        def step(points: list[Scope], _: list[Lanes]) -> None:
+            self._step(points, sweep)
+
+        own = self.sweep_schedules[sweep]
+        if not own.peel:
+            vector_loops.cover(scope, self.last, span, self.width, own.unroll, step)
+            return
+        store = self.nest.named_stores[own.peel]
+        narrow = min(self.width, LINE_BYTES // store.buffer.dtype.bytes)
+        first = scope.at(**{self.last.name: span[0]})
+        if own.peel_ahead:
+            # The line that two rows share is read first, and all later stores would wait.
+            offset = store.offset + own.peel_ahead * self.last.extent
+            self.memory.prefetch(first, store.buffer, offset, self.schedule.prefetch_level)
+        head = self.memory.until_aligned(first, store, narrow)
+        vector_loops.cover_peeled(scope, self.last, span, self.width, head, step, narrow)
+
+    def _row(self, scope: Scope) -> None:
+        reduced = [scalar for scalar in self.nest.scalars() if scalar.op == "reduced"]
+        for sweep in self.sweeps:
+            states = self._sweep(scope, self.rows, sweep)
+            scope.values.update(
+                (s, states[s.data[0]][s.data[1]]) for s in reduced if s.data[0] in states
+            )
+        stores = [store for store in self.nest.stores if store.per_row]
+        for store in stores:
+            scope.value(store.value)  # before any of them overwrites an operand
+        for store in stores:
+            self.memory.store(scope, store)
+
+    def _units(
+        self,
+        scope: Scope,
+        axes: list[Axis],
+        block: int | None,
+        body: Callable[[Scope, vector_loops.Span, list[Lanes]], Sequence[Lanes] | None],
+        carried: Sequence[Lanes] = (),
+        is_part: bool = False,
+    ) -> list[Lanes]:
+        """Loop over all but the last of `axes`, and over the blocks of the last."""
+        *outer, inner = axes
+        counts = [
+            *(axis.extent for axis in outer),
+            sizes.ceildiv(inner.extent, block) if block else 1,
+        ]
+        one = self.emit.constant(1, self.nest.index)
+        number, count = (
+            (scope.indices[PART], scope.first(self.nest.parts)) if is_part else (one, one)
+        )
+
+        def unit(position: Lanes, state: list[Lanes]) -> Sequence[Lanes] | None:
+            *index, which = unflatten(scope, position, counts)
+            at = scope.at(**{axis.name: i for axis, i in zip(outer, index, strict=True)})
+            return body(at, vector_loops.block_of(at, inner, which, block), state)
+
+        bounds = vector_loops.share_of(scope, sizes.product(counts), number, count)
+        return control.loop(self.emit, self.nest.index, (*bounds, 1), unit, carried)
+
+    def _sweep(
+        self, scope: Scope, axes: list[Axis], sweep: Sweep, is_part: bool = False
+    ) -> dict[Reduction, State]:
+        """Each block is reduced on its own and then merged, which keeps long sums accurate."""
+        self._hoist(scope, sweep)
+        reductions = [reduction for reduction in sweep.reductions if reduction not in self.columns]
+        width = self.width if axes[-1] is self.last else 1
+        longest = self.schedule.block * width // self.width
+        extent = axes[-1].extent
+        is_short = isinstance(extent, int) and extent <= longest
+        block = None if is_short or not (reductions or is_part) else longest
+        is_cascade = block is not None or len(axes) > 1 or is_part
+        own = self.sweep_schedules[sweep]
+        fresh = [
+            x
+            for f in reductions
+            for x in REDUCERS[f.kind].start(self.emit, f.input.dtype, self.width)
+        ]
+
+        def add(points: list[Scope], flat: list[Lanes]) -> list[Lanes]:
+            self._step(points, sweep)
+            result: list[Lanes] = []
+            for reduction, state in states_of(reductions, flat).items():
+                xs = [self.emit.splat(point.value(reduction.input), self.width) for point in points]
+                mask = points[0].mask if width > 1 else None
+                reducer = REDUCERS[reduction.kind]
+                if mask is None and width > 1:
+                    result += reducer.add_along(state, xs)
+                else:
+                    result += reducer.add_where(state, xs, [mask] * len(xs))
+            return result
+
+        def unit(at: Scope, span: vector_loops.Span, totals: list[Lanes]) -> list[Lanes]:
+            self._hoist(at, sweep)
+            if own.peel:
+                self._cover(at, span, sweep)
+                return []
+            found = vector_loops.cover(at, axes[-1], span, width, own.unroll, add, fresh)
+            if not is_cascade:
+                return found
+            pairs = zip(
+                states_of(reductions, totals).items(),
+                states_of(reductions, found).values(),
+                strict=True,
+            )
+            return [x for (reduction, a), b in pairs for x in REDUCERS[reduction.kind].merge(a, b)]
+
+        states = states_of(reductions, self._units(scope, axes, block, unit, fresh, is_part))
+        if width == 1:
+            return states
+        return {
+            reduction: REDUCERS[reduction.kind].across_lanes(state)
+            for reduction, state in states.items()
+        }
+
+    def _prepare(self, point: Scope, sweep: Sweep) -> None:
+        """Prefetch, and give a point the values that wait for it."""
+        for prefetch in self.sweep_schedules[sweep].prefetch:
+            load = self.nest.named_scalars[prefetch.load]
+            offset = load.exprs[0] + prefetch.ahead
+            self.memory.prefetch(point, load.data, offset, self.schedule.prefetch_level)
+        point.values.update((s, self.scratch.reload(point, s)) for s in sweep.reloads)
+
+    def _step(self, points: list[Scope], sweep: Sweep) -> None:
+        """Everything is read before anything is written, since a result may replace an operand."""
+        roots: list[Scalar] = [*sweep.roots(self.nest), *sweep.keeps]
+        for point in points:
+            self._prepare(point, sweep)
+            for scalar in roots:
+                point.value(scalar)
+            for scalar in sweep.keeps:
+                self.scratch.keep(point, scalar)
+            for store in sweep.stores:
+                self.memory.store(point, store)
+            for reduction in sweep.reductions:
+                if reduction in self.columns:
+                    self._accumulate(point, reduction)
+
+    def _accumulate(self, point: Scope, reduction: Reduction) -> None:
+        x, cells = point.value(reduction.input), reduction.partials[:2]
+        state = [self.memory.load(point, buffer, offset, None) for buffer, offset in cells]
+        if reduction.kind == "welford":
+            state = WELFORD.step(state, x, point.indices[f"1/count.{x.dtype}"])
+        else:
+            state = REDUCERS[reduction.kind].add(state, [x])
+        for (buffer, offset), value in zip(cells, state, strict=True):
+            self.memory.put(point, buffer, offset, value)

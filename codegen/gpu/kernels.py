@@ -1,0 +1,158 @@
+"""Builds the functions of a GPU kernel.
+
+A kernel's parameters are the address of each operand, that of the error flag, and the sizes, all
+of 64 bits. Its grid and its blocks have one dimension, and each nest takes a range of the blocks.
+
+A kernel may assume aligned operands and convenient sizes. It then has a *general variant*,
+`<name>_general`, which assumes nothing. The launch says:
+
+    shape      blocks, threads in a block, and bytes of shared memory
+    aligned    the operands whose addresses must be multiples of 16
+    zeros      sizes that must be 0, such as `s1 % 4`
+    general    the shape of the general variant
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch_mlir import ir
+
+from ...dialects import sizes
+from ...dialects.dtypes import I32, I64
+from ...dialects.machines import Gpu
+from ...dialects.sizes import Size
+from ...dialects.target import Target
+from ..emitter import control
+from ..emitter.lanes import Emitter
+from ..emitter.scope import Scope
+from ..nests.kernel import Kernel
+from ..nests.nest import Nest
+from ..schedules import KernelSchedule, NestSchedule, apply_all
+from ..schedules.fields import FieldError, refusal
+from . import pointwise, teams
+from .accesses import Assumptions
+from .block import Block
+from .memory import GpuMemory
+from .schedule import Blockwise, Flat, GpuSchedule, Teams, Tiled
+
+# What builds the code of each class of schedule.
+_BUILDERS: dict[type[NestSchedule], Callable[[Scope, GpuMemory, Block, Any], None]] = {
+    Flat: pointwise.build_flat,
+    Tiled: pointwise.build_tiled,
+    Teams: teams.build_teams,
+}
+GLOBAL_SPACE = 1
+Scheduled = list[tuple[Nest, Blockwise]]
+
+
+class GpuKernels:
+    """Adds kernels to a `gpu.module`, which it makes with the first of them."""
+
+    schedule_type = GpuSchedule
+
+    def __init__(self, module: ir.Operation, target: Target, machine: Gpu) -> None:
+        self.module, self.target, self.machine = module, target, machine
+        self.body: ir.Block | None = None
+
+    def _unit(self) -> ir.Block:
+        if self.body is None:
+            outer = self.module.regions[0].blocks[0]
+            count = sum(op.operation.name == "gpu.module" for op in outer)
+            attrs = {"sym_name": ir.StringAttr.get(f"kernels{count or ''}")}
+            with ir.InsertionPoint(outer):
+                unit = ir.Operation.create("gpu.module", attributes=attrs, regions=1)
+            self.body = unit.regions[0].blocks.append()
+            with ir.InsertionPoint(self.body):
+                Block.declare()
+        return self.body
+
+    def add(self, name: str, kernel: Kernel, schedule: KernelSchedule) -> dict[str, Any]:
+        """Build the kernel `name` and its general variant; return what the launch must know."""
+        usual = _verified("nests", schedule.nests, kernel)
+        general = _verified("general", schedule.general, kernel) if schedule.general else []
+        if field := _assuming_field("general", general):
+            raise refusal(field, "assumes something of the launch, which that variant must not")
+        if (field := _assuming_field("nests", usual)) and not general:
+            raise refusal("general", f"is missing, but '{field}' assumes something of the launch")
+
+        assumed = Assumptions()
+        launch: dict[str, Any] = {"shape": self._variant(name, kernel, usual, assumed)}
+        aligned = {
+            operand
+            for nest, wiring in zip(kernel.nests, kernel.wirings, strict=True)
+            for buffer, operand in zip(nest.buffers, wiring.operands, strict=True)
+            if buffer in assumed.aligned
+        }
+        if aligned or assumed.zeros or any(isinstance(own, Teams) and own.keep for _, own in usual):
+            launch["general"] = self._variant(f"{name}_general", kernel, general, Assumptions())
+            launch |= {"aligned": tuple(sorted(aligned)), "zeros": tuple(assumed.zeros)}
+            self._verify_shape("general", kernel, launch["general"])
+        self._verify_shape("nests", kernel, launch["shape"])
+        return launch
+
+    def _verify_shape(self, field: str, kernel: Kernel, shape: tuple[Size, int, Size]) -> None:
+        """At the sizes that were traced."""
+        blocks, _, shared = (sizes.estimate(n, kernel.hints) for n in shape)
+        if shared > self.machine.shared_bytes:
+            most = f"a block may have {self.machine.shared_bytes}"
+            raise refusal(field, f"needs {shared} bytes of shared memory, but {most}")
+        if blocks >= 2**31:
+            raise refusal(field, f"needs {blocks} blocks, which is more than a grid may have")
+
+    def _variant(
+        self, name: str, kernel: Kernel, scheduled: Scheduled, assumed: Assumptions
+    ) -> tuple[Size, int, Size]:
+        """Build one function, and return the shape of its launch."""
+        for nest, schedule in scheduled:
+            assumed.assume_zero(schedule.zeros(nest))
+        operands, symbols, threads = kernel.operands, kernel.symbols, scheduled[0][1].threads
+        entry = self._function(name, operands + 1, len(symbols), threads)
+        first: Size = 0
+        shared: Size = 0
+        with ir.InsertionPoint(entry):
+            emit, arguments = Emitter(self.target, entry), list(entry.arguments)
+            given = arguments[operands + 1 :]
+            known = {s: emit.wrap(x, I64) for s, x in zip(symbols, given, strict=True)}
+            for (nest, schedule), wiring in zip(scheduled, kernel.wirings, strict=True):
+                addresses = (arguments[i] for i in wiring.operands)
+                pointers = dict(zip(nest.buffers, addresses, strict=True))
+                memory = GpuMemory(emit, pointers, arguments[operands], assumed)
+                scope, mapping = Scope(emit, nest, memory, known), schedule.mapping(nest)
+                block = Block(scope, mapping, scope.first(first, I32))
+                with control.when(block.is_among(mapping.blocks) if len(scheduled) > 1 else None):
+                    _BUILDERS[type(schedule)](scope, memory, block, schedule)
+                first, shared = first + mapping.blocks, sizes.maximum(shared, block.shared_bytes)
+            emit.op("gpu.return", [], [])
+        return first, threads, shared
+
+    def _function(self, name: str, pointers: int, integers: int, threads: int) -> ir.Block:
+        types = [control.pointer_type(GLOBAL_SPACE)] * pointers
+        types += [ir.IntegerType.get_signless(64)] * integers
+        attrs = {
+            "sym_name": ir.StringAttr.get(name),
+            "function_type": ir.TypeAttr.get(ir.FunctionType.get(types, [])),
+            "kernel": ir.UnitAttr.get(),
+            "known_block_size": ir.DenseI32ArrayAttr.get([threads, 1, 1]),
+        }
+        with ir.InsertionPoint(self._unit()):
+            function = ir.Operation.create("gpu.func", attributes=attrs, regions=1)
+        return function.regions[0].blocks.append(*types)
+
+
+def _verified(field: str, schedules: Sequence[NestSchedule], kernel: Kernel) -> Scheduled:
+    """The nests of one variant, each with its schedule."""
+    scheduled: Scheduled = []
+    for number, nest in enumerate(apply_all(field, schedules, kernel.nests)):
+        own = schedules[number]
+        assert isinstance(own, Blockwise)
+        if scheduled and own.threads != (first := scheduled[0][1].threads):
+            raise FieldError(f"{field}[{number}].threads", own.threads, f"the first has {first}")
+        scheduled.append((nest, own))
+    return scheduled
+
+
+def _assuming_field(field: str, scheduled: Scheduled) -> str | None:
+    for number, (nest, schedule) in enumerate(scheduled):
+        if name := schedule.assuming_field(nest):
+            return f"{field}[{number}].{name}"
+    return None

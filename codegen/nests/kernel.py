@@ -1,0 +1,105 @@
+"""The loop nests of a whole fusion, which run side by side in one kernel."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...dialects import sizes
+from ...dialects.diagnostics import Diagnostic
+from ...dialects.graph import Graph, Node, Value
+from ...dialects.target import Target
+from . import from_fusion
+from .nest import Nest
+
+# Choosing schedules and lowering both need each nest, and building it twice would be slow.
+_BUILT: dict[str, list[Nest]] = {}
+_MOST_BUILT = 1024
+
+
+class Wiring(NamedTuple):
+    key: tuple[str, int]  # equal for equal nests
+    operands: tuple[int, ...]  # for each buffer of the nest, its position in the launch
+
+
+@dataclass(frozen=True)
+class Kernel:
+    nests: tuple[Nest, ...]
+    wirings: tuple[Wiring, ...]  # one for each nest; equal fusions have equal ones
+    operands: int  # how many the launch has
+    streams: dict[str, int]  # the random stream that each of these size symbols stands for
+    hints: dict[str, int]
+
+    @property
+    def symbols(self) -> list[str]:
+        """The sizes that the kernel is given."""
+        return sorted({symbol for nest in self.nests for symbol in nest.symbols})
+
+
+def kernel_of(graph: Graph, fusion: Node) -> Kernel:
+    """The fusion's body is left with symbols for its random streams, and must not be written."""
+    body = fusion.body
+    assert body is not None
+    if len(fusion.inputs) != len(body.inputs) + len(body.outputs) or not body.outputs:
+        raise Diagnostic("a fusion has no destinations: run 'plan-memory' first", fusion.loc)
+    numbers = fusion.attrs.get("nests", (0,) * len(body.outputs))
+    if type(numbers) is not tuple or len(numbers) != len(body.outputs):
+        raise Diagnostic("'nests' needs an entry for each result", fusion.loc)
+    streams = _streams_as_sizes(body)
+    nests, wirings = [], []
+    for number in dict.fromkeys(numbers):
+        results = [i for i, own in enumerate(numbers) if own == number]
+        part = _part(graph, fusion, [body.outputs[i] for i in results])
+        in_place = [k for k, i in enumerate(results) if i in fusion.attrs.get("in_place", ())]
+        operands = (*map(body.inputs.index, part.inputs), *(len(body.inputs) + i for i in results))
+        fingerprint = _fingerprint(part, in_place)
+        for position, nest in enumerate(_nests(part, in_place, fingerprint)):
+            nests.append(nest)
+            wirings.append(Wiring((fingerprint, position), operands))
+    hints = graph.attrs.get("hints", {})
+    return Kernel(tuple(nests), tuple(wirings), len(fusion.inputs), streams, hints)
+
+
+def _nests(part: Graph, in_place: Sequence[int], fingerprint: str) -> list[Nest]:
+    if (found := _BUILT.get(fingerprint)) is None:
+        if len(_BUILT) >= _MOST_BUILT:
+            _BUILT.clear()
+        found = _BUILT[fingerprint] = from_fusion.build_nests(part, in_place)
+    return found
+
+
+def _streams_as_sizes(body: Graph) -> dict[str, int]:
+    """Have the launch say which random streams to use, so that layers can share a kernel."""
+    names: dict[int, str] = {}
+    for node in body.nodes:
+        if node.op == "random":
+            name = names.setdefault(node.attrs["stream"], f"stream{len(names)}")
+            node.attrs["stream"] = sizes.symbol(name)
+    return {name: stream for stream, name in names.items()}
+
+
+def _part(graph: Graph, fusion: Node, outputs: list[Value]) -> Graph:
+    """What a fusion's body needs for some of its results."""
+    assert fusion.body is not None
+    needed = fusion.body.needed(outputs)
+    nodes = [node for node in fusion.body.nodes if node in needed]
+    inputs = dict.fromkeys(x for node in nodes for x in node.inputs if x.node is None)
+    return Graph("", list(inputs), nodes, outputs, graph.attrs, loc=fusion.loc)
+
+
+def _fingerprint(part: Graph, in_place: Sequence[int]) -> str:
+    """All that its nests depend on."""
+    values = [*part.inputs, *(value for node in part.nodes for value in node.outputs)]
+    numbers = {value: number for number, value in enumerate(values)}
+    text = repr(
+        (
+            [(value.shape, value.dtype, value.strides) for value in values],
+            [(node.op, node.attrs, [numbers[x] for x in node.inputs]) for node in part.nodes],
+            [numbers.get(value) for value in part.outputs],
+            in_place,
+            Target.of(part.attrs),
+        )
+    )
+    hints = part.attrs.get("hints", {})
+    used = hints.keys() & re.findall(r"\w+", text) if hints else ()
+    return text + repr([(name, hints[name]) for name in sorted(used)])

@@ -1,0 +1,155 @@
+"""A schedule: every decision about how one kernel's loop nests run on a machine.
+
+`choose-schedules` writes it on the fusion, and `lower-kernels` obeys it. This package has what the
+targets share. Each adds its own fields in its `schedule.py`, and chooses them in its `choice.py`.
+A schedule may have been edited, so it is verified before any code is built from it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, TypedDict
+
+from ...dialects import dtypes, sizes
+from ...dialects.machines import Machine
+from ...dialects.sizes import Size
+from ..nests import sweeps
+from ..nests.nest import Axis, Nest, Scalar
+from .fields import FieldError, inside, refusal, require, require_among, require_each_among
+
+INDEX_MARGIN = 1 << 22  # how far past a tensor's end the index of a masked lane may lie
+
+
+@dataclass(frozen=True, kw_only=True)
+class NestSchedule:
+    """The fields that every nest has. Its `kind` says which subclass has the others."""
+
+    kind: str
+    index_width: int  # 32 or 64 bits
+    loops: tuple[str, ...]  # the axes, outermost first; outer parallel ones may change places
+
+    def verify(self, nest: Nest) -> None:
+        """Raise `FieldError` unless right code can be built for `nest`, as `applied` gives it."""
+        require(self.kind == nest.kind, "kind", self.kind, f"the nest is of kind '{nest.kind}'")
+
+    def extremes(self, nest: Nest) -> list[Size]:
+        """No index exceeds the largest of these by more than `INDEX_MARGIN`."""
+        return nest.extremes
+
+    def largest_index(self, nest: Nest) -> int:
+        return max(map(nest.estimate, self.extremes(nest)))
+
+    def fits_32_bits(self, nest: Nest) -> bool:
+        """At the sizes that were traced. The launch checks those that it is given."""
+        return self.largest_index(nest) + INDEX_MARGIN < 2**31
+
+    def applied(self, nest: Nest) -> Nest:
+        """The nest with its loops in this order, and indices of this width."""
+        axes = {str(axis): axis for axis in nest.axes}
+        is_order = sorted(self.loops) == sorted(axes)
+        require(is_order, "loops", self.loops, f"the nest has the loops {list(axes)}")
+        ordered = [axes[loop] for loop in self.loops]
+        moved = [old for old, new in zip(nest.axes, ordered, strict=True) if old is not new]
+        may_move = all(axis.role == "parallel" and axis is not nest.axes[-1] for axis in moved)
+        require(may_move, "loops", self.loops, "only outer parallel loops may change places")
+        require_among("index_width", self.index_width, (32, 64))
+        index = dtypes.I32 if self.index_width == 32 else dtypes.I64
+        result = replace(nest, axes=ordered, index=index)
+        self.verify(result)
+        if self.index_width == 32 and not self.fits_32_bits(nest):
+            raise FieldError("index_width", 32, f"indices reach {self.largest_index(nest)}")
+        return result
+
+
+class Common(TypedDict):
+    kind: str
+    index_width: int
+    loops: tuple[str, ...]
+
+
+def common(nest: Nest, kind: str | None = None) -> Common:
+    """Where every choice starts. Indices are narrowed once the rest is chosen."""
+    return Common(kind=kind or nest.kind, index_width=64, loops=tuple(map(str, nest.axes)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelSchedule:
+    """The attribute `schedule` of a fusion. Each target has a subclass."""
+
+    kinds: ClassVar[dict[str, type[NestSchedule]]]
+
+    target: str  # "cpu" or "cuda"
+    nests: tuple[NestSchedule, ...]
+    general: tuple[NestSchedule, ...] = ()  # on a GPU, those of the kernel's general variant
+
+
+def apply_all(field: str, schedules: Sequence[NestSchedule], nests: Sequence[Nest]) -> list[Nest]:
+    if len(schedules) != len(nests):
+        raise refusal(
+            field, f"has {len(schedules)} entries, but needs {len(nests)}: one for each nest"
+        )
+    applied = []
+    for number, (schedule, nest) in enumerate(zip(schedules, nests, strict=True)):
+        with inside(f"{field}[{number}]"):
+            applied.append(schedule.applied(nest))
+    return applied
+
+
+def verified_sweeps(nest: Nest, keep: Sequence[str]) -> list[sweeps.Sweep]:
+    require_each_among("keep", keep, nest.named_scalars)
+    plan = sweeps.plan_sweeps(nest, keep)
+    kept = sweeps.kept_names(nest, plan)
+    for number, name in enumerate(keep):
+        require(name in kept, f"keep[{number}]", name, "no later sweep would rebuild it")
+    return plan
+
+
+class Tiling(NamedTuple):
+    """Loads that are strided along the last axis, but contiguous along the axis `across`."""
+
+    across: Axis
+    loads: list[Scalar]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transposing(NestSchedule):
+    """A nest without reductions, some of whose loads pass through tiles and are not gathered."""
+
+    across: str  # the name of an axis
+    tiled: tuple[str, ...]  # the names of loads
+
+    def verify(self, nest: Nest) -> None:
+        options = {tiling.across.name: tiling.loads for tiling in _tilings(nest)}
+        require(bool(options), "kind", self.kind, "the nest has no load to transpose")
+        require_among("across", self.across, options)
+        require(bool(self.tiled), "tiled", self.tiled, "it must name a load")
+        require_each_among("tiled", self.tiled, (nest.names[s] for s in options[self.across]))
+
+    def tiling(self, nest: Nest) -> Tiling:
+        across = next(axis for axis in nest.axes if axis.name == self.across)
+        return Tiling(across, [nest.named_scalars[name] for name in self.tiled])
+
+
+def _tilings(nest: Nest) -> list[Tiling]:
+    if nest.reductions or len(nest.having("parallel")) < len(nest.axes):
+        return []
+    *outer, last = nest.axes
+    loads = [s for s in nest.scalars() if s.op == "load" and not s.needs]
+    strided = [s for s in loads if sizes.slope(s.exprs[0], last.name) not in (0, 1, None)]
+    found = (
+        Tiling(axis, [s for s in strided if sizes.slope(s.exprs[0], axis.name) == 1])
+        for axis in outer
+    )
+    return [tiling for tiling in found if tiling.loads]
+
+
+def choose_tiling(nest: Nest, machine: Machine) -> Tiling | None:
+    """The axis that serves most loads, if the tiles would not be nearly empty."""
+
+    def is_long(axis: Axis) -> bool:
+        return nest.estimate(axis.extent) >= machine.shortest_vector_loop
+
+    options = [tiling for tiling in _tilings(nest) if is_long(tiling.across)]
+    if not options or not is_long(nest.axes[-1]):
+        return None
+    best = max(options, key=lambda tiling: len(tiling.loads))
+    return Tiling(best.across, best.loads[: machine.most_tiles])
