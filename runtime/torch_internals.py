@@ -97,7 +97,7 @@ def nodes_asked_for() -> list[Any]:
 
     The engine does not tell a node that, so it is read from the call that has started the engine.
     """
-    if torch.autograd._is_checkpoint_valid():  # type: ignore[attr-defined]  # it has no `inputs`
+    if torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]  # it has no `inputs`
         return []
     start_of_engine = torch.autograd.graph._engine_run_backward.__code__
     asked = []

@@ -56,10 +56,12 @@ def explain(
     def note(reason: str, frames: Sequence[tuple[str, int]]) -> None:
         line = sources.innermost(frames)
         found = GraphBreak(reason, "{}:{}".format(*line) if line else "")
-        report.breaks += [found] * (found not in report.breaks)
+        if found not in report.breaks:
+            report.breaks.append(found)
 
     dynamo.retry_skipped_frames()
     compiled = torch.compile(fn, backend=backend, dynamic=False, isolate_recompiles=True)  # type: ignore[call-overload]
-    with dynamo.watching_breaks(note), torch.compiler.config.patch(recompile_limit=_MOST_GRAPHS):
+    limit = torch.compiler.config.patch(recompile_limit=_MOST_GRAPHS)  # type: ignore[attr-defined]
+    with dynamo.watching_breaks(note), limit:
         compiled(*args, **kwargs)
     return report

@@ -68,6 +68,7 @@ def sharing(arguments: Sequence[Any]) -> list[list[tuple[int, int]]]:
     for position, x in enumerate(arguments):
         if dynamo.is_plain(x):
             offset = x.storage_offset()
-            offset = offset.node.hint if isinstance(offset, torch.SymInt) else offset
+            if isinstance(offset, torch.SymInt):
+                offset = dynamo.hint_of(offset)
             groups.setdefault(storage_identity(x), []).append((position, offset))
     return [group for group in groups.values() if len(group) > 1]

@@ -18,7 +18,7 @@ from torch.utils._sympy.numbers import int_oo
 
 from ...pipelines.plans import plain
 from ...runtime.plans.plan import Data
-from ..importer.symbols import Symbols
+from ..torch_internals.symbols import Symbols
 from .dims import Free
 
 _JOINERS = {sympy.And: "and", sympy.Or: "or"}

@@ -25,9 +25,9 @@ from ...transforms.torch_to_melt.memory import views
 from .. import sources
 from ..capture import checkpoints, exposed, gates
 from ..torch_internals import dynamo
+from ..torch_internals.symbols import Symbols, fixed_float, is_symbol
 from . import schemas
 from .pure_forms import PureForms, would_grow
-from .symbols import Symbols
 
 _KINDS = {
     "bool": (bool, torch.SymBool),
@@ -157,7 +157,7 @@ class _Importer:
         for example in examples:  # plain symbols first, so that the rest is written in them
             is_strided = isinstance(example, torch.Tensor) and example.layout == torch.strided
             for number in (*example.shape, *example.stride()) if is_strided else (example,):
-                if isinstance(number, torch.SymInt) and number.node.expr.is_Symbol:
+                if is_symbol(number):
                     self.symbols.bind(number)
         for node, example in zip(nodes, examples, strict=True):
             var = self.var(example) or Var(kind="any")
@@ -236,8 +236,8 @@ class _Importer:
     def known(self, node: fx.Node) -> Any:
         """The value of arithmetic on sizes, if it takes no call to compute."""
         example = _example(node)
-        if isinstance(example, torch.SymFloat) and example.node.expr.is_Float:
-            return float(example.node.expr)  # a guard has fixed it
+        if (number := fixed_float(example)) is not None:
+            return number
         if isinstance(node.target, OpOverload) and not str(node.target).startswith("aten.sym_"):
             return None
         if isinstance(example, torch.SymInt):

@@ -51,6 +51,5 @@ def _wrap_first(node: fx.Node, dtype: torch.dtype) -> None:
     with node.graph.inserting_before(node):
         settings = {"dtype": dtype, "device": result.device}
         tensor = node.graph.call_function(make, node.args[:1], settings)
-    with result.fake_mode:
-        tensor.meta = node.meta | {"val": torch.empty((), dtype=dtype, device=result.device)}
+    tensor.meta = node.meta | {"val": result.new_empty((), dtype=dtype, layout=torch.strided)}
     node.update_arg(0, tensor)

@@ -29,6 +29,7 @@ TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)  # none is a subclass o
 _functions: Any = torch._C._functions
 
 compile_lock = convert_frame.compile_lock  # held during each compile, and re-entrant
+hint_of = operator.attrgetter("node.hint")  # what a symbolic number is in the call that is traced
 
 
 def held(gm: fx.GraphModule) -> dict[str, torch.Tensor]:

@@ -30,7 +30,7 @@ def refuse_overridden(graph: fx.Graph, device: torch.device) -> None:
     """A rule expands an operator into what torch's own kernel computes."""
     replaced = {operator for operator, key in overridden() if key == device.type.upper()}
     for node in graph.nodes:
-        if isinstance(node.target, OpOverload) and node.target.name() in replaced:
+        if getattr(node.target, "_name", None) in replaced:
             raise NotImplementedError(f"the kernel of '{node.target}' has been replaced")
 
 

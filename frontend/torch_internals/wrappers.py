@@ -134,10 +134,8 @@ def boxed(forward: Function, backward: Function | None) -> tuple[Function, Funct
     return forward, backward
 
 
-def around_makers(
-    around: Callable[[MakerCall], contextlib.AbstractContextManager[Any]],
-) -> contextlib.AbstractContextManager[Any]:
-    """Have each maker run in the context that `around` gives for its call."""
+def around_makers(around: Callable[[MakerCall], contextlib.AbstractContextManager[Any]]) -> Any:
+    """A patch, under which each maker runs in the context that `around` gives for its call."""
 
     def watched(name: str) -> Callable[..., Any]:
         make = getattr(graph_compile, name)

@@ -134,9 +134,9 @@ class _Writer(Script):
                 self.line(f"if type(x{i}) is not int: {refuse}")
             elif i in holders:
                 rank = len(value["shape"])
-                tests = f"type(x{i}) is not {self.known(torch.Tensor)} or x{i}.dim() != {rank}"
+                differs = f"type(x{i}) is not {self.known(torch.Tensor)} or x{i}.dim() != {rank}"
                 call = self.call(validation.require_rank, f"x{i}", rank, value["name"])
-                self.line(f"if {tests} or x{i}.is_nested: {call}")
+                self.line(f"if {differs} or x{i}.is_nested: {call}")
         places = {}
         for symbol in symbols:
             name, scale, offset = python(symbol["name"]), symbol["scale"], symbol["offset"]

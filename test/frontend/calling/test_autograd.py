@@ -6,6 +6,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from support.compiled import Compiled, assert_close, check, gradients, leaf
 
@@ -100,3 +101,10 @@ def test_overlapping_windows_in_each_way(any_way):
         return gradients(windows, x, grad_outputs=torch.randn(3, 4))
 
     any_way.check(scenario)
+
+
+def test_a_backward_refuses_a_tracer_that_would_miss_its_kernels(any_way):
+    x = leaf(8)
+    y = any_way(torch.sin)(x)
+    with pytest.raises(RuntimeError, match="cannot record Remelt's kernels"):
+        make_fx(lambda upstream: torch.autograd.grad(y, x, upstream))(torch.ones(8))

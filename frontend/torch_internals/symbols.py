@@ -1,4 +1,4 @@
-"""Turns torch's symbolic integers into size expressions."""
+"""Turns torch's symbolic integers, each a SymPy expression inside, into our size expressions."""
 
 import copy
 import functools
@@ -21,6 +21,16 @@ _FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
     "Min": sizes.minimum,
     "Max": sizes.maximum,
 }
+
+
+def is_symbol(number: Any) -> bool:
+    return isinstance(number, torch.SymInt) and number.node.expr.is_Symbol
+
+
+def fixed_float(number: Any) -> float | None:
+    """The value of a symbolic float, if a guard has fixed it."""
+    is_fixed = isinstance(number, torch.SymFloat) and number.node.expr.is_Float
+    return float(number.node.expr) if is_fixed else None
 
 
 class Symbols:
