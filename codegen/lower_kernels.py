@@ -6,7 +6,7 @@ from typing import Any
 
 from torch_mlir import ir
 
-from ..dialects import machines, serialize, sizes
+from ..dialects import machines, ops, serialize, sizes
 from ..dialects.diagnostics import Diagnostic, OptionError
 from ..dialects.graph import Graph, Node
 from ..dialects.sizes import Size
@@ -87,7 +87,7 @@ class _Lowering:
             self.kernels.add_draw(self.draws[is_mask], is_mask)
         given = tuple(node.attrs[key] for key in ("count", "threshold") if key in node.attrs)
         attrs = {"kernel": self.draws[is_mask], "sizes": given, "schedules": ("draw",)}
-        return Node("launch", node.inputs, node.outputs, attrs | {"effects": "random"}, node.loc)
+        return ops.Launch.of(node.inputs, node.outputs, attrs | {"effects": "random"}, node.loc)
 
     def launch(self, graph: Graph, fusion: Node) -> Node:
         kernel = kernel_of(graph, fusion)
@@ -101,7 +101,7 @@ class _Lowering:
                 raise Diagnostic(str(error), fusion.loc) from None
         attrs = self.launches[identity]
         given = tuple(sizes.substitute(size, kernel.streams) for size in attrs["sizes"])
-        return Node("launch", fusion.inputs, fusion.outputs, attrs | {"sizes": given}, fusion.loc)
+        return ops.Launch.of(fusion.inputs, fusion.outputs, attrs | {"sizes": given}, fusion.loc)
 
     def _schedule(self, fusion: Node, kernel: Kernel) -> KernelSchedule:
         if "schedule" not in fusion.attrs:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch_mlir import ir
 
-from . import dtypes, sizes, table
+from . import dtypes, ops, sizes, table
 from .dtypes import DType
 from .graph import Graph, Node, Value
 from .sizes import Shape, Size
@@ -15,7 +15,7 @@ _MARKS = ("phase", "recompute", "may_fail")
 
 
 def constant_of(value: Value) -> Number | None:
-    return value.node.attrs["value"] if value.node and value.op == "constant" else None
+    return value.node.value if isinstance(value.node, ops.Constant) else None
 
 
 class Builder:
@@ -30,18 +30,18 @@ class Builder:
         self.marks: dict[str, Any] = {}
         self._built: dict[tuple[Any, ...], Node] = {}
 
-    def add(
-        self, op: str, inputs: Sequence[Value], outputs: Sequence[Value], /, **attrs: Any
-    ) -> list[Value]:
-        """Append an operation as it is, unless an equal one without effects exists."""
-        node = Node(op, inputs, outputs, attrs | self.marks, self.loc)
-        if node.may_fail and not _can_fail(node):
-            del node.attrs["may_fail"]
-        if node.has_effects and table.is_unknown(attrs.get("target", "aten.")):
+    def add(self, node: Node) -> list[Value]:
+        """Append `node` and give its results, unless an equal one without effects exists."""
+        own = repr(sorted(node.attrs.items()))
+        node.loc = self.loc
+        node.attrs |= self.marks
+        if node.may_fail and not node.can_fail:
+            node.may_fail = False
+        if node.is_fence:
             self._built.clear()  # it may change what they were computed from
-        elif not node.has_effects and op not in ("fusion", "empty", "launch"):
-            types = [(v.shape, v.dtype, v.strides, v.expr) for v in outputs]
-            key = (op, repr(sorted(attrs.items())), self.marks.get("recompute"), *inputs, *types)
+        elif not node.has_effects and not node.traits.is_unique:
+            types = [(v.shape, v.dtype, v.strides, v.expr) for v in node.outputs]
+            key = (node.op, own, self.marks.get("recompute"), *node.inputs, *types)
             known = self._built.setdefault(key, node)
             if known is not node:
                 return known.outputs
@@ -55,25 +55,23 @@ class Builder:
             del self.graph.nodes[count:]
             self._built = {key: node for key, node in self._built.items() if node not in dropped}
 
-    def _one(self, op: str, inputs: Sequence[Value], shape: Shape, dtype: DType, **a: Any) -> Value:
-        return self.add(op, inputs, [Value(tuple(shape), dtype)], **a)[0]
+    def _one(self, node: Node) -> Value:
+        return self.add(node)[0]
 
     def constant(self, value: Number, shape: Shape, dtype: DType) -> Value:
-        if dtype.is_integer:
-            value = (int(value) - int(dtype.lowest)) % (1 << dtype.bits) + int(dtype.lowest)
-        else:
-            value = float(value) if dtype.is_float else bool(value)
-        return self._one("constant", [], shape, dtype, value=value)
+        value = _as_element(value, dtype)
+        return self._one(ops.Constant([], [Value(tuple(shape), dtype)], value=value))
 
     def iota(self, expr: Size, shape: Shape, dtype: DType = dtypes.I64) -> Value:
         if isinstance(expr, int):
             return self.constant(expr, shape, dtype)
-        return self._one("iota", [], shape, dtype, expr=expr)
+        return self._one(ops.Iota([], [Value(tuple(shape), dtype)], expr=expr))
 
     def elementwise(self, fn: str, *operands: Value | Number) -> Value:
         """Tensor operands have one shape already. A number takes the type of its neighbours."""
         shape = next(x.shape for x in operands if isinstance(x, Value))
-        dtype = next(x.dtype for x in operands[fn == "where" :] if isinstance(x, Value))
+        data = operands[1:] if fn == "where" else operands
+        dtype = next(x.dtype for x in data if isinstance(x, Value))
         inputs = [x if isinstance(x, Value) else self.constant(x, shape, dtype) for x in operands]
         known = [constant_of(x) for x in inputs]
         if fn == "where" and (known[0] is not None or inputs[1] is inputs[2]):
@@ -85,28 +83,28 @@ class Builder:
         if fn in ("add", "sub") and known[1] == 0 and dtype.is_integer:  # but -0.0 + 0.0 = 0.0
             return inputs[0]
         result = dtypes.BOOL if table.FUNCTIONS[fn].predicate else dtype
-        return self._one("elementwise", inputs, shape, result, fn=fn)
+        return self._one(ops.Elementwise(inputs, [Value(shape, result)], fn=fn))
 
     def cast(self, x: Value, dtype: DType) -> Value:
         if x.dtype is dtype:
             return x
-        if x.node and x.op == "cast" and _is_exact(x.node.inputs[0].dtype, x.dtype):
-            return self.cast(x.node.inputs[0], dtype)
+        if isinstance(x.node, ops.Cast) and _is_exact(x.node.input.dtype, x.dtype):
+            return self.cast(x.node.input, dtype)
         if (known := constant_of(x)) in (0, 1) and str(known) != "-0.0":
             return self.constant(known or 0, x.shape, dtype)
-        return self._one("cast", [x], x.shape, dtype)
+        return self._one(ops.Cast([x], [Value(x.shape, dtype)]))
 
     def bitcast(self, x: Value, dtype: DType) -> Value:
-        return x if x.dtype is dtype else self._one("bitcast", [x], x.shape, dtype)
+        return x if x.dtype is dtype else self._one(ops.Bitcast([x], [Value(x.shape, dtype)]))
 
     def random(self, seed: Value, stream: int, shape: Shape, dtype: DType = dtypes.F32) -> Value:
-        return self._one("random", [seed], shape, dtype, stream=stream)
+        return self._one(ops.Random([seed], [Value(tuple(shape), dtype)], stream=stream))
 
     def draw(self, count: Size, threshold: int | None = None) -> Value:
         if threshold is None:
-            return self._one("draw", [], (count,), dtypes.U32, count=count)
+            return self._one(ops.Draw([], [Value((count,), dtypes.U32)], count=count))
         shape = (sizes.ceildiv(count, 8),)
-        return self._one("draw", [], shape, dtypes.U8, count=count, threshold=threshold)
+        return self._one(ops.Draw([], [Value(shape, dtypes.U8)], count=count, threshold=threshold))
 
     def view(self, x: Value, shape: Shape, index: Sequence[Size]) -> Value:
         """`x[index]`, where `index` is in terms of `sizes.dims(len(shape))`."""
@@ -120,15 +118,13 @@ class Builder:
             return x
         if (known := constant_of(x)) is not None:
             return self.constant(known, shape, x.dtype)
-        if x.node and x.op in ("view", "iota"):
-            inner = {f"d{axis}": entry for axis, entry in enumerate(index)}
-            if x.op == "iota":
-                return self.iota(
-                    sizes.substitute(x.node.attrs["expr"], inner, ranges), shape, x.dtype
-                )
-            composed = [sizes.substitute(entry, inner, ranges) for entry in x.node.attrs["map"]]
-            return self.view(x.node.inputs[0], shape, composed)
-        return self._one("view", [x], shape, x.dtype, map=index)
+        inner = {f"d{axis}": entry for axis, entry in enumerate(index)}
+        if isinstance(x.node, ops.Iota):
+            return self.iota(sizes.substitute(x.node.expr, inner, ranges), shape, x.dtype)
+        if isinstance(x.node, ops.View):
+            composed = [sizes.substitute(entry, inner, ranges) for entry in x.node.map]
+            return self.view(x.node.input, shape, composed)
+        return self._one(ops.View([x], [Value(shape, x.dtype)], map=index))
 
     def broadcast(self, x: Value, shape: Shape) -> Value:
         """Expand axes of size 1, and add axes in front."""
@@ -149,7 +145,7 @@ class Builder:
 
     def reshape(self, x: Value, shape: Shape) -> Value:
         shape = tuple(shape)
-        x = x.under("reshape")
+        x = x.under(ops.Reshape)
         if x.shape == shape:
             return x
         if ((known := constant_of(x)) is not None or 0 in shape) and x.dtype.is_generated:
@@ -157,7 +153,7 @@ class Builder:
         if [n for n in x.shape if n != 1] == [n for n in shape if n != 1]:
             kept = iter(d for d, n in zip(sizes.dims(len(shape)), shape, strict=True) if n != 1)
             return self.view(x, shape, [0 if n == 1 else next(kept) for n in x.shape])
-        return self._one("reshape", [x], shape, x.dtype)
+        return self._one(ops.Reshape([x], [Value(shape, x.dtype)]))
 
     def pad(self, x: Value, shape: Shape, index: Sequence[Size], value: Number) -> Value:
         shape, ranges = tuple(shape), sizes.dim_ranges(tuple(shape))
@@ -165,8 +161,8 @@ class Builder:
             return self.constant(value, shape, x.dtype)
         if all(sizes.is_below(i, n, ranges) for i, n in zip(index, x.shape, strict=True)):
             return self.view(x, shape, index)
-        fill = constant_of(self.constant(value, (), x.dtype))
-        return self._one("pad", [x], shape, x.dtype, map=tuple(index), value=fill)
+        fill = _as_element(value, x.dtype)
+        return self._one(ops.Pad([x], [Value(shape, x.dtype)], map=tuple(index), value=fill))
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         kept = [part for part in parts if part.shape[axis] != 0] or parts[:1]
@@ -174,10 +170,12 @@ class Builder:
             return kept[0]
         shape = list(kept[0].shape)
         shape[axis] = sum((part.shape[axis] for part in kept), start=0)
-        return self._one("concat", kept, tuple(shape), kept[0].dtype, axis=axis)
+        return self._one(ops.Concat(list(kept), [Value(tuple(shape), kept[0].dtype)], axis=axis))
 
     def gather(self, x: Value, indices: Sequence[Value], index: Sequence[Size]) -> Value:
-        return self._one("gather", [x, *indices], indices[0].shape, x.dtype, map=tuple(index))
+        return self._one(
+            ops.Gather([x, *indices], [Value(indices[0].shape, x.dtype)], map=tuple(index))
+        )
 
     def scatter(
         self,
@@ -191,7 +189,7 @@ class Builder:
             return base
         inputs = [base, source, *indices]
         return self._one(
-            "scatter", inputs, base.shape, base.dtype, map=tuple(index), combine=combine
+            ops.Scatter(inputs, [Value(base.shape, base.dtype)], map=tuple(index), combine=combine)
         )
 
     def reduce(self, kind: str, x: Value, axes: Iterable[int]) -> list[Value]:
@@ -200,32 +198,29 @@ class Builder:
         outputs = [Value(shape, x.dtype) for _ in table.REDUCTIONS[kind].results]
         if not axes and len(outputs) == 1:
             return [x]
-        return self.add("reduce", [x], outputs, kind=kind, axes=axes)
+        return self.add(ops.Reduce([x], outputs, kind=kind, axes=axes))
 
     def pack_bits(self, x: Value) -> Value:
-        return self._one("pack_bits", [x], (sizes.ceildiv(x.numel, 8),), dtypes.U8)
+        return self._one(ops.PackBits([x], [Value((sizes.ceildiv(x.numel, 8),), dtypes.U8)]))
 
     def unpack_bits(self, x: Value, count: Size) -> Value:
-        return self._one("unpack_bits", [x], (count,), dtypes.BOOL)
+        return self._one(ops.UnpackBits([x], [Value((count,), dtypes.BOOL)]))
 
     def place(self, x: Value, strides: Shape, owner: int | None = None) -> Value:
-        attrs = {} if owner is None else {"owner": owner}
-        return self.add("place", [x], [x.like(tuple(strides))], **attrs)[0]
+        return self._one(ops.Place([x], [x.like(tuple(strides))], owner=owner))
 
     def alias(self, x: Value, shape: Shape, strides: Shape, offset: Size = 0) -> Value:
         if (tuple(shape), tuple(strides), offset) == (x.shape, x.strides, 0):
             return x
-        return self.add(
-            "alias", [x], [Value(tuple(shape), x.dtype, tuple(strides))], offset=offset
-        )[0]
+        result = Value(tuple(shape), x.dtype, tuple(strides))
+        return self._one(ops.Alias([x], [result], offset=offset))
 
     def copy(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
-        """Append `node` of another graph, on new operands, exactly as it is."""
-        attrs = {key: data for key, data in node.attrs.items() if key not in _MARKS}
-        outputs = self.add(node.op, inputs, [value.like() for value in node.outputs], **attrs)
-        if node.body is not None:
-            self.graph.nodes[-1].body = node.body
-        return outputs
+        """Append `node` of another graph, on new operands. It takes this builder's marks."""
+        clone = node.clone(list(inputs))
+        for key in _MARKS:
+            clone.attrs.pop(key, None)
+        return self.add(clone)
 
 
 Rule = Callable[[Builder, Node, list[Value]], Sequence[Value] | None]
@@ -253,16 +248,11 @@ def rewrite(graph: Graph, rule: Rule, new: dict[Value, Value] | None = None) -> 
     return result
 
 
-def _can_fail(node: Node) -> bool:
-    if node.op == "call":
-        return not node.has_effects and table.may_fail(node.attrs["target"])
-    if node.op == "elementwise":
-        name, last = node.attrs["fn"], constant_of(node.inputs[-1])
-        is_harmless = last is not None and (0 <= last <= 1 if name == "probability" else last != 0)
-        return node.output.dtype.kind in table.FUNCTIONS[name].raises_on and not is_harmless
-    if node.op == "scatter":
-        return len(node.inputs) > 2
-    return node.op in ("gather", "fusion")
+def _as_element(value: Number, dtype: DType) -> Number:
+    """An integer wraps around, as it does in torch."""
+    if dtype.is_integer:
+        return (int(value) - int(dtype.lowest)) % (1 << dtype.bits) + int(dtype.lowest)
+    return float(value) if dtype.is_float else bool(value)
 
 
 def identity(shape: Shape) -> Shape:

@@ -13,11 +13,12 @@ from torch_mlir.dialects import ext
 
 from . import dtypes, sizes
 from .graph import Tagged, Value
-from .sizes import Expr, Shape, Size
+from .schema import to_shape
+from .sizes import Expr
 
 
 class Melt(ext.Dialect, name="melt"):
-    """The dialect. Its operations are in `melt.py`."""
+    """The dialect. `melt.py` gives it its operations."""
 
 
 class ObjectType(Melt.Type, name="object"):
@@ -87,20 +88,6 @@ def from_type(type_: ir.Type) -> Value:
     if any(isinstance(n, int) and n < 0 for n in (*shape, *strides)):
         raise ValueError(f"'{type_}' has a negative size or stride")
     return Value(shape, dtypes.BY_NAME[str(type_.element_type)], strides)
-
-
-def to_size(data: Any) -> Size:
-    if isinstance(data, str):
-        return sizes.parse(data)
-    if type(data) is not int:
-        raise ValueError(f"{data!r} is not a size")
-    return data
-
-
-def to_shape(data: Any) -> Shape:
-    if type(data) is not tuple:
-        raise ValueError(f"{data!r} is not a list of sizes")
-    return tuple(to_size(item) for item in data)
 
 
 def to_attribute(data: Any) -> ir.Attribute:

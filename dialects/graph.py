@@ -4,17 +4,25 @@ A pass reads a function into a `Graph` and writes a new one back (see `serialize
 holds a handle to an operation that might be erased.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar, dataclass_transform
 
 from torch_mlir import ir
 
-from . import sizes, table
+from . import schema, sizes
 from .dtypes import OBJECT, DType
+from .function_attributes import FunctionAttributes
+from .schema import attribute
 from .sizes import Expr, Shape, Size
 
-_EFFECTS = frozenset(["store", "draw", "free", "collective", "start", "wait", "assume"])
+N = TypeVar("N", bound="Node")
+Role = Literal["view", "compute", "root", "memory", "host"]
+
+OPERATIONS: dict[str, type["Node"]] = {}  # by name; `ops` declares them
+PHASE = schema.one_of(("forward", "backward"))
+EFFECTS = schema.one_of(("random", "ordered"))
+RECOMPUTE_POLICY = schema.one_of(("must", "never"))
 
 
 class Tagged(NamedTuple):
@@ -73,9 +81,13 @@ class Value:
     def type_sizes(self) -> Shape:
         return (*self.shape, *self.strides) if self.expr is None else (self.expr,)
 
-    def under(self, op: str) -> "Value":
-        """The first operand of the `op` that gives it, or else itself."""
-        return self.node.inputs[0] if self.node and self.node.op == op else self
+    def made_by(self, operation: type[N]) -> N | None:
+        """The node that gives it, if that is such an operation."""
+        return self.node if isinstance(self.node, operation) else None
+
+    def under(self, operation: "type[Node]") -> "Value":
+        """The first operand of the `operation` that gives it, or else itself."""
+        return self.node.inputs[0] if isinstance(self.node, operation) else self
 
     def like(self, strides: Shape | None = None) -> "Value":
         """A new value of the same type, or of that type with other strides."""
@@ -83,77 +95,189 @@ class Value:
         return Value(self.shape, self.dtype, strides, self.expr)
 
 
-class Node:
-    """One operation, named without the `melt.` prefix, with its attributes as Python data."""
+@dataclass(frozen=True)
+class Traits:
+    """What holds for every node of an operation. Passes treat an operation by its role:
 
-    __slots__ = ("attrs", "body", "inputs", "loc", "op", "outputs")
+    view:    index arithmetic on its operand; never computed, never stored
+    compute: gives each element from a few elements of its operands, inside any kernel
+    root:    needs a loop nest of its own shape, which a kernel may share with others
+    memory:  a tensor that exists in memory with the strides of its type
+    host:    runs outside kernels
+    """
+
+    role: Role
+    cost: int = 0  # vector instructions for each element, on a machine with fused multiply-add
+    results: int | None = 1  # None for any number
+    recomputable: bool = True  # the backward may run it again; never so on the host
+    has_effects: bool = False
+    is_pure: bool = False  # upstream's passes may merge or drop it; always so off the host
+    is_unique: bool = False  # two equal nodes are still not one
+    takes_objects: bool = False  # its operands and results need not be tensors
+    has_body: bool = False
+
+
+class Reference(Protocol):
+    """The interpreter that `Node.evaluate` is given. Its tensors are torch's, on the CPU."""
+
+    torch: Any
+    random: Callable[[int, int, tuple[int, ...], Any], Any]
+
+    def size(self, size: Size) -> int: ...
+    def shape(self, shape: Shape) -> tuple[int, ...]: ...
+    def dtype(self, value: Value) -> Any: ...
+    def scalar(self, number: float, like: Value) -> Any: ...
+    def index(self, size: Size, shape: Shape) -> Any: ...
+    def apply(self, fn: str, *operands: Any) -> Any: ...
+    def reduce(self, kind: str, x: Any, axes: Sequence[int]) -> list[Any]: ...
+    def positions(
+        self,
+        map_: Shape,
+        x: Any,
+        space: Shape,
+        indices: Sequence[Any] = (),
+        outside: int | None = None,
+    ) -> Any: ...
+
+
+@dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(attribute,))
+@dataclass(init=False, eq=False, repr=False)
+class Node(schema.Declared):
+    """One operation in a graph. Each kind of operation is a subclass, in `ops`:
+
+        node = ops.Reduce([x], [total], kind="sum", axes=(1,))
+        node.op == "reduce" and node.input is x and node.attrs == {"kind": "sum", "axes": (1,)}
+
+    The methods here are the questions that passes ask, and a subclass overrides those that differ.
+    """
+
+    op: ClassVar[str]  # its name, without the prefix `melt.`
+    traits: ClassVar[Traits]
+    operands: ClassVar[tuple[schema.AnyOperand, ...]] = ()
+
+    inputs: list[Value]
+    outputs: list[Value]
+    loc: ir.Location | None = None
+    _: KW_ONLY
+    body: "Graph | None" = None
+    phase: str | None = attribute(
+        PHASE, "the half of a joint graph that it must run in", default=None
+    )
+    recompute: str | None = attribute(
+        RECOMPUTE_POLICY, "what an activation checkpoint asks of its results", default=None
+    )
+    may_fail: bool = attribute(
+        schema.AttributeType("a unit attribute or 'backward'", lambda x: x in (None, "backward")),
+        "eager might raise here, so it runs even if its results go unused, and keeps its place "
+        "among the effects; `backward` if that is in the backward of a joint graph",
+        default=False,
+    )
+
+    def __init_subclass__(cls, name: str = "", **traits: Any) -> None:
+        super().__init_subclass__()
+        if name:
+            cls.op, cls.traits = name, Traits(**traits)
+            OPERATIONS[name] = cls
 
     def __init__(
         self,
-        op: str,
-        inputs: Iterable[Value],
-        outputs: Iterable[Value],
-        attrs: dict[str, Any],
+        inputs: list[Value],
+        outputs: list[Value],
         loc: ir.Location | None = None,
+        *,
         body: "Graph | None" = None,
+        **attributes: Any,
     ) -> None:
-        self.op, self.attrs, self.loc, self.body = op, attrs, loc, body
-        self.inputs, self.outputs = list(inputs), list(outputs)
+        self.inputs, self.outputs, self.loc, self.body = list(inputs), list(outputs), loc, body
+        self.attrs = {}
         for output in self.outputs:
             output.node = self
+        for name, data in attributes.items():
+            if not isinstance(getattr(type(self), name, None), schema.Attribute):
+                raise TypeError(f"'melt.{self.op}' has no attribute '{name}'")
+            setattr(self, name, data)
 
     def __repr__(self) -> str:
         return f"{self.outputs} = {self.op}{self.inputs} {self.attrs}"
+
+    @classmethod
+    def of(
+        cls,
+        inputs: list[Value],
+        outputs: list[Value],
+        attrs: dict[str, Any],
+        loc: ir.Location | None = None,
+    ) -> Self:
+        """A node whose attributes are data under their names in the IR."""
+        node = cls(inputs, outputs, loc)
+        node.attrs = dict(attrs)
+        return node
+
+    def clone(self, inputs: list[Value], outputs: list[Value] | None = None) -> Self:
+        """The same operation on other operands. Its results are new ones of the same types."""
+        outputs = [value.like() for value in self.outputs] if outputs is None else outputs
+        node = self.of(inputs, outputs, self.attrs, self.loc)
+        node.body = self.body
+        return node
 
     @property
     def output(self) -> Value:
         return self.outputs[0]
 
     @property
-    def role(self) -> str:
-        return table.OPERATIONS[self.op].role
+    def role(self) -> Role:
+        return self.traits.role
 
     @property
     def cost(self) -> int:
         """Vector instructions for each element computed."""
-        if self.op == "elementwise":
-            return table.FUNCTIONS[self.attrs["fn"]].cost
-        if self.op == "reduce":
-            return table.REDUCTIONS[self.attrs["kind"]].cost
-        return table.OPERATIONS[self.op].cost
+        return self.traits.cost
+
+    @property
+    def is_recomputable(self) -> bool:
+        """Whether a kernel of the backward can compute it again."""
+        return self.traits.recomputable and (self.role != "host" or self.traits.is_pure)
 
     @property
     def has_effects(self) -> bool:
         """Whether it must run once, in its order, even if nothing uses its results."""
-        return self.op in _EFFECTS or "effects" in self.attrs
+        return self.traits.has_effects
 
     @property
-    def may_fail(self) -> bool:
-        """Whether eager might raise here, so that it must run even if nothing uses its results."""
-        return "may_fail" in self.attrs
+    def is_fence(self) -> bool:
+        """Whether it may read or write any memory, and communicate."""
+        return False
+
+    @property
+    def can_fail(self) -> bool:
+        """Whether some values of its operands make it raise, so that `may_fail` applies to it."""
+        return False
+
+    @property
+    def may_fail_in_backward(self) -> bool:
+        return self.attrs.get("may_fail") == "backward"
+
+    @property
+    def reveals_sizes(self) -> bool:
+        """Whether its results may have sizes that nothing before it knows."""
+        return False
 
     @property
     def destinations(self) -> list[Value]:
         """The operands that its results are written into, once memory is planned."""
-        if self.op == "call":
-            out = self.attrs.get("kwargs", {}).get("out")
-            return (
-                [self.inputs[out.value]] if out and table.is_library(self.attrs["target"]) else []
-            )
-        unplanned = {
-            "fusion": len(self.body.inputs) if self.body else 0,
-            "launch": 0,
-            "draw": 0,
-            "wait": 1,
-            "bucket": len(self.attrs.get("offsets", ())),
-        }
-        is_planned = len(self.inputs) > unplanned.get(self.op, len(self.inputs))
-        return self.inputs[len(self.inputs) - len(self.outputs) :] if is_planned else []
+        return []
 
     @property
     def holders(self) -> list[Value]:
         """The operands in whose memory its results lie, if they have none of their own."""
-        return self.inputs if self.op in ("alias", "empty") else self.destinations
+        return self.destinations
+
+    def verify(self) -> None:
+        """Raise ValueError for what is wrong besides the declared operands and attributes."""
+
+    def evaluate(self, r: Reference, *operands: Any) -> Any:
+        """Its result, or a list of them, in plain torch. Kernels are checked against this."""
+        raise NotImplementedError(f"'melt.{self.op}' does not run inside kernels")
 
     @property
     def symbols(self) -> frozenset[str]:
@@ -187,24 +311,8 @@ def _sizes_in(items: Iterable[Any]) -> Iterator[Size]:
 
 
 @dataclass
-class Graph:
-    """A function, or the body of a fusion: nodes in an order in which they can run.
-
-    `attrs` holds the function's `melt.*` attributes, without the prefix:
-
-    target, vector_bits   see `Target`
-    hints                 the value of each size symbol when the graph was traced
-    forward_inputs        in a joint graph, how many arguments are not tangents
-    forward_outputs       in a joint graph, how many results are not gradients
-    forward_overwrites    the arguments that the caller will overwrite between forward and backward
-    forward_exposed_arguments, forward_exposed_results
-                          those that eager does not save, so that the caller may change them
-    forward_replays       the caller may want to run the forward again, for a second derivative
-    forward_weights       the arguments that outlive the step in any case
-    branch                it is one side of a `torch.cond`
-    deterministic         no threads may race for an element, and `empty` fills as eager's then does
-    peak_limit            the most bytes that the step may need, if it has collectives and a budget
-    """
+class Graph(FunctionAttributes):
+    """A function, or the body of a fusion: nodes in an order in which they can run."""
 
     name: str = ""
     inputs: list[Value] = field(default_factory=list)
@@ -215,7 +323,7 @@ class Graph:
     loc: ir.Location | None = None
 
     def estimate(self, size: Size) -> int:
-        return sizes.estimate(size, self.attrs.get("hints", {}))
+        return sizes.estimate(size, self.hints)
 
     def bytes(self, value: Value) -> int:
         return self.estimate(value.numel) * value.dtype.bytes
@@ -223,7 +331,11 @@ class Graph:
     @property
     def saved(self) -> list[Value]:
         """The last results of a forward, which are for its backward."""
-        return self.outputs[len(self.outputs) - self.attrs.get("saved", 0) :]
+        return self.outputs[len(self.outputs) - self.saved_count :]
+
+    def all(self, operation: type[N]) -> list[N]:
+        """The nodes that are such an operation, in order."""
+        return [node for node in self.nodes if isinstance(node, operation)]
 
     def users(self) -> dict[Value, list[Node]]:
         """The distinct nodes that use each value, in order."""
@@ -235,24 +347,19 @@ class Graph:
                 found[value] = []
         return found
 
-    def waits(self) -> dict[Node, Node]:
-        """The wait of each start."""
-        pairs = ((node.inputs[0].node, node) for node in self.nodes if node.op == "wait")
-        return {start: wait for start, wait in pairs if start}
-
     def size_sources(self) -> dict[Node, list[Value]]:
         """For nodes with data-dependent sizes, the results of the calls that reveal them.
 
         A symbol is bound by the first argument, or else result of a call, that has it as a size.
         """
-        given = self.inputs[: self.attrs.get("forward_inputs")]  # tangents arrive too late
+        given = self.inputs[: self.forward_inputs]  # tangents arrive too late
         known = {sizes.as_symbol(size) for value in given for size in value.type_sizes}
         revealed: dict[str, Value] = {}
         found = {}
         for node in self.nodes:
             if revealed and (names := sorted(node.symbols & revealed.keys())):
                 found[node] = [revealed[name] for name in names]
-            for value in node.outputs if node.op == "call" else ():
+            for value in node.outputs if node.reveals_sizes else ():
                 for size in value.type_sizes:
                     if (name := sizes.as_symbol(size)) and name not in known:
                         revealed.setdefault(name, value)

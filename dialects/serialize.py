@@ -1,28 +1,15 @@
 """Reads a function into a `Graph`, and writes one back."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch_mlir import ir
 from torch_mlir.dialects import func
 
-from . import encoding, pending_collectives, table
+from . import encoding, ops, pending_collectives
 from .diagnostics import Diagnostic
-from .graph import Graph, Node, Value
-from .target import Target
-
-# The attributes that hold size expressions, which are stored as text.
-_SIZED: dict[str, Callable[[Any], Any]] = {
-    "map": encoding.to_shape,
-    "sizes": encoding.to_shape,
-    "limits": encoding.to_shape,
-    "offsets": encoding.to_shape,
-    "sends": encoding.to_shape,
-    "receives": encoding.to_shape,
-    "count": encoding.to_size,
-    "expr": encoding.to_size,
-    "offset": encoding.to_size,
-}
+from .function_attributes import FunctionAttributes
+from .graph import OPERATIONS, Graph, Node, Value
 
 
 def functions(module: ir.Operation) -> Iterator[ir.OpView]:
@@ -33,8 +20,9 @@ def functions(module: ir.Operation) -> Iterator[ir.OpView]:
             yield op
 
 
-def holds(function: ir.OpView, name: str) -> bool:
+def holds(function: ir.OpView, operation: type[Node]) -> bool:
     """Whether it has such an operation. This is far quicker than reading it."""
+    name = f"melt.{operation.op}"
     return any(op.operation.name == name for op in function.regions[0].blocks[0].operations)
 
 
@@ -43,6 +31,14 @@ def melt_attributes(attributes: Any) -> dict[str, Any]:
     named = (attributes[i] for i in range(len(attributes)))
     ours = (item for item in named if item.name.startswith("melt."))
     return {item.name[5:]: encoding.from_attribute(item.attr) for item in ours}
+
+
+def function_attributes(function: ir.OpView) -> dict[str, Any]:
+    found = melt_attributes(function.attributes)
+    try:
+        return {key: FunctionAttributes.decode(key, data) for key, data in found.items()}
+    except ValueError as error:
+        raise ValueError(f"the function {error}") from None
 
 
 def prefixed(attrs: dict[str, Any]) -> dict[str, ir.Attribute]:
@@ -70,7 +66,7 @@ class Reader:
 
     def __init__(self) -> None:
         self.types: dict[ir.Type, Value] = {}
-        self.attributes: dict[tuple[str, ir.Attribute], Any] = {}
+        self.attributes: dict[tuple[type[Node], str, ir.Attribute], Any] = {}
 
     def value(self, source: ir.Value) -> Value:
         type_ = source.type
@@ -79,15 +75,14 @@ class Reader:
         return self.types[type_].like()
 
     def node(self, op: ir.Operation, inputs: list[Value]) -> Node:
-        attrs = {}
+        operation, attrs = OPERATIONS[op.name.removeprefix("melt.")], {}
         for name, attribute in op.attributes.items():
-            key = name, attribute
+            key = operation, name, attribute
             if key not in self.attributes:
-                data = encoding.from_attribute(attribute)
-                self.attributes[key] = _SIZED[name](data) if name in _SIZED else data
+                self.attributes[key] = operation.decode(name, encoding.from_attribute(attribute))
             attrs[name] = self.attributes[key]
-        outputs = [self.value(result) for result in op.results]
-        return Node(op.name[5:], inputs, outputs, attrs, op.location)
+        operation.require_present(attrs)
+        return operation.of(inputs, [self.value(x) for x in op.results], attrs, op.location)
 
     def body(self, fusion: ir.Operation) -> Graph:
         blocks = [block for region in fusion.regions for block in region.blocks]
@@ -109,9 +104,12 @@ class Reader:
                 raise ValueError(message) from None
             if name in ("func.return", "melt.yield"):
                 graph.outputs = inputs
-            elif name.startswith("melt.") and name[5:] in table.OPERATIONS:
-                node = self.node(op, inputs)
-                if name == "melt.fusion":
+            elif name.startswith("melt.") and name.removeprefix("melt.") in OPERATIONS:
+                try:
+                    node = self.node(op, inputs)
+                except ValueError as error:
+                    raise Diagnostic(f"'{name}' op {error}", op.location) from None
+                if node.traits.has_body:
                     node.body = self.body(op)
                 values.update(zip(op.results, node.outputs, strict=True))
                 graph.nodes.append(node)
@@ -125,33 +123,15 @@ def read(function: ir.OpView) -> Graph:
         if len(function.regions[0].blocks) != 1:
             raise ValueError("expected a function of one block")
         graph = Reader().block(function.regions[0].blocks[0])
-        graph.attrs = melt_attributes(function.attributes)
-        _check_attributes(graph)
+        graph.attrs = function_attributes(function)
+        graph.verify_attributes(len(graph.inputs), len(graph.outputs))
         graph.result_attrs = read_marks(function, "res_attrs")
     except ValueError as error:
         raise Diagnostic(str(error), function.location) from None
-    if any(node.op in ("start", "wait") for node in graph.nodes):
+    if any(isinstance(node, ops.Start | ops.Wait) for node in graph.nodes):
         pending_collectives.verify(graph)
     graph.name, graph.loc = function.attributes["sym_name"].value, function.location
     return graph
-
-
-def _check_attributes(graph: Graph) -> None:
-    Target.of(graph.attrs)
-    hints = graph.attrs.get("hints", {})
-    if not isinstance(hints, dict) or any(type(n) is not int for n in hints.values()):
-        raise ValueError("'melt.hints' must map symbols to integers")
-    if type(graph.attrs.get("peak_limit", 0)) is not int:
-        raise ValueError("'melt.peak_limit' must be a number of bytes")
-    for key, values in (("forward_inputs", graph.inputs), ("forward_outputs", graph.outputs)):
-        if graph.attrs.get(key, 0) not in range(len(values) + 1):
-            raise ValueError(f"'melt.{key}' must be between 0 and {len(values)}")
-    for name in ("overwrites", "weights", "exposed_arguments", "exposed_results"):
-        key = f"forward_{name}"
-        count = graph.attrs.get("forward_outputs" if key.endswith("results") else "forward_inputs")
-        listed = graph.attrs.get(key, ())
-        if type(listed) is not tuple or any(i not in range(count or 0) for i in listed):
-            raise ValueError(f"'melt.{key}' must list positions below {count or 0}")
 
 
 class _Writer:
@@ -178,6 +158,10 @@ class _Writer:
         values: dict[Value, ir.Value] = dict(zip(graph.inputs, block.arguments, strict=True))
         end = ir.InsertionPoint(block)
         for node in graph.nodes:
+            try:
+                node.require_declared(node.attrs)
+            except ValueError as error:
+                raise Diagnostic(f"'melt.{node.op}' op {error}", node.loc) from None
             op = ir.Operation.create(
                 f"melt.{node.op}",
                 [self.type(value) for value in node.outputs],

@@ -1,10 +1,9 @@
-"""What each operation computes, what it costs and whether it may be recomputed.
+"""What operations choose among: elementwise functions, reductions, collectives and call targets.
 
 Costs are vector instructions per element on a machine with fused multiply-add.
 """
 
 from dataclasses import dataclass
-from typing import Literal
 
 from .dtypes import Kind
 
@@ -108,56 +107,6 @@ COLLECTIVES: dict[str, Collective] = {
 }
 REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
 
-
-@dataclass(frozen=True)
-class Operation:
-    """How passes treat an operation.
-
-    view:    index arithmetic on its operand; never computed, never stored
-    compute: gives each element from a few elements of its operands, inside any kernel
-    root:    needs a loop nest of its own shape, which a kernel may share with others
-    memory:  a tensor that exists in memory with the strides of its type
-    host:    runs outside kernels
-    """
-
-    role: Literal["view", "compute", "root", "memory", "host"]
-    cost: int = 0
-    recomputable: bool = True
-
-
-OPERATIONS: dict[str, Operation] = {
-    "view": Operation("view"),
-    "reshape": Operation("view"),
-    "constant": Operation("compute"),
-    "iota": Operation("compute", 2),
-    "elementwise": Operation("compute"),  # priced by FUNCTIONS
-    "cast": Operation("compute", 2),
-    "bitcast": Operation("compute"),
-    "random": Operation("compute", 24),
-    "pad": Operation("compute", 2),
-    "concat": Operation("compute", 2),
-    "gather": Operation("compute", 8),
-    "unpack_bits": Operation("compute"),
-    "pack_bits": Operation("root", 1),
-    "reduce": Operation("root"),  # priced by REDUCTIONS
-    "scatter": Operation("root", 8, recomputable=False),
-    "place": Operation("memory"),
-    "alias": Operation("memory"),
-    "global": Operation("memory"),
-    "size": Operation("host"),
-    "call": Operation("host", recomputable=False),
-    "draw": Operation("host", recomputable=False),
-    "store": Operation("host", recomputable=False),
-    "collective": Operation("host", recomputable=False),
-    "start": Operation("host", recomputable=False),
-    "wait": Operation("host", recomputable=False),
-    "bucket": Operation("host", recomputable=False),
-    "assume": Operation("host", recomputable=False),
-    "fusion": Operation("host", recomputable=False),
-    "empty": Operation("host", recomputable=False),
-    "launch": Operation("host", recomputable=False),
-    "free": Operation("host", recomputable=False),
-}
 
 MATRIX_PRODUCTS = frozenset(
     f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm", "addbmm")

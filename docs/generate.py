@@ -10,10 +10,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch_mlir import ir
-
-from remelt.dialects import encoding, graph, melt, sizes, table
+from remelt.dialects import (
+    encoding,
+    function_attributes,
+    graph,
+    ops,
+    schema,
+    sizes,
+    table,
+    torch_ir,
+)
 from remelt.pipelines import pass_options, registry
+
+ROLES = typing.get_args(graph.Role)
 
 # Code, which stays as it is; and the star of a product or the start of a tag, which is escaped.
 _MARKUP = re.compile(r"(`[^`]*`)|\b\*\b|<\b")
@@ -44,47 +53,70 @@ def link(name: str) -> str:
     return f"[`{name}`](#{name.replace('.', '')})"
 
 
-def signature(op: Any) -> str:
-    """`%outs... = "melt.reduce"(%input) {kind, axes}`, from the fields that its class declares."""
-    fields: dict[Any, list[str]] = {ir.OpResult: [], ir.Value: [], ir.Region: []}
-    attributes = []
-    for name, hint in inspect.get_annotations(op).items():
-        is_variadic = typing.get_origin(hint) is Sequence
-        hint = typing.get_args(hint)[0] if is_variadic else hint
-        fields.get(typing.get_origin(hint) or hint, attributes).append(name + "..." * is_variadic)
-    results, operands = (
-        ", ".join(f"%{name}" for name in fields[kind]) for kind in (ir.OpResult, ir.Value)
+def yes(flag: object) -> str:
+    return "yes" if flag else ""
+
+
+def signature(op: type[graph.Node]) -> str:
+    """`%results... = "melt.reduce"(%input) {kind, axes}`, with the attributes that it needs."""
+    results = {0: "", 1: "%result = ", None: "%results... = "}[op.traits.results]
+    operands = (
+        f"%{x.name}..." if isinstance(x, schema.Operands) else f"%{x.name}" for x in op.operands
     )
-    parts = [f"{results} ="] if results else []
-    parts.append(f'"{op.OPERATION_NAME}"({operands})')
-    parts += [f"({', '.join(fields[ir.Region])})"] if fields[ir.Region] else []
-    parts += [f"{{{', '.join(attributes)}}}"] if attributes else []
-    return " ".join(parts)
+    text = f'{results}"melt.{op.op}"({", ".join(operands)})'
+    if op.traits.has_body:
+        text += " ({ ... })"
+    if needed := [key for key, a in op.attributes.items() if a.default is dataclasses.MISSING]:
+        text += f" {{{', '.join(needed)}}}"
+    return text
+
+
+def attributes(owner: type[schema.Declared], inherited: Iterable[str] = ()) -> Iterator[str]:
+    def row(a: schema.Attribute) -> list[str]:
+        name = f"`{a.key}`" if a.key == a.name else f"`{a.key}` (in Python, `{a.name}`)"
+        return [name, a.type.description, a.doc]
+
+    if rows := [row(a) for key, a in owner.attributes.items() if key not in inherited]:
+        yield grid(["attribute", "holds", "meaning"], rows)
 
 
 def dialect() -> Iterator[str]:
     yield "# The `melt` dialect"
-    yield from prose(melt, 1, -1)
+    yield "This is the reference for Remelt's own IR."
+    yield from prose(ops, 1)
     yield "## Types and sizes"
     yield from prose(encoding, 1)
     yield from prose(sizes, 1)
     yield f"`!melt.object`: {next(prose(encoding.ObjectType))}"
     yield "## Attributes of a function"
-    yield "Each is written with the prefix `melt.`."
-    yield from prose(graph.Graph, 2)
+    yield "In the IR, each has the prefix `melt.`."
+    yield from prose(function_attributes, 1)
+    yield from attributes(graph.Graph)
     yield "## Operations"
     yield "Passes treat an operation by its role:"
-    yield from prose(table.Operation, 1)
+    yield from prose(graph.Traits, 1)
     yield from prose(table, 1)
-    rows = ((link(f"melt.{name}"), row) for name, row in table.OPERATIONS.items())
+    operations = sorted(graph.OPERATIONS.items(), key=lambda item: ROLES.index(item[1].traits.role))
     yield grid(
-        ["operation", "role", "cost", "may be recomputed"],
-        ((name, row.role, row.cost or "", "yes" * row.recomputable or "no") for name, row in rows),
+        ["operation", "class", "role", "cost", "has effects"],
+        (
+            (link(f"melt.{name}"), f"`ops.{op.__name__}`", t.role, t.cost or "", yes(t.has_effects))
+            for name, op in operations
+            for t in [op.traits]
+        ),
     )
-    for op in melt.Melt.operations:
-        yield f"### `{op.OPERATION_NAME}`"
+    yield (
+        "An attribute that an operation does not declare is an error, unless its name has the "
+        "prefix of another dialect, as `mine.note` has. Any operation may have these:"
+    )
+    yield from attributes(graph.Node)
+    for name, op in operations:
+        yield f"### `melt.{name}`"
         yield f"```text\n{signature(op)}\n```"
         yield from prose(op)
+        yield from attributes(op, graph.Node.attributes)
+    yield "### `melt.yield`"
+    yield "Ends the block of a fusion. Its operands are the fusion's results."
     yield "## Elementwise functions"
     yield from prose(table.Function)
     alike: dict[table.Function, list[str]] = {}
@@ -95,7 +127,7 @@ def dialect() -> Iterator[str]:
         (
             (
                 *(code(names), f.arity, ", ".join(sorted(f.kinds)), f.cost),
-                *("yes" * f.predicate, "yes" * f.is_approximate),
+                *(yes(f.predicate), yes(f.is_approximate)),
             )
             for f, names in alike.items()
         ),
@@ -108,6 +140,17 @@ def dialect() -> Iterator[str]:
             for name, row in table.REDUCTIONS.items()
         ),
     )
+    yield "## Collectives"
+    yield grid(
+        ["kind", "needs", "works in place"],
+        (
+            (f"`{name}`", code(row.attributes), yes(row.is_in_place))
+            for name, row in table.COLLECTIVES.items()
+        ),
+    )
+    yield "## Before `melt`: the `torch` dialect"
+    yield from prose(torch_ir, 1)
+    yield from attributes(torch_ir.Op)
 
 
 def passes() -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..dialects import sizes, table
+from ..dialects import ops, sizes, table
 from ..dialects.graph import Graph, Node, Value
 from ..pipelines.compiler import Compiled
 from ..pipelines.plans import source_of
@@ -31,24 +31,25 @@ _OURS = (
     *("operator.", "math.", "builtins.", "torch.", "aten._assert_scalar.", table.CHECK),
     *(table.SEED, table.COND, table.SCALAR, table.ASSIGN_DATA, table.SNAPSHOT),
 )
+_WORKING = ops.Fusion, ops.Draw, ops.Call  # on the host
+_COMPUTING = ops.Elementwise, ops.Reduce, ops.Random, ops.Gather, ops.Call
 
 
 def describe(compiled: Compiled) -> Report:
     report = Report(peak=peak.of_step(*compiled.fused.values()))
     for phase, graph in compiled.fused.items():
         for node, host in zip(graph.nodes, compiled.hosts[phase].nodes, strict=True):
-            target = node.attrs.get("target", "")
-            if node.op == "fusion":
+            if isinstance(node, ops.Fusion) and isinstance(host, ops.Launch):
                 report.kernels.append(_kernel(graph, node, host))
-            elif node.op == "draw":
+            elif isinstance(node, ops.Draw) and isinstance(host, ops.Launch):
                 report.kernels.append(_draw(graph, node, host))
-            elif table.is_library(target):
-                report._library[target.rpartition(".")[0]] += 1
-            elif node.op == "call" and not target.startswith(_OURS):
-                report.fallbacks.append(Fallback(target, phase, source_of(node.loc)))
+            elif isinstance(node, ops.Call) and node.is_library:
+                report._library[node.target.rpartition(".")[0]] += 1
+            elif isinstance(node, ops.Call) and not node.target.startswith(_OURS):
+                report.fallbacks.append(Fallback(node.target, phase, source_of(node.loc)))
         saved = graph.saved
-        for i, reason in enumerate(graph.attrs.get("reasons", ())):
-            listed = report.snapshots if i in graph.attrs.get("snapshots", ()) else report.saved
+        for i, reason in enumerate(graph.saved_reasons):
+            listed = report.snapshots if i in graph.snapshots else report.saved
             if saved[i].node:
                 listed.append(_saved(graph, saved[i], reason))
         report.collectives += _collectives(graph)
@@ -64,15 +65,19 @@ def details(compiled: Compiled, report: Report, device: torch.device) -> Details
     curves = peak.timeline(*compiled.fused.values())
     for graph, curve in zip(compiled.hosts.values(), curves, strict=True):
         for node, held in zip(graph.nodes, curve[1:], strict=True):
-            if node.op == "launch":
+            if isinstance(node, ops.Launch):
                 found[node] = _launch(graph, node, next(kernels), next(steps), found)
-            if "branch" not in graph.attrs and (label := _label(node)):  # its caller counts it
+            if not graph.branch and (label := _label(node)):  # its caller counts it
                 memory.append(Moment(graph.name, label, source_of(node.loc), held))
     return Details(compiled.program, device, list(found.values()), memory, compiled.stages)
 
 
 def _launch(
-    graph: Graph, node: Node, kernel: Kernel, step: dict[str, Any], earlier: dict[Node, Launch]
+    graph: Graph,
+    node: ops.Launch,
+    kernel: Kernel,
+    step: dict[str, Any],
+    earlier: dict[Node, Launch],
 ) -> Launch:
     def numbers(shape: sizes.Shape) -> tuple[int, ...]:
         return tuple(map(graph.estimate, shape))
@@ -82,16 +87,21 @@ def _launch(
     has_sizes = all(name.startswith("s") for name in symbols)
     makers = [x.node for x in map(under_aliases, node.inputs[: -len(node.outputs)]) if x.node]
     producers = tuple(earlier[n].kernel if n in earlier else _label(n) for n in makers if _label(n))
-    return Launch(kernel, step, operands, numbers(node.attrs["sizes"]), has_sizes, producers)
+    return Launch(kernel, step, operands, numbers(node.sizes), has_sizes, producers)
 
 
 def _label(node: Node) -> str:
     """The name of what it runs, if it runs anything."""
-    if node.op == "wait" and (start := node.inputs[0].node):
-        return f"wait for {_label(start)}"
-    if node.op == "start":
-        return str(node.attrs["kind"])
-    return str(node.attrs.get("kernel") or node.attrs.get("target", ""))
+    match node:
+        case ops.Wait():
+            return f"wait for {node.start.kind}"
+        case ops.Start():
+            return node.kind
+        case ops.Launch():
+            return node.kernel
+        case ops.Call():
+            return node.target
+    return ""
 
 
 def _op_of(node: Node) -> str:
@@ -102,25 +112,24 @@ def _origin(node: Node) -> tuple[str, str]:
     return _op_of(node), source_of(node.loc)
 
 
-def _kernel(graph: Graph, fusion: Node, launch: Node) -> Kernel:
-    assert fusion.body is not None
+def _kernel(graph: Graph, fusion: ops.Fusion, launch: ops.Launch) -> Kernel:
     working = [node for node in fusion.body.nodes if node.role != "view"]
     ops = dict.fromkeys(map(_op_of, working))
     lines = dict.fromkeys(source_of(node.loc) for node in working or [fusion])
     return Kernel(
-        launch.attrs["kernel"],
+        launch.kernel,
         graph.name,
-        launch.attrs["schedules"],
+        launch.schedules,
         _traffic(graph, fusion.body),
         tuple(filter(None, ops)),
         source_of(fusion.loc),
-        fusion.attrs.get("refusals", ()),
+        fusion.refusals,
         tuple(filter(None, lines)),
     )
 
 
-def _draw(graph: Graph, draw: Node, launch: Node) -> Kernel:
-    name, schedules = launch.attrs["kernel"], launch.attrs["schedules"]
+def _draw(graph: Graph, draw: ops.Draw, launch: ops.Launch) -> Kernel:
+    name, schedules = launch.kernel, launch.schedules
     op, line = _origin(draw)
     return Kernel(name, graph.name, schedules, graph.bytes(draw.output), (op,), line, (), (line,))
 
@@ -129,12 +138,12 @@ def _traffic(graph: Graph, body: Graph) -> int:
     """Each element counts once. A slice, a gather or a scatter touches only some of a tensor."""
     read = Counter({y: graph.estimate(y.numel) for y in body.outputs})
     for node in reversed(body.nodes):
-        for x in node.inputs[node.op == "scatter" :]:
+        for x in node.inputs[1:] if isinstance(node, ops.Scatter) else node.inputs:
             count = graph.estimate(x.numel)
             if node.role != "root":  # it computes only the elements that are asked of it
                 count = min(count, read[node.output])
             read[x] += count
-    written = (y.node.inputs[1] if y.node and y.op == "scatter" else y for y in body.outputs)
+    written = (y.node.source if isinstance(y.node, ops.Scatter) else y for y in body.outputs)
     return sum(map(graph.bytes, written)) + sum(
         min(read[x], graph.estimate(x.numel), graph.estimate(x.span)) * x.dtype.bytes
         for x in body.inputs
@@ -159,15 +168,16 @@ def _saved(graph: Graph, value: Value, reason: str) -> Saved:
 def _work(graph: Graph, excluded: set[Value]) -> Iterator[list[Node]]:
     """For each fusion or call, the work in it that depends on none of the `excluded` values."""
     for outer in graph.nodes:
-        body = outer.body if outer.op == "fusion" else None
-        operands = outer.inputs
+        if isinstance(outer, ops.Empty):  # it does not read the memory that it reuses
+            continue
+        body, operands = outer.body, outer.inputs
         if body:
             excluded.update(x for x, y in zip(body.inputs, operands, strict=False) if y in excluded)
-        found = []
-        for node in body.nodes if body else [outer] * (outer.op != "empty"):
+        found: list[Node] = []
+        for node in body.nodes if body else [outer]:
             if not excluded.isdisjoint(node.inputs):
                 excluded.update(node.outputs)
-            elif node.op in ("elementwise", "reduce", "random", "gather", "call") and node.outputs:
+            elif isinstance(node, _COMPUTING) and node.outputs:
                 found.append(node)
         if body:
             pairs = zip(outer.outputs, body.outputs, strict=True)
@@ -179,10 +189,11 @@ def _recomputed(forward: Graph, backward: Graph) -> Iterator[Recomputed]:
     """The backward's work that needs no tangent, and that the forward does at the same line."""
 
     def identity(node: Node) -> tuple[Any, ...]:
-        return _origin(node), node.op, node.attrs.get("fn"), node.output.shape
+        fn = node.fn if isinstance(node, ops.Elementwise) else None
+        return _origin(node), node.op, fn, node.output.shape
 
     earlier = {identity(node) for nodes in _work(forward, set()) for node in nodes}
-    for nodes in _work(backward, set(backward.inputs[forward.attrs["saved"] :])):
+    for nodes in _work(backward, set(backward.inputs[forward.saved_count :])):
         repeated = [node for node in nodes if identity(node) in earlier]
         repeated.sort(key=lambda node: backward.bytes(node.output))
         for node in {_origin(node): node for node in repeated}.values():
@@ -190,16 +201,16 @@ def _recomputed(forward: Graph, backward: Graph) -> Iterator[Recomputed]:
 
 
 def _collectives(graph: Graph) -> Iterator[Collective]:
-    done = itertools.accumulate(node.op in ("fusion", "draw", "call") for node in graph.nodes)
-    steps, waits = dict(zip(graph.nodes, done, strict=True)), graph.waits()
-    for start in (node for node in graph.nodes if node in waits):
+    done = itertools.accumulate(isinstance(node, _WORKING) for node in graph.nodes)
+    steps, waits = dict(zip(graph.nodes, done, strict=True)), ops.waits(graph)
+    for start in graph.all(ops.Start):
         wait = waits[start]
         yield Collective(
-            start.attrs["kind"],
-            start.attrs["group"],
+            start.kind,
+            start.group,
             graph.name,
             max(graph.bytes(start.inputs[0]), graph.bytes(wait.output)),
-            start.attrs.get("bucket", 1),
+            start.bucket,
             steps[wait] - steps[start],
             source_of(start.loc),
         )

@@ -6,7 +6,7 @@ by the path that it takes. They are *opaque*, and are passed on as they come.
 
 from collections.abc import Mapping
 
-from ..dialects import sizes, table
+from ..dialects import ops, sizes, table
 from ..dialects.graph import Graph, Node, Value
 
 
@@ -38,15 +38,15 @@ def _geometry(value: Value) -> tuple[sizes.Size, ...]:
 
 def _is_aten(node: Node) -> bool:
     """Whether it is a call that minds the types and strides of its operands itself."""
-    if node.op != "call" or "writes" in node.attrs:
+    if not isinstance(node, ops.Call) or node.writes:
         return False
-    target = node.attrs["target"]
+    target = node.target
     reads_memory = target == table.RETYPE or "as_strided" in target
-    return target.startswith("aten.") and not reads_memory and not table.is_library(target)
+    return target.startswith("aten.") and not reads_memory and not node.is_library
 
 
 def _inspected(graph: Graph) -> set[Value]:
     """The values that must be as they were traced."""
-    readers = (node for node in graph.nodes if node.op != "free" and not _is_aten(node))
+    readers = (node for node in graph.nodes if not (isinstance(node, ops.Free) or _is_aten(node)))
     returned = graph.outputs[: len(graph.outputs) - len(graph.saved)]
     return {*returned, *(x for node in readers for x in node.inputs)}

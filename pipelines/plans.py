@@ -5,9 +5,9 @@ from typing import Any
 
 from torch_mlir import ir
 
-from ..dialects import table
+from ..dialects import ops
 from ..dialects.graph import Graph, Node, Tagged, Value
-from ..dialects.sizes import Expr
+from ..dialects.sizes import Expr, Size
 from ..transforms.analysis.layout import under_aliases
 
 Data = dict[str, Any]
@@ -77,8 +77,8 @@ class _Planner:
         for number in returned:
             self.holders[number] += 1
         for node in graph.nodes:
-            self.has_effects |= node.has_effects and node.op != "free"
-            if step := getattr(self, f"_{node.op}")(node):
+            self.has_effects |= node.has_effects and not isinstance(node, ops.Free)
+            if step := self._step(node):
                 self.steps.append(step)
         outputs = self._outputs(returned)
         overwritten = [number for number in self.overwritten if number < len(inputs)]
@@ -88,7 +88,7 @@ class _Planner:
             "steps": self.steps,
             "outputs": outputs,
             "overwritten": overwritten,
-            "assumes": [str(n) for x in graph.nodes if x.op == "assume" for n in x.attrs["sizes"]],
+            "assumes": [str(n) for node in graph.all(ops.Assume) for n in node.sizes],
         }
 
     def _outputs(self, returned: set[int]) -> list[int]:
@@ -105,24 +105,44 @@ class _Planner:
             outputs.append(number)
         return outputs
 
-    def _empty(self, node: Node) -> Data | None:
-        if not node.inputs:
-            return {"op": "empty", "out": self.define(node.output)}
-        return self._alias(node)
+    def _step(self, node: Node) -> Data | None:
+        """What the runtime does for an operation of the host, if anything."""
+        match node:
+            case ops.Empty() if not node.reused:
+                return {"op": "empty", "out": self.define(node.output)}
+            case ops.Empty():
+                return self._alias(node.inputs[0], node.output, 0)
+            case ops.Alias():
+                return self._alias(node.input, node.output, node.offset)
+            case ops.Global():
+                return {"op": "global", "out": self.define(node.output), "key": node.key}
+            case ops.Size():
+                return {"op": "size", "out": self.define(node.output)}
+            case ops.Free():
+                return self._free(node)
+            case ops.Launch():
+                return self._launch(node)
+            case ops.Call():
+                outs = [self.define(x, *node.destinations) | self._doubts(x) for x in node.outputs]
+                return self._call(node, outs)
+            case ops.Bucket():
+                self.rename(node.output, node.inputs[-1])
+                return None
+            case ops.Start():
+                return self._start(node)
+            case ops.Wait():
+                self.rename(node.output, node.inputs[-1])
+                return self._helper("wait", [node.token], [])
+            case ops.Assume():
+                return self._helper("assume", [], [], facts=node.sizes)
+        raise TypeError(f"the host cannot run 'melt.{node.op}'")
 
-    def _alias(self, node: Node) -> Data | None:
-        (source,), out, offset = node.inputs, node.output, node.attrs.get("offset", 0)
+    def _alias(self, source: Value, out: Value, offset: Size) -> Data | None:
         if (source.shape, source.strides, offset) == (out.shape, out.strides, 0):
             self.rename(out, source)
             return None
         of = self.numbers[source]
         return {"op": "alias", "out": self.define(out, source), "of": of, "offset": plain(offset)}
-
-    def _global(self, node: Node) -> Data:
-        return {"op": "global", "out": self.define(node.output), "key": node.attrs["key"]}
-
-    def _size(self, node: Node) -> Data:
-        return {"op": "size", "out": self.define(node.output)}
 
     def _free(self, node: Node) -> Data | None:
         numbers = [self.numbers[value] for value in node.inputs]
@@ -131,45 +151,30 @@ class _Planner:
         dead = [number for number in dict.fromkeys(numbers) if not self.holders[number]]
         return {"op": "free", "values": dead} if dead else None
 
-    def _launch(self, node: Node) -> Data:
-        for result, destination in zip(
-            node.outputs, node.inputs[-len(node.outputs) :], strict=True
-        ):
+    def _launch(self, node: ops.Launch) -> Data:
+        for result, destination in zip(node.outputs, node.destinations, strict=True):
             self.rename(result, destination)
             self.overwritten[self.memory[self.numbers[result]]] = None
+        declared = {key: data for key, data in node.attrs.items() if key in node.attributes}
         step = {"op": "launch", "operands": [self.numbers[value] for value in node.inputs]}
-        return {**plain(node.attrs), **step, "source": source_of(node.loc)}
+        return {**plain(declared), **step, "source": source_of(node.loc)}
 
-    def _bucket(self, node: Node) -> None:
-        self.rename(node.output, node.inputs[-1])
-
-    def _start(self, node: Node) -> Data:
-        attrs, kind = node.attrs, table.COLLECTIVES[node.attrs["kind"]]
+    def _start(self, node: ops.Start) -> Data:
         self.overwritten[self.memory[self.numbers[node.inputs[-1]]]] = None
-        kwargs = {key: attrs[key] for key in ("group", *kind.attributes)}
-        kwargs |= {"direct": "direct" in attrs} if kind.may_be_direct else {}
-        step = self._helper(attrs["kind"], node.inputs, node.outputs, **kwargs)
-        return step | ({"only_for": list(attrs["only_for"])} if "only_for" in attrs else {})
-
-    def _wait(self, node: Node) -> Data:
-        self.rename(node.output, node.inputs[-1])
-        return self._helper("wait", node.inputs[:1], [])
-
-    def _assume(self, node: Node) -> Data:
-        return self._helper("assume", [], [], facts=node.attrs["sizes"])
+        kwargs = {key: node.attrs[key] for key in ("group", *node.collective.attributes)}
+        if node.collective.may_be_direct:
+            kwargs["direct"] = node.direct
+        step = self._helper(node.kind, node.inputs, node.outputs, **kwargs)
+        if node.only_for is not None:
+            step["only_for"] = list(node.only_for)
+        return step
 
     def _helper(self, name: str, inputs: list[Value], outputs: list[Value], **kwargs: Any) -> Data:
         """A call of a function in `runtime.collectives`."""
-        attrs = {
-            "target": f"remelt.{name}",
-            "args": [Tagged("operand", i) for i in range(len(inputs))],
-            "kwargs": {key: _with_tagged_sizes(data) for key, data in kwargs.items()},
-        }
-        return self._calling(attrs, inputs, [self.define(x) for x in outputs])
-
-    def _call(self, node: Node) -> Data:
-        outs = [self.define(x, *node.destinations) | self._doubts(x) for x in node.outputs]
-        return self._calling(node.attrs, node.inputs, outs)
+        args = tuple(Tagged("operand", i) for i in range(len(inputs)))
+        kwargs = {key: _with_tagged_sizes(data) for key, data in kwargs.items()}
+        call = ops.Call(inputs, [], target=f"remelt.{name}", args=args, kwargs=kwargs)
+        return self._call(call, [self.define(x) for x in outputs])
 
     def _doubts(self, result: Value) -> Data:
         """What to do if a call's result is not as it was traced."""
@@ -181,16 +186,17 @@ class _Planner:
         is_early = self.graph.name == "forward" and not (self.has_effects or has_written)
         return {"mismatch": "restart"} if is_early else {}
 
-    def _calling(self, attrs: dict[str, Any], inputs: list[Value], outs: list[Data]) -> Data:
-        writes = attrs.get("writes", ())
-        return {
+    def _call(self, node: ops.Call, outs: list[Data]) -> Data:
+        returned = range(len(outs) - len(node.writes)) if node.results is None else node.results
+        step = {
             "op": "call",
-            "target": attrs["target"],
-            "is_library": table.is_library(attrs["target"]),
-            "args": plain(attrs["args"]),
-            "kwargs": plain(attrs.get("kwargs", {})),
-            "operands": [self.numbers[value] for value in inputs],
+            "target": node.target,
+            "is_library": node.is_library,
+            "args": plain(node.args),
+            "kwargs": plain(node.kwargs),
+            "operands": [self.numbers[value] for value in node.inputs],
             "outs": outs,
-            "results": list(attrs.get("results", range(len(outs) - len(writes)))),
-            "writes": list(writes),
-        } | ({"columns": attrs["columns"]} if "columns" in attrs else {})
+            "results": list(returned),
+            "writes": list(node.writes),
+        }
+        return step | ({"columns": node.columns} if node.columns else {})

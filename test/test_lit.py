@@ -4,7 +4,7 @@ import ast
 import re
 from pathlib import Path
 
-from remelt.dialects import melt, verifiers
+from remelt.dialects import melt
 
 ROOT = Path(__file__).parents[1]
 LIT_TESTS = ROOT / "lit_tests"
@@ -24,7 +24,8 @@ def unexpected(messages):
 
 
 def test_every_verifier_message_is_expected_somewhere():
-    calls = (n for n in ast.walk(ast.parse(Path(verifiers.__file__).read_text())) if is_check(n))
+    trees = (ast.parse(path.read_text()) for path in (ROOT / "dialects/ops").glob("*.py"))
+    calls = (node for tree in trees for node in ast.walk(tree) if is_check(node))
     messages = [longest_literal(call.args[1]) for call in calls]
     assert len(messages) > 30
     assert unexpected(messages) == []
@@ -32,6 +33,9 @@ def test_every_verifier_message_is_expected_somewhere():
 
 def test_every_diagnostic_is_expected_somewhere():
     patterns = (
+        "dialects/melt.py",
+        "dialects/schema.py",
+        "dialects/function_attributes.py",
         "dialects/torch_ir/reader.py",
         "dialects/torch_ir/serialize.py",
         "transforms/functionalize/*.py",
@@ -45,7 +49,7 @@ def test_every_diagnostic_is_expected_somewhere():
 
 
 def is_check(node):
-    return isinstance(node, ast.Call) and getattr(node.func, "id", "") == "_require"
+    return isinstance(node, ast.Call) and getattr(node.func, "id", "") == "require"
 
 
 def longest_literal(message):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..dialects import dtypes, sizes, table
+from ..dialects import dtypes, ops, sizes, table
 from ..dialects.builder import Builder, rewrite
 from ..dialects.diagnostics import Diagnostic
 from ..dialects.graph import Graph, Node, Value
@@ -67,23 +67,23 @@ def _channels_last(b: Builder, node: Node, inputs: list[Value]) -> list[Value] |
     def strides(x: Value) -> Shape:
         return sizes.dense_strides(x.shape, CHANNELS_LAST) if x.rank == 4 else x.strides
 
-    sources = [x.under("place") for x in inputs]
+    sources = [x.under(ops.Place) for x in inputs]
     operands = [b.place(x, strides(old)) for x, old in zip(sources, inputs, strict=True)]
     results = [x.like(strides(x)) for x in node.outputs]
     if not _wants_planar_weight_gradient(b.graph, node):
-        return b.add("call", operands, results, **node.attrs)
+        return b.add(ops.Call.of(operands, results, node.attrs))
 
     *args, wanted = node.attrs["args"]
     found = []
     if wanted[0]:  # this half needs only the shape of the image
         operands[1] = b.place(b.constant(0, inputs[1].shape, inputs[1].dtype), (0, 0, 0, 0))
         attrs = node.attrs | {"args": (*args, (True, False, False)), "results": (0,)}
-        found += b.add("call", operands, results[:1], **attrs)
+        found += b.add(ops.Call.of(operands, results[:1], attrs))
     planar = [b.place(x, sizes.row_major(x.shape)) for x in sources]
     types = [x.like(sizes.row_major(x.shape)) for x in results[len(found) :]]
     positions = node.attrs.get("results", (0, 1, 2))[len(found) :]
     attrs = node.attrs | {"args": (*args, (False, *wanted[1:])), "results": positions}
-    return found + b.add("call", planar, types, **attrs)
+    return found + b.add(ops.Call.of(planar, types, attrs))
 
 
 def _wants_planar_weight_gradient(graph: Graph, node: Node) -> bool:

@@ -7,7 +7,7 @@ from typing import ClassVar
 from torch_mlir import ir
 
 from ..dialects import serialize
-from ..dialects.graph import Graph
+from ..dialects.graph import Graph, Node
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Pass:
 class GraphPass(Pass):
     """A pass that replaces each `melt` function by what `transform` makes of it."""
 
-    only_with: ClassVar[str] = ""  # an operation without which it has nothing to do
+    only_with: ClassVar[type[Node] | None] = None  # without such an operation it has nothing to do
 
     def transform(self, graph: Graph) -> Graph | Sequence[Graph]:
         raise NotImplementedError

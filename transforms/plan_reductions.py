@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..dialects import dtypes, sizes
+from ..dialects import dtypes, ops, sizes
 from ..dialects.builder import Builder, rewrite
 from ..dialects.graph import Graph, Node, Value
 from ..dialects.sizes import Size
@@ -63,7 +63,7 @@ class PlanReductions(GraphPass):
             parts = None if _is_partial(x) or 0 in x.shape else _parts(graph, node, limits)
             if parts is not None:
                 types = [Value((parts, *y.shape), y.dtype) for y in node.outputs]
-                partial = b.add("reduce", [x], types, kind=kind, axes=axes, partial=None)
+                partial = b.add(ops.Reduce([x], types, kind=kind, axes=axes, partial=True))
                 finished = _FINISH.get(kind, _finish_alike)(b, kind, partial, length)
                 return [b.reshape(y, node.output.shape) for y in finished]
             if kind in _TWO_PASS and graph.estimate(length) <= limits.two_pass_row:

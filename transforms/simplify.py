@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..dialects import dtypes, sizes
+from ..dialects import dtypes, ops, sizes
 from ..dialects.builder import Builder, constant_of, rewrite
 from ..dialects.graph import Graph, Node, Tagged, Value, is_index
 from ..dialects.target import Target
@@ -103,5 +103,5 @@ def _split_bias(b: Builder, node: Node, inputs: list[Value]) -> list[Value] | No
         return None
     bias, *factors = operands
     positions = (Tagged("operand", 0), Tagged("operand", 1))
-    (product,) = b.add("call", factors, [result.like()], target="aten.mm.default", args=positions)
-    return [b.elementwise("add", product, b.broadcast(bias.under("place"), result.shape))]
+    (product,) = b.add(ops.Call(factors, [result.like()], target="aten.mm.default", args=positions))
+    return [b.elementwise("add", product, b.broadcast(bias.under(ops.Place), result.shape))]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ..dialects import table
+from ..dialects import ops, table
 from ..dialects.graph import Graph, Node, Tagged, Value
 from .analysis import effects, layout
 
@@ -106,9 +106,7 @@ class _OldValues:
         if spoiler is None:
             return value
         if node and (node.op == "alias" or node.role == "view") and not self._is_part(node):
-            view = Node(
-                node.op, [self._intact(node.inputs[0])], [value.like()], node.attrs, node.loc
-            )
+            view = node.clone([self._intact(node.inputs[0])])
             self.nodes.append(view)
             return view.output
         copies = self.copies.setdefault(spoiler, {})
@@ -125,6 +123,6 @@ class _OldValues:
 
 def _copy(value: Value, loc: Any) -> Node:
     if value.dtype.is_generated:
-        return Node("place", [value], [value.like()], {}, loc)
+        return ops.Place([value], [value.like()], loc)
     args = (Tagged("operand", 0), tuple(Tagged("size", str(n)) for n in value.strides))
-    return Node("call", [value], [value.like()], {"target": table.COPY, "args": args}, loc)
+    return ops.Call([value], [value.like()], loc, target=table.COPY, args=args)

@@ -1,25 +1,16 @@
 """The light view of a function in the `torch` dialect.
 
-An operation is a `torch.operator` with one operand for each argument of its schema. Attributes
-say what passes would otherwise have to ask torch:
+An operation is a `torch.operator` with one operand for each argument of its schema. Its
+attributes say what passes would otherwise have to ask torch. One is read into the `Var`s:
 
     layouts = [{sizes = ["s0", 8], strides = [1, "s0"], offset = 2, device = "cpu"}]
                        for each result, what its type leaves out; `melt.layout` on an argument
-    keywords = ["alpha"]      the names of the last operands, which torch takes only by name
-    aliases = [0, -1]         for each result, the operand whose memory it shares, if any
-    writes = [0]              the operands, tensors or lists of them, that it overwrites
-    pure = "aten.add.Tensor"  the same computation without the writes
-    pure_type = "f64"         what that gives, if not the type of the destination
-    pointwise                 eager raises if an operand overlaps a part of what it overwrites
-    updates = [0]             it overwrites copies of these operands, which follow its results
-    reveals                   a size of its results is known only once it has run
-    effects, phase, recompute, only_for     as in `melt`
 
 An offset counts from the first element of the tensor that owns the memory.
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,8 +18,10 @@ from torch_mlir import ir
 
 from .. import sizes
 from ..diagnostics import Diagnostic
-from ..dtypes import OBJECT, DType
-from ..graph import Value
+from ..dtypes import BY_NAME, OBJECT, DType
+from ..function_attributes import FunctionAttributes
+from ..graph import EFFECTS, PHASE, RECOMPUTE_POLICY, Value
+from ..schema import FLAG, POSITIONS, STRING, STRINGS, Declared, attribute, integer, list_of, one_of
 from ..sizes import Shape, Size
 
 CONSTANT = "remelt.constant"  # the tensor that the runtime knows by the name in its operand
@@ -102,8 +95,41 @@ class Var:
         return Value(self.shape, self.dtype, self.strides, self.expr)
 
 
+class OperatorAttributes(Declared):
+    keywords: tuple[str, ...] = attribute(
+        STRINGS, "the names of the last operands, which torch takes only by name", default=()
+    )
+    aliases: tuple[int, ...] | None = attribute(
+        list_of(integer(-1), "a list of positions or -1"),
+        "for each result, the operand whose memory it shares, or -1",
+        default=None,
+    )
+    writes: tuple[int, ...] = attribute(
+        POSITIONS, "the operands, tensors or lists of them, that it overwrites", default=()
+    )
+    updates: tuple[int, ...] = attribute(
+        POSITIONS, "it overwrites copies of these operands, which follow its results", default=()
+    )
+    pure: str | None = attribute(STRING, "the same operator without the writes", default=None)
+    pure_type: str | None = attribute(
+        one_of(BY_NAME, "an element type"),
+        "what that gives, if not the type of the destination",
+        default=None,
+    )
+    pointwise: bool = attribute(
+        FLAG, "eager raises if an operand overlaps a part of what it overwrites", default=False
+    )
+    reveals: bool = attribute(
+        FLAG, "a size of its results is known only once it has run", default=False
+    )
+    effects: str | None = attribute(EFFECTS, "as on `melt.call`", default=None)
+    phase: str | None = attribute(PHASE, "as in `melt`", default=None)
+    recompute: str | None = attribute(RECOMPUTE_POLICY, "as in `melt`", default=None)
+    only_for: tuple[int, ...] | None = attribute(POSITIONS, "as on `melt.collective`", default=None)
+
+
 @dataclass(eq=False)
-class Op:
+class Op(OperatorAttributes):
     """An argument is a `Var`, a size, a literal or a tuple of those. A result may be None."""
 
     name: str
@@ -117,13 +143,13 @@ class Op:
         """`add` for aten.add.Tensor. Other namespaces than aten stay in the name."""
         return self.name.removeprefix("aten.").rpartition(".")[0]
 
-    def operands_at(self, key: str) -> list[Var]:
-        """The tensors in the arguments that the attribute `key` lists."""
-        return [var for i in self.attrs.get(key, ()) for var in vars_in(self.args[i])]
+    def operands_at(self, positions: Iterable[int]) -> list[Var]:
+        """The tensors in the arguments at these positions."""
+        return [var for i in positions for var in vars_in(self.args[i])]
 
 
 @dataclass
-class Function:
+class Function(FunctionAttributes):
     name: str
     inputs: list[Var] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)

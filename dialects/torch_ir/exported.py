@@ -103,14 +103,15 @@ class ExportedReader(Reader):
         if found is None or is_ours or "literal" in op.name:
             return found
         name = _RENAMED.get(found.name, found.name).removeprefix("torch.")
-        name += ".default" * (name.count(".") == 1)
+        if name.count(".") == 1:
+            name += ".default"
         found.name = _RENAMED.get(name, name)
-        if re.search(r"[^_]_$", found.base_name) and "writes" not in found.attrs:
+        if re.search(r"[^_]_$", found.base_name) and not found.writes:
             raise ValueError(f"'{op.name}' works in place, but does not say what it 'writes'")
         if not op.results or _RANDOM.search(name):
-            found.attrs.setdefault("effects", "random" if op.results else "ordered")
+            found.effects = found.effects or ("random" if op.results else "ordered")
         if len(self.symbols) > known:
-            found.attrs["reveals"] = None
+            found.reveals = True
         return found
 
     def results(self, op: ir.Operation, layouts: Any) -> list[Var | None]:

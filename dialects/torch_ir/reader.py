@@ -1,15 +1,15 @@
 """Decodes and checks the operations of the `torch` dialect, as our importer writes them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch_mlir import ir
 
-from .. import dtypes, encoding, sizes
+from .. import dtypes, encoding, ops, schema, sizes
 from ..graph import Tagged
-from . import CONSTANT, LITERAL, Op, Var
+from . import COLLECTIVE, CONSTANT, LITERAL, Op, Var
 
 _TENSOR_TYPE = re.compile(r"!torch\.v?tensor<\[([\d?,]*)\],([\w<>]+)>")
 
@@ -20,7 +20,7 @@ def _read_var(type_: str, layout: Any) -> Var | None:
     if not isinstance(layout, dict):
         raise ValueError("a layout must be a dictionary")
     if type_ in ("!torch.int", "!torch.float", "!torch.bool", "!torch.any", "!torch.number"):
-        expr = encoding.to_size(layout["expr"]) if "expr" in layout else None
+        expr = schema.to_size(layout["expr"]) if "expr" in layout else None
         return Var(kind=type_[7:], expr=expr)
     match = _TENSOR_TYPE.fullmatch(type_)
     if not match or (dtype := dtypes.BY_NAME.get(match[2].removeprefix("s"))) is None:
@@ -28,8 +28,8 @@ def _read_var(type_: str, layout: Any) -> Var | None:
     stated = [None if n == "?" else int(n) for n in match[1].split(",") if n]
     if None in stated and "sizes" not in layout:
         raise ValueError(f"'{type_}' needs a layout that names its dynamic sizes")
-    shape = encoding.to_shape(layout.get("sizes", tuple(stated)))
-    strides = encoding.to_shape(layout["strides"]) if "strides" in layout else None
+    shape = schema.to_shape(layout.get("sizes", tuple(stated)))
+    strides = schema.to_shape(layout["strides"]) if "strides" in layout else None
     strides = sizes.row_major(shape) if strides is None else strides
     if len(shape) != len(stated) or len(strides) != len(stated):
         raise ValueError(f"'{type_}' needs one size and one stride for each axis")
@@ -37,41 +37,36 @@ def _read_var(type_: str, layout: Any) -> Var | None:
         raise ValueError(f"the layout of '{type_}' contradicts its shape")
     if any(isinstance(n, int) and n < 0 for n in (*shape, *strides)):
         raise ValueError(f"'{type_}' has a negative size or stride")
-    offset = encoding.to_size(layout.get("offset", 0))
+    offset = schema.to_size(layout.get("offset", 0))
     return Var(shape, dtype, strides, offset, str(layout.get("device", "")))
 
 
-def _check(op: Op) -> None:
-    def is_list(key: str, holds: Callable[[Any], bool]) -> bool:
-        data = op.attrs.get(key, ())
-        return type(data) is tuple and all(map(holds, data))
-
-    def is_operand(i: Any) -> bool:
-        return type(i) is int and 0 <= i < len(op.args)
+def _verify(op: Op) -> None:
+    """Ours for a collective has the attributes of `melt.collective`."""
+    for key, data in op.attrs.items():
+        try:
+            (ops.Collective if op.name == COLLECTIVE else Op).decode(key, data)
+        except ValueError as error:
+            raise ValueError(f"'{op.name}' {error}") from None
 
     def is_tensor(data: Any) -> bool:
         return isinstance(data, Var) and data.is_tensor
 
-    for key in ("writes", "updates"):
-        if not is_list(key, is_operand) or not all(map(is_tensor, op.operands_at(key))):
+    for key, positions in (("writes", op.writes), ("updates", op.updates)):
+        is_in_range = all(i < len(op.args) for i in positions)
+        if not is_in_range or not all(map(is_tensor, op.operands_at(positions))):
             raise ValueError(f"'{key}' must list tensor operands")
-    if not is_list("aliases", lambda i: i == -1 or (is_operand(i) and is_tensor(op.args[i]))):
-        raise ValueError("'aliases' must list tensor operands, or -1")
-    aliases = op.attrs.get("aliases", (-1,) * len(op.results))
-    if len(aliases) != len(op.results):
-        raise ValueError("'aliases' needs one entry for each result")
-    if any(i >= 0 and not is_tensor(v) for i, v in zip(aliases, op.results, strict=True)):
-        raise ValueError("only a tensor can alias an operand")
-    if len(op.operands_at("updates")) > len(op.results):
+    if op.aliases is not None:
+        if not all(i == -1 or (i < len(op.args) and is_tensor(op.args[i])) for i in op.aliases):
+            raise ValueError("'aliases' must list tensor operands, or -1")
+        if len(op.aliases) != len(op.results):
+            raise ValueError("'aliases' needs one entry for each result")
+        if any(i >= 0 and not is_tensor(v) for i, v in zip(op.aliases, op.results, strict=True)):
+            raise ValueError("only a tensor can alias an operand")
+    if len(op.operands_at(op.updates)) > len(op.results):
         raise ValueError("'updates' needs one result for each tensor that it lists")
-    if not is_list("keywords", lambda name: isinstance(name, str)):
-        raise ValueError("'keywords' must list names")
-    if len(op.attrs.get("keywords", ())) > len(op.args):
+    if len(op.keywords) > len(op.args):
         raise ValueError("there are more 'keywords' than operands")
-    if not all(isinstance(op.attrs.get(key, ""), str) for key in ("pure", "effects", "phase")):
-        raise ValueError("'pure', 'effects' and 'phase' must be strings")
-    if op.attrs.get("pure_type", "f32") not in tuple(dtypes.BY_NAME):
-        raise ValueError("'pure_type' must name an element type")
 
 
 class Reader:
@@ -117,7 +112,7 @@ class Reader:
                 raise ValueError("a literal has one result")
             data = attrs.get("value")
             if isinstance(data, Tagged) and data.tag == "size":
-                data = encoding.to_size(data.value)
+                data = schema.to_size(data.value)
             self.values[results[0]] = data
         else:
             if name.startswith("aten.") and name.count(".") == 1:
@@ -125,6 +120,6 @@ class Reader:
             layouts = attrs.pop("layouts", ({},) * len(results))
             found = Op(name, args, self.results(op, layouts), attrs, op.location)
             if attrs:
-                _check(found)
+                _verify(found)
             return found
         return None

@@ -39,7 +39,7 @@ def read(function: ir.OpView) -> Function:
         if len(function.regions[0].blocks) != 1:
             raise ValueError("expected a function of one block")
         block = function.regions[0].blocks[0]
-        result.attrs = serialize.melt_attributes(function.attributes)
+        result.attrs = serialize.function_attributes(function)
         reader = Reader() if "hints" in result.attrs else ExportedReader(block)  # ours has hints
         result.result_attrs = serialize.read_marks(function, "res_attrs")
         marks = serialize.read_marks(function, "arg_attrs")

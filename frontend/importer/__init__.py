@@ -284,7 +284,7 @@ class _Importer:
                 inner.node(node)
         results = calls.leaves(inner.argument(gm.graph.output_node().args[0]))
         function.outputs = [data for data in results if data is not None]
-        written = (var for op in function.ops for var in op.operands_at("writes"))
+        written = (var for op in function.ops for var in op.operands_at(op.writes))
         returned = (x for x in function.outputs if isinstance(x, Var) and x.is_tensor)
         if not inner.borrowed.isdisjoint((*written, *returned)):
             raise NotImplementedError("a branch of 'cond' writes to an operand, or returns one")

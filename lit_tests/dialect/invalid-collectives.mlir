@@ -1,7 +1,7 @@
 // RUN: remelt-opt %s --split-input-file --verify-diagnostics
 
 func.func @unknown_kind(%x: tensor<4xf32>) {
-  // expected-error @+1 {{has no kind 'shout'}}
+  // expected-error @+1 {{needs 'kind' to be 'all_reduce', 'broadcast', 'all_gather', 'reduce_scatter' or 'all_to_all', not 'shout'}}
   %0 = "melt.collective"(%x) {kind = "shout", group = "0", number = 0, needs = []} : (tensor<4xf32>) -> tensor<4xf32>
   return
 }
@@ -17,7 +17,7 @@ func.func @no_root(%x: tensor<4xf32>) {
 // -----
 
 func.func @unknown_reduction(%x: tensor<4xf32>) {
-  // expected-error @+1 {{cannot reduce by 'median'}}
+  // expected-error @+1 {{needs 'op' to be 'sum', 'avg', 'product', 'min', 'max', 'band', 'bor' or 'bxor', not 'median'}}
   %0 = "melt.collective"(%x) {kind = "all_reduce", op = "median", group = "0", number = 0, needs = []} : (tensor<4xf32>) -> tensor<4xf32>
   return
 }
@@ -25,7 +25,7 @@ func.func @unknown_reduction(%x: tensor<4xf32>) {
 // -----
 
 func.func @no_ranks(%x: tensor<4xf32>) {
-  // expected-error @+1 {{needs 'ranks' to be at least 1}}
+  // expected-error @+1 {{needs 'ranks' to be an integer of at least 1, not 0}}
   %0 = "melt.collective"(%x) {kind = "all_gather", ranks = 0, group = "0", number = 0, needs = []} : (tensor<4xf32>) -> tensor<4xf32>
   return
 }
@@ -49,7 +49,7 @@ func.func @gathers_too_little(%x: tensor<4xf32>) {
 // -----
 
 func.func @negative_number(%x: tensor<4xf32>) {
-  // expected-error @+1 {{needs a 'number' below 1048576}}
+  // expected-error @+1 {{needs 'number' to be an integer from 0 to 1048575, not -1}}
   %0 = "melt.collective"(%x) {kind = "broadcast", root = 0, group = "0", number = -1, needs = []} : (tensor<4xf32>) -> tensor<4xf32>
   return
 }
@@ -65,7 +65,7 @@ func.func @needs_itself(%x: tensor<4xf32>) {
 // -----
 
 func.func @starts_nothing(%x: tensor<4xf32>) {
-  // expected-error @+1 {{takes a tensor and at most one destination}}
+  // expected-error @+1 {{needs the operand 'input'}}
   %0 = "melt.start"() {kind = "broadcast", root = 0, group = "0"} : () -> !melt.object<"">
   return
 }
@@ -129,7 +129,7 @@ func.func @short_order(%x: tensor<4xf32>) {
 // -----
 
 func.func @for_no_tangent(%x: tensor<4xf32>) {
-  // expected-error @+1 {{needs distinct 'only_for' below}}
+  // expected-error @+1 {{needs 'only_for' to be a list of positions, not (-1,)}}
   %0 = "melt.collective"(%x) {kind = "all_reduce", op = "sum", group = "0", number = 0, needs = [], only_for = [-1]} : (tensor<4xf32>) -> tensor<4xf32>
   return
 }

@@ -35,7 +35,7 @@ func.func @float_in_integer() {
 // -----
 
 func.func @string_constant() {
-  // expected-error @+1 {{cannot hold 'one' in f32}}
+  // expected-error @+1 {{needs 'value' to be a number, not 'one'}}
   %0 = "melt.constant"() {value = "one"} : () -> tensor<4xf32>
   return
 }
@@ -59,7 +59,7 @@ func.func @iota_beyond_rank() {
 // -----
 
 func.func @unknown_function(%a: tensor<4xf32>) {
-  // expected-error @+1 {{has no function 'frob'}}
+  // expected-error @+1 {{needs 'fn' to be an elementwise function, not 'frob'}}
   %0 = "melt.elementwise"(%a) {fn = "frob"} : (tensor<4xf32>) -> tensor<4xf32>
   return
 }
@@ -171,7 +171,7 @@ func.func @concat_length(%a: tensor<4xf32>, %b: tensor<4xf32>) {
 // -----
 
 func.func @gather_nothing() {
-  // expected-error @+1 {{needs a source}}
+  // expected-error @+1 {{needs the operand 'source'}}
   %0 = "melt.gather"() {map = []} : () -> tensor<4xf32>
   return
 }
@@ -195,7 +195,7 @@ func.func @missing_index(%a: tensor<4xf32>, %b: tensor<4xi64>) {
 // -----
 
 func.func @scatter_nothing(%a: tensor<4xf32>) {
-  // expected-error @+1 {{needs a base and a source}}
+  // expected-error @+1 {{needs the operand 'source'}}
   %0 = "melt.scatter"(%a) {map = ["d0"], combine = "set"} : (tensor<4xf32>) -> tensor<4xf32>
   return
 }
@@ -203,7 +203,7 @@ func.func @scatter_nothing(%a: tensor<4xf32>) {
 // -----
 
 func.func @scatter_combine(%a: tensor<4xf32>, %b: tensor<4xf32>) {
-  // expected-error @+1 {{combines by 'set' or 'add'}}
+  // expected-error @+1 {{needs 'combine' to be 'set' or 'add', not 'mul'}}
   %0 = "melt.scatter"(%a, %b) {map = ["d0"], combine = "mul"} : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
   return
 }
@@ -211,7 +211,7 @@ func.func @scatter_combine(%a: tensor<4xf32>, %b: tensor<4xf32>) {
 // -----
 
 func.func @unknown_kind(%a: tensor<4xf32>) {
-  // expected-error @+1 {{has no kind 'median'}}
+  // expected-error @+1 {{needs 'kind' to be a kind of reduction, not 'median'}}
   %0 = "melt.reduce"(%a) {kind = "median", axes = [0]} : (tensor<4xf32>) -> tensor<1xf32>
   return
 }
@@ -307,7 +307,7 @@ func.func @write_without_result(%a: tensor<4xf32>) {
 // -----
 
 func.func @results_text() {
-  // expected-error @+1 {{needs distinct 'results'}}
+  // expected-error @+1 {{needs 'results' to be a list of positions, not 'all'}}
   %0 = "melt.call"() {target = "aten.t.default", args = [], results = "all"} : () -> tensor<4xf32>
   return
 }
@@ -339,7 +339,7 @@ func.func @unknown_recompute(%a: tensor<4xf32>) {
 // -----
 
 func.func @reuses_two(%a: tensor<4xf32>, %b: tensor<4xf32>) {
-  // expected-error @+1 {{reuses at most one tensor}}
+  // expected-error @+1 {{has 2 operands, but takes at most 1}}
   %0 = "melt.empty"(%a, %b) : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
   return
 }
@@ -355,7 +355,7 @@ func.func @no_destination() {
 // -----
 
 func.func @no_operand() {
-  // expected-error @+1 {{expects exactly 1 operands, but got 0}}
+  // expected-error @+1 {{needs the operand 'input'}}
   %0 = "melt.cast"() : () -> tensor<4xf32>
   return
 }
@@ -363,7 +363,7 @@ func.func @no_operand() {
 // -----
 
 func.func @no_attribute(%a: tensor<4xf32>) {
-  // expected-error @+1 {{attribute "fn" is expected but not provided}}
+  // expected-error @+1 {{needs the attribute 'fn'}}
   %0 = "melt.elementwise"(%a) : (tensor<4xf32>) -> tensor<4xf32>
   return
 }
@@ -371,7 +371,7 @@ func.func @no_attribute(%a: tensor<4xf32>) {
 // -----
 
 func.func @attribute_of_another_kind(%a: tensor<4xf32>) {
-  // expected-error @+1 {{expected base attribute 'builtin.string'}}
+  // expected-error @+1 {{needs 'fn' to be an elementwise function, not 1}}
   %0 = "melt.elementwise"(%a) {fn = 1} : (tensor<4xf32>) -> tensor<4xf32>
   return
 }
@@ -411,7 +411,7 @@ func.func @unpack_too_many(%x: tensor<1xui8>) {
 // -----
 
 func.func @threshold_above_one() {
-  // expected-error @+1 {{needs a threshold from 0 to 2^53}}
+  // expected-error @+1 {{needs 'threshold' to be an integer from 0 to 9007199254740992, not 9007199254740993}}
   %0 = "melt.draw"() {count = 8, threshold = 9007199254740993} : () -> tensor<1xui8>
   return
 }
@@ -419,7 +419,7 @@ func.func @threshold_above_one() {
 // -----
 
 func.func @draw_with_two_destinations(%a: tensor<4xui32>) {
-  // expected-error @+1 {{takes at most a destination}}
+  // expected-error @+1 {{has 2 operands, but takes at most 1}}
   %0 = "melt.draw"(%a, %a) {count = 4} : (tensor<4xui32>, tensor<4xui32>) -> tensor<4xui32>
   return
 }

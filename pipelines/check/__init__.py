@@ -3,15 +3,15 @@
 import copy
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...dialects import sizes
-from ...dialects.graph import Graph, Node
+from ...dialects import ops, sizes
+from ...dialects.graph import Graph
 from ...runtime import snapshots, torch_internals
 from ...runtime.launchers import device_errors
 from ...runtime.launchers.gpu import GpuKernels
@@ -20,7 +20,7 @@ from ...runtime.plans.program import Program, launches
 from ..compiler import Compiled
 from ..plans import source_of
 from . import generators, intervals, reference
-from .intervals import Range
+from .intervals import Interval
 
 log = logging.getLogger("remelt")
 
@@ -42,15 +42,11 @@ def checked(compiled: Compiled) -> Program:
     plans = copy.deepcopy(compiled.program.plans)
     for phase, graph in compiled.fused.items():
         steps = (step for step in launches(plans[phase]) if "effects" not in step)
-        for step, fusion in zip(steps, _fusions(graph), strict=True):
+        for step, fusion in zip(steps, graph.all(ops.Fusion), strict=True):
             typed = (size for x in fusion.inputs for size in x.type_sizes)
             symbols = sorted(fusion.symbols | sizes.symbols(*typed))
             step.update(fusion=fusion, phase=phase, symbols=symbols, sizes=step["sizes"] + symbols)
     return _Checked(compiled.program.target, compiled.program.code, plans)
-
-
-def _fusions(graph: Graph) -> Iterator[Node]:
-    return (node for node in graph.nodes if node.op == "fusion")
 
 
 class _Watched:
@@ -75,7 +71,7 @@ class _Watched:
             operands = tensors if inner.takes_tensors else list(map(snapshots.address, tensors))
             with torch.no_grad(), torch_internals.without_autocast(), torch.device("cpu"):
                 symbols = dict(zip(step["symbols"], numbers[own:], strict=True))
-                expected: list[Range] | Exception
+                expected: list[Interval] | Exception
                 try:
                     expected = self.expect(step["fusion"].body, tensors, symbols)
                 except (IndexError, RuntimeError) as error:  # as a rule the kernel now raises too
@@ -93,7 +89,7 @@ class _Watched:
 
     def expect(
         self, body: Graph, tensors: Sequence[Tensor], symbols: dict[str, int]
-    ) -> list[Range]:
+    ) -> list[Interval]:
         interpreter = reference.Interpreter(symbols, generators.uniform)
         # They are copied, since the kernel may overwrite them.
         operands = [x.detach().to("cpu", copy=True) for x in tensors[: len(body.inputs)]]
@@ -113,14 +109,15 @@ def _checked_draw(
         )
 
 
-def _compare(step: plan.Data, results: list[Tensor], expected: list[Range]) -> None:
+def _compare(step: plan.Data, results: list[Tensor], expected: list[Interval]) -> None:
     outputs = step["fusion"].body.outputs
     found = dict(zip(outputs, results, strict=True))
-    for node in {y.node for y in outputs if y.node and "partial" in y.node.attrs}:
-        whole = intervals.merged(node.attrs["kind"], [found[y] for y in node.outputs])
+    partial = {node for y in outputs if (node := y.made_by(ops.Reduce)) and node.partial}
+    for node in partial:
+        whole = intervals.merged(node.kind, [found[y] for y in node.outputs])
         found.update(zip(node.outputs, whole, strict=True))
     for y, result, allowed in zip(outputs, results, expected, strict=True):
-        got = found[y] if y.node and "partial" in y.node.attrs else result
+        got = found[y] if y.node in partial else result
         wrong = (~allowed.admits(got)).nonzero()
         if not len(wrong):
             continue
@@ -128,12 +125,13 @@ def _compare(step: plan.Data, results: list[Tensor], expected: list[Range]) -> N
         value, low, high = (end[index].item() for end in allowed)
         origin = y.node or step["fusion"]
         maker = f"'{getattr(origin.loc, 'name_str', origin.op)}'"
-        place = source_of(origin.loc)
+        if place := source_of(origin.loc):
+            maker += f" ({place})"
+        tolerance = f" and rounding allows {low} to {high}" if low < high else ""
         raise Mismatch(
             f"{device_errors.where(step)} of the {step['phase']} differs from its reference\n"
-            f"  result: {y.dtype.torch}{list(got.shape)} of {maker}{f' ({place})' * bool(place)}\n"
+            f"  result: {y.dtype.torch}{list(got.shape)} of {maker}\n"
             f"  wrong:  {len(wrong)} of {got.numel()} elements\n"
             f"  first:  {got[index].item()} at {list(index)}, where the reference has {value}"
-            + f" and rounding allows {low} to {high}"
-            * (low < high)
+            f"{tolerance}"
         )

@@ -1,4 +1,4 @@
-"""The range in which each element of a correct kernel's result must lie.
+"""The interval in which each element of a correct kernel's result must lie.
 
 A fixed tolerance is both too loose and too tight. An exact kernel should give the reference's very
 bits, while a sum that cancels, or a comparison with a rounded mean, may rightly come out otherwise.
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...dialects import table
+from ...dialects import ops, table
 from ...dialects.graph import Graph, Node, Value
 from . import reference
 
@@ -37,7 +37,7 @@ _PIECEWISE_MONOTONE = _names(
 _JUMPS_AT_ZERO = {"div": [1], "copysign": [1], "pow": [0], "atan2": [0, 1]}  # of these operands
 
 
-class Range(NamedTuple):
+class Interval(NamedTuple):
     """`value` is the reference's. The whole of the type as a range admits NaN as well."""
 
     value: Tensor
@@ -45,8 +45,8 @@ class Range(NamedTuple):
     high: Tensor
 
     @staticmethod
-    def point(value: Tensor) -> "Range":
-        return Range(value, value, value)
+    def point(value: Tensor) -> "Interval":
+        return Interval(value, value, value)
 
     @property
     def is_point(self) -> bool:
@@ -58,7 +58,7 @@ class Range(NamedTuple):
 
     @property
     def is_anything(self) -> Tensor:
-        lowest, highest = _ends(self.value.dtype)
+        lowest, highest = reference.ends(self.value.dtype)
         return (self.low == lowest) & (self.high == highest)
 
     def admits(self, x: Tensor) -> Tensor:
@@ -67,29 +67,27 @@ class Range(NamedTuple):
             return is_same
         return is_same | ((self.low <= x) & (x <= self.high)) | self.is_anything
 
-    def opened(self, where: Tensor) -> "Range":
+    def opened(self, where: Tensor) -> "Interval":
         """Anything is right at `where`, and where just one of the three is NaN."""
         is_nan = self.value.isnan()
         where = where | (self.low.isnan() != is_nan) | (self.high.isnan() != is_nan)
         if not where.any():
             return self
-        lowest, highest = _ends(self.value.dtype)
+        lowest, highest = reference.ends(self.value.dtype)
         low, high = self.low.masked_fill(where, lowest), self.high.masked_fill(where, highest)
-        return Range(self.value, low, high)
+        return Interval(self.value, low, high)
 
-    def widened(self, slack: Tensor, dtype: torch.dtype) -> "Range":
+    def widened(self, slack: Tensor, dtype: torch.dtype) -> "Interval":
         slack = slack.nan_to_num(0, 0)  # an infinite result is exact
         low, high = self.low - slack, self.high + slack
-        return Range(self.value.to(dtype), low.to(dtype), high.to(dtype))
+        return Interval(self.value.to(dtype), low.to(dtype), high.to(dtype))
 
-    def each(self, function: Callable[[Tensor], Tensor]) -> "Range":
-        return Range.point(function(self.value)) if self.is_point else Range(*map(function, self))
-
-
-def _ends(dtype: torch.dtype) -> tuple[float, float]:
-    if dtype.is_floating_point:
-        return -torch.inf, torch.inf
-    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    def each(self, function: Callable[[Tensor], Tensor]) -> "Interval":
+        return (
+            Interval.point(function(self.value))
+            if self.is_point
+            else Interval(*map(function, self))
+        )
 
 
 def _precision(dtype: torch.dtype) -> torch.finfo:
@@ -98,9 +96,9 @@ def _precision(dtype: torch.dtype) -> torch.finfo:
 
 def evaluate(
     body: Graph, operands: Sequence[Tensor], interpreter: reference.Interpreter
-) -> list[Range]:
+) -> list[Interval]:
     """The results of a fusion's body. A partial reduction gives the whole, as its only part."""
-    values = dict(zip(body.inputs, map(Range.point, operands), strict=True))
+    values = dict(zip(body.inputs, map(Interval.point, operands), strict=True))
     last_use: dict[Value, Node | None] = {x: node for node in body.nodes for x in node.inputs}
     last_use.update(dict.fromkeys(body.outputs))
     for node in body.nodes:
@@ -111,41 +109,41 @@ def evaluate(
     return [values[x] for x in body.outputs]
 
 
-def _step(node: Node, xs: list[Range], interpreter: reference.Interpreter) -> list[Range]:
+def _step(node: Node, xs: list[Interval], interpreter: reference.Interpreter) -> list[Interval]:
     def plain(*operands: Tensor) -> Tensor:
         result: Tensor = interpreter.step(node, operands)[0]
         return result
 
-    if node.op == "reduce":
-        results = _reduce(node.attrs["kind"], xs[0], node.attrs["axes"])
-        return [y.each(lambda t: t[None]) for y in results] if "partial" in node.attrs else results
-    if node.op == "elementwise":
-        return [_elementwise(node.attrs["fn"], *xs)]
-    if node.op == "cast":
+    if isinstance(node, ops.Reduce):
+        results = _reduce(node.kind, xs[0], node.axes)
+        return [y.each(lambda t: t[None]) for y in results] if node.partial else results
+    if isinstance(node, ops.Elementwise):
+        return [_elementwise(node.fn, *xs)]
+    if isinstance(node, ops.Cast):
         return [_cast(plain, xs[0])]
-    if node.op == "scatter":
+    if isinstance(node, ops.Scatter):
         return [_scatter(node, xs, interpreter)]
     value = plain(*(x.value for x in xs))
-    if node.op == "bitcast":  # the bits of a NaN are not defined
-        return [Range.point(value).opened(xs[0].is_wide | xs[0].value.isnan())]
+    if isinstance(node, ops.Bitcast):  # the bits of a NaN are not defined
+        return [Interval.point(value).opened(xs[0].is_wide | xs[0].value.isnan())]
     if all(x.is_point for x in xs):
-        return [Range.point(value)]
+        return [Interval.point(value)]
     # The rest only move elements.
-    moved, indices = (xs[:1], xs[1:]) if node.op == "gather" else (xs, [])
+    moved, indices = (xs[:1], xs[1:]) if isinstance(node, ops.Gather) else (xs, [])
     low, high = (plain(*(x[end] for x in moved), *(i.value for i in indices)) for end in (1, 2))
-    return [Range(value, low, high).opened(_any([i.is_wide for i in indices]))]
+    return [Interval(value, low, high).opened(_any([i.is_wide for i in indices]))]
 
 
 def _any(masks: Sequence[Tensor]) -> Tensor:
     return masks[0] | _any(masks[1:]) if masks else torch.tensor(False)
 
 
-def _hull(function: Callable[..., Tensor], xs: Sequence[Range]) -> Range:
+def _hull(function: Callable[..., Tensor], xs: Sequence[Interval]) -> Interval:
     """Of `function` at each corner of the operands, and where they are nearest to zero."""
     value = function(*(x.value for x in xs))
     wide = list({id(x): x for x in xs if not x.is_point}.values())
     if not wide:
-        return Range.point(value)
+        return Interval.point(value)
     corners = [*itertools.product(*((x.low, x.high) for x in wide))]
     corners.append(tuple(x.low.maximum(x.high.minimum(x.low.new_zeros(()))) for x in wide))
     low, high, is_mixed = value, value, _any([])
@@ -154,10 +152,10 @@ def _hull(function: Callable[..., Tensor], xs: Sequence[Range]) -> Range:
         y = function(*(chosen.get(id(x), x.value) for x in xs))
         low, high = low.minimum(y), high.maximum(y)
         is_mixed = is_mixed | (y.isnan() != value.isnan())
-    return Range(value, low, high).opened(is_mixed)
+    return Interval(value, low, high).opened(is_mixed)
 
 
-def _elementwise(name: str, *xs: Range) -> Range:
+def _elementwise(name: str, *xs: Interval) -> Interval:
     function, dtype = reference.function(name), xs[-1].value.dtype
     if name in ("fmod", "remainder") and dtype.is_floating_point:
         function = functools.partial(_modulus, name)
@@ -168,7 +166,7 @@ def _elementwise(name: str, *xs: Range) -> Range:
     elif name in _PIECEWISE_MONOTONE:
         result = _hull(function, xs)
     else:
-        result = Range.point(function(*(x.value for x in xs)))
+        result = Interval.point(function(*(x.value for x in xs)))
     if name in ("minimum", "maximum") and dtype.is_floating_point:
         a, b = (x.value for x in xs)
         if (is_tie := (a == b) & (a.signbit() != b.signbit())).any():  # either zero may win
@@ -177,7 +175,7 @@ def _elementwise(name: str, *xs: Range) -> Range:
     return result.opened(_any(doubts)) if doubts or not result.is_point else result
 
 
-def _undecided(name: str, xs: Sequence[Range]) -> Iterator[Tensor]:
+def _undecided(name: str, xs: Sequence[Interval]) -> Iterator[Tensor]:
     """Where the corners of the operands do not bound the result."""
     wide = [x for x in xs if not x.is_point]
     if name != "where":
@@ -203,7 +201,7 @@ def _modulus(name: str, a: Tensor, b: Tensor) -> Tensor:
     return torch.as_tensor(result).to(a.dtype)
 
 
-def _approximated(name: str, xs: Sequence[Range]) -> Range:
+def _approximated(name: str, xs: Sequence[Interval]) -> Interval:
     function, dtype = reference.function(name), xs[0].value.dtype
     exact, limits = _hull(lambda *ts: function(*(t.double() for t in ts)), xs), _precision(dtype)
     scale = exact.low.abs().maximum(exact.high.abs())
@@ -217,53 +215,53 @@ def _approximated(name: str, xs: Sequence[Range]) -> Range:
     return exact.widened(slack, dtype)
 
 
-def _cast(function: Callable[[Tensor], Tensor], x: Range) -> Range:
+def _cast(function: Callable[[Tensor], Tensor], x: Interval) -> Interval:
     result = _hull(function, [x])
     doubts = [] if x.is_point or x.value.dtype == torch.bool else [x.is_anything]
     dtype = result.value.dtype
     is_integer = not dtype.is_floating_point and dtype != torch.bool
     if is_integer and (x.value.is_floating_point() or not x.is_point):  # undefined, or it wraps
-        lowest, highest = _ends(dtype)
+        lowest, highest = reference.ends(dtype)
         doubts.append(~((x.low.double() > lowest - 1.0) & (x.high.double() < highest + 1.0)))
     return result.opened(_any(doubts)) if doubts else result
 
 
-def _reduce(kind: str, x: Range, axes: Sequence[int]) -> list[Range]:
-    def fold(kind: str, t: Tensor) -> Tensor:
+def _reduce(kind: str, x: Interval, axes: Sequence[int]) -> list[Interval]:
+    def reduced(kind: str, t: Tensor) -> Tensor:
         return reference.reduce(kind, t, axes)[0]
 
     dtype, count = x.value.dtype, torch.Size(x.value.shape[axis] for axis in axes).numel()
     if kind == "welford":
         (total,) = _reduce("sum", x, axes)
-        size = Range.point(torch.full_like(total.value, count))
+        size = Interval.point(torch.full_like(total.value, count))
         mean = _elementwise("div", total, size.each(lambda n: n.clamp(min=1)))
         gap = _elementwise("sub", x, mean)
         (squares,) = _reduce("sum", _elementwise("mul", gap, gap), axes)
-        return [y.opened(~total.value.isfinite()) for y in (mean, squares)] + [
-            size.widened(size.value * _precision(dtype).eps * CHAIN * (count >= 2**24), dtype)
-        ]
+        if count >= 2**24:  # counting in f32 then rounds too
+            size = size.widened(size.value * _precision(dtype).eps * CHAIN, dtype)
+        return [*(y.opened(~total.value.isfinite()) for y in (mean, squares)), size]
     if kind == "softmax":
         (peak,) = _reduce("max", x, axes)
         (total,) = _reduce("sum", _elementwise("exp", _elementwise("sub", x, peak)), axes)
         return [peak, total.opened(peak.value.isinf())]
     if x.is_point and (kind in ("max", "min") or not dtype.is_floating_point):
-        return [x.each(lambda t: fold(kind, t))]
-    doubt = fold("max", x.is_anything if dtype != torch.bool else torch.zeros_like(x.value))
+        return [x.each(lambda t: reduced(kind, t))]
+    doubt = reduced("max", x.is_anything if dtype != torch.bool else torch.zeros_like(x.value))
     if kind == "prod" and not dtype.is_floating_point:
-        return [Range.point(fold(kind, x.value)).opened(fold("max", x.is_wide))]
+        return [Interval.point(reduced(kind, x.value)).opened(reduced("max", x.is_wide))]
     if kind in ("max", "min") or not dtype.is_floating_point:
-        return [x.each(lambda t: fold(kind, t)).opened(doubt)]
+        return [x.each(lambda t: reduced(kind, t)).opened(doubt)]
     limits, largest = torch.finfo(dtype), x.low.abs().maximum(x.high.abs()).double()
     if kind == "sum":
-        reach = fold("sum", largest)
-        result = x.each(lambda t: fold("sum", t.double()))
+        reach = reduced("sum", largest)
+        result = x.each(lambda t: reduced("sum", t.double()))
         slack = reach * (limits.eps / 2 * (min(count, CHAIN) + ULPS))
-        may_overflow = fold("sum", largest.nan_to_num(0, 0)) > limits.max
+        may_overflow = reduced("sum", largest.nan_to_num(0, 0)) > limits.max
     else:
-        result = Range.point(fold("prod", x.value.double()))
-        slack = fold("prod", largest) * (1 + limits.eps * count) - result.value.abs()
-        slack = 2 * slack + limits.tiny * fold("prod", largest.clamp(min=1))
-        may_overflow = fold("prod", largest.clamp(min=1)) > limits.max
+        result = Interval.point(reduced("prod", x.value.double()))
+        slack = reduced("prod", largest) * (1 + limits.eps * count) - result.value.abs()
+        slack = 2 * slack + limits.tiny * reduced("prod", largest.clamp(min=1))
+        may_overflow = reduced("prod", largest.clamp(min=1)) > limits.max
     return [result.widened(slack, dtype).opened(doubt | may_overflow)]
 
 
@@ -285,12 +283,13 @@ def merged(kind: str, parts: Sequence[Tensor]) -> list[Tensor]:
     return [x.to(parts[0].dtype) for x in found]
 
 
-def _scatter(node: Node, xs: list[Range], interpreter: reference.Interpreter) -> Range:
+def _scatter(node: ops.Scatter, xs: list[Interval], interpreter: reference.Interpreter) -> Interval:
     """Elements that meet may arrive in any order."""
     base, source, *indices = xs
     value = interpreter.step(node, [x.value for x in xs])[0]
-    addresses = interpreter.address(node, value, node.inputs[1].shape, [i.value for i in indices])
-    position, dtype = addresses[0].reshape(-1), value.dtype
+    looked_up = [index.value for index in indices]
+    position = interpreter.positions(node.map, value, node.source.shape, looked_up).reshape(-1)
+    dtype = value.dtype
 
     def put(into: Tensor, items: Tensor, how: str) -> Tensor:
         flat = into.reshape(-1).scatter_reduce(
@@ -298,18 +297,20 @@ def _scatter(node: Node, xs: list[Range], interpreter: reference.Interpreter) ->
         )
         return flat.view(value.shape)
 
-    if node.attrs["combine"] == "set":
-        result = Range(
+    if node.combine == "set":
+        result = Interval(
             value, put(base.low, source.low, "amin"), put(base.high, source.high, "amax")
         )
     elif dtype.is_floating_point:
         pairs = zip(base, source, strict=True)
-        result = Range(*(put(a.double(), b.double(), "sum") for a, b in pairs))
+        result = Interval(*(put(a.double(), b.double(), "sum") for a, b in pairs))
         reach = put(base.value.abs().double(), source.value.abs().double(), "sum")
         count = put(torch.zeros_like(reach), torch.ones_like(source.value).double(), "sum")
         result = result.widened(reach * count * torch.finfo(dtype).eps, dtype)
     else:
-        result = Range(value, put(base.low, source.low, "sum"), put(base.high, source.high, "sum"))
+        result = Interval(
+            value, put(base.low, source.low, "sum"), put(base.high, source.high, "sum")
+        )
     nowhere, is_nan = torch.zeros_like(value, dtype=torch.bool), source.value.isnan()
     doubt = put(nowhere, source.is_anything, "amax")
     doubt |= put(nowhere, is_nan, "amax") & put(nowhere, ~is_nan, "amax")

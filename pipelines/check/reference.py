@@ -1,4 +1,4 @@
-"""What each operation in a kernel gives, in plain torch on the CPU: slow, and plainly right."""
+"""Interprets the operations in a kernel, in plain torch on the CPU: slow, and plainly right."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -48,19 +48,16 @@ def function(name: str) -> Callable[..., Tensor]:
     return _FUNCTIONS.get(name) or getattr(torch, name)
 
 
-def _dtype(value: Value) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, value.dtype.torch)
-    return dtype
-
-
 class Interpreter:
-    """`random(seed, stream, shape, dtype)` stands for `melt.random`."""
+    """What `Node.evaluate` works with. `random(seed, stream, shape, dtype)` is `melt.random`."""
+
+    torch: Any = torch
 
     def __init__(self, symbols: dict[str, int], random: Random) -> None:
         self.symbols, self.random = symbols, random
 
     def step(self, node: Node, operands: Sequence[Any]) -> list[Any]:
-        found = getattr(self, f"_{node.op}")(node, *operands)
+        found = node.evaluate(self, *operands)
         return found if isinstance(found, list) else [found]
 
     def size(self, size: Size) -> int:
@@ -80,84 +77,40 @@ class Interpreter:
             return torch.zeros(lengths, dtype=torch.int64)
         return torch.as_tensor(sizes.evaluate(size, self.symbols | named, _EXTREMES))
 
-    def address(
-        self, node: Node, x: Tensor, space: Shape, indices: Sequence[Tensor] = ()
-    ) -> tuple[Tensor, Tensor]:
-        """The row-major positions in `x` that the node's map gives, and which are in bounds."""
+    def positions(
+        self,
+        map_: Shape,
+        x: Tensor,
+        space: Shape,
+        indices: Sequence[Tensor] = (),
+        outside: int | None = None,
+    ) -> Tensor:
+        """The row-major positions in `x` that a map gives. Those out of bounds are `outside`."""
         position = self.index(0, space)
         inside = position == 0
-        for entry, length in zip(node.attrs["map"], x.shape, strict=True):
+        for entry, length in zip(map_, x.shape, strict=True):
             index = self.index(entry, space, indices)
             position, inside = position * length + index, inside & (index >= 0) & (index < length)
-        if node.op != "pad" and not inside.all():
+        if outside is not None:
+            position = position.where(inside, outside)
+        elif not inside.all():
             raise IndexError("index out of range")
-        return position.expand(self.shape(space)), inside
+        return position.expand(self.shape(space))
 
-    def fill(self, node: Node) -> Tensor:
-        wide = torch.float64 if node.output.dtype.is_float else _dtype(node.output)
-        return torch.tensor(node.attrs["value"], dtype=wide).to(_dtype(node.output))
+    def dtype(self, value: Value) -> Any:
+        return getattr(torch, value.dtype.torch)
 
-    def _constant(self, node: Node) -> Tensor:
-        return self.fill(node).expand(self.shape(node.output.shape))
+    def scalar(self, number: float, like: Value) -> Tensor:
+        wide = torch.float64 if like.dtype.is_float else self.dtype(like)
+        return torch.tensor(number, dtype=wide).to(self.dtype(like))
 
-    def _iota(self, node: Node) -> Tensor:
-        index = self.index(node.attrs["expr"], node.output.shape)
-        return index.to(_dtype(node.output)).expand(self.shape(node.output.shape))
-
-    def _elementwise(self, node: Node, *operands: Tensor) -> Tensor:
-        if node.attrs["fn"] == "fmod" and operands[0].dtype is torch.uint32:  # torch has none
+    def apply(self, fn: str, *operands: Tensor) -> Tensor:
+        if fn == "fmod" and operands[0].dtype is torch.uint32:  # torch has none
             return torch.fmod(*(x.long() for x in operands)).to(torch.uint32)
-        return function(node.attrs["fn"])(*operands)
+        return function(fn)(*operands)
 
-    def _cast(self, node: Node, x: Tensor) -> Tensor:
-        return x.to(_dtype(node.output))
-
-    def _bitcast(self, node: Node, x: Tensor) -> Tensor:
-        return x.view(_dtype(node.output))
-
-    def _random(self, node: Node, seed: Tensor) -> Tensor:
-        shape, dtype = self.shape(node.output.shape), _dtype(node.output)
-        return self.random(int(seed), node.attrs["stream"], shape, dtype)
-
-    def _gather(self, node: Node, x: Tensor, *indices: Tensor) -> Tensor:
-        return x.reshape(-1)[self.address(node, x, node.output.shape, indices)[0]]
-
-    _view = _gather
-
-    def _reshape(self, node: Node, x: Tensor) -> Tensor:
-        return x.reshape(self.shape(node.output.shape))
-
-    def _pad(self, node: Node, x: Tensor) -> Tensor:
-        position, inside = self.address(node, x, node.output.shape)
-        return torch.cat([x.reshape(-1), self.fill(node)[None]])[position.where(inside, -1)]
-
-    def _concat(self, node: Node, *parts: Tensor) -> Tensor:
-        return torch.cat(parts, node.attrs["axis"])
-
-    def _scatter(self, node: Node, base: Tensor, source: Tensor, *indices: Tensor) -> Tensor:
-        position = self.address(node, base, node.inputs[1].shape, indices)[0].reshape(-1)
-        adds = node.attrs["combine"] == "add"
-        return base.reshape(-1).index_put((position,), source.reshape(-1), adds).view(base.shape)
-
-    def _reduce(self, node: Node, x: Tensor) -> list[Tensor]:
-        if "partial" not in node.attrs:
-            return reduce(node.attrs["kind"], x, node.attrs["axes"])
-        # Any division of the elements is valid: this one gives them all to the first position.
-        whole = reduce(node.attrs["kind"], x, node.attrs["axes"])
-        nothing = reduce(node.attrs["kind"], x[None][:0], (0, *(a + 1 for a in node.attrs["axes"])))
-        others = self.size(node.output.shape[0]) - 1
-        return [torch.cat([a[None], *[b] * others]) for a, b in zip(whole, nothing, strict=True)]
-
-    def _pack_bits(self, node: Node, x: Tensor) -> Tensor:
-        rows = torch.nn.functional.pad(x, (0, -len(x) % 8)).view(-1, 8)
-        return (rows.long() << torch.arange(8)).sum(1).to(torch.uint8)
-
-    def _unpack_bits(self, node: Node, x: Tensor) -> Tensor:
-        bits = x[:, None].long() >> torch.arange(8) & 1
-        return bits.flatten()[: self.size(node.output.numel)].bool()
-
-    def _place(self, node: Node, x: Tensor) -> Tensor:
-        return x
+    def reduce(self, kind: str, x: Tensor, axes: Sequence[int]) -> list[Tensor]:
+        return reduce(kind, x, axes)
 
 
 def reduce(kind: str, x: Tensor, axes: Sequence[int]) -> list[Tensor]:
@@ -177,10 +130,13 @@ def reduce(kind: str, x: Tensor, axes: Sequence[int]) -> list[Tensor]:
     elif rows.shape[-1]:
         found = [rows.amax(-1) if kind == "max" else rows.amin(-1)]
     else:
-        ends: tuple[Any, Any] = (False, True)
-        if x.is_floating_point():
-            ends = (-torch.inf, torch.inf)
-        elif x.dtype != torch.bool:
-            ends = (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
-        found = [x.new_full(shape, ends[kind == "min"])]
+        lowest, highest = ends(x.dtype)
+        found = [x.new_full(shape, highest if kind == "min" else lowest)]
     return [result.to(x.dtype).reshape(shape) for result in found]
+
+
+def ends(dtype: torch.dtype) -> tuple[float, float]:
+    """The lowest and the highest value of a type."""
+    if dtype.is_floating_point:
+        return -torch.inf, torch.inf
+    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)

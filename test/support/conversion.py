@@ -6,7 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch_mlir import ir
 
-from remelt.dialects import melt, serialize, table, verifiers
+from remelt.dialects import melt, serialize, table
 from remelt.dialects.target import Target
 from remelt.frontend import importer, reporting
 from remelt.frontend.capture.operators import decompositions, undecomposed
@@ -33,7 +33,7 @@ def convert(
         module = ir.Module.parse(str(module)) if reparse else module
         graph = serialize.read(next(serialize.functions(module.operation)))
     for node in graph.nodes:
-        verifiers.verify(node)
+        melt.verify(node)
     return graph, imported
 
 

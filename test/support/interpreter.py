@@ -45,6 +45,12 @@ class _Host(reference.Interpreter):
             argument.copy_(value)
         return [values[value] for value in graph.outputs]
 
+    def step(self, node, operands):
+        if node.role not in ("memory", "host"):
+            return super().step(node, operands)
+        found = getattr(self, f"_{node.op}")(node, *operands)
+        return found if isinstance(found, list) else [found]
+
     def bind(self, values, actual):
         for value, data in zip(values, actual, strict=True):
             numbers = [data]

@@ -114,7 +114,8 @@ def result(text, variant):
         return re.sub(r"[A-Za-z]\w*?_\d+(?!\d)", lambda m: numbers.get(m[0], m[0]), text)
 
     if target.is_gpu or not program.code:
-        code = anonymous(program.code.decode()).encode()
+        # LLVM numbers the calls in its comments by a counter of the whole process.
+        code = re.sub(r"// callseq \d+", "", anonymous(program.code.decode())).encode()
     else:
         sections = llvm.ObjectFileRef.from_data(program.code).sections()
         kept = (b".text", b".ltext", b".rodata", b".lrodata")

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch_mlir import ir
 
-from remelt.dialects import melt, verifiers
+from remelt.dialects import melt
 from remelt.dialects.diagnostics import Diagnostic
 from remelt.pipelines import manager, pipeline_text, registry
 from remelt.tools.opt import inputs, main
@@ -86,7 +86,7 @@ def test_verifiers_run_only_when_asked(monkeypatch, verify, calls):
     seen = []
     with melt.new_context():
         module = ir.Module.parse(PROGRAM)
-        monkeypatch.setattr(verifiers, "verify", seen.append)
+        monkeypatch.setattr(melt, "verify", seen.append)
         manager.run(module, [Rename(), "func.func(cse,canonicalize)"], verify=verify)
     assert len(seen) == calls
 
@@ -96,7 +96,7 @@ def test_verifiers_run_only_when_asked(monkeypatch, verify, calls):
     [
         (Rename(mode="refuse"), Diagnostic, "no thanks"),
         (Rename(mode="crash"), manager.PassError, "pass 'rename' failed: KeyError"),
-        (Rename("frob"), manager.PassError, "(?s)'rename' left invalid IR.*no function 'frob'"),
+        (Rename("frob"), manager.PassError, "(?s)'rename' left invalid IR.*not 'frob'"),
     ],
 )
 def test_failures_name_the_pass(step, error, message):

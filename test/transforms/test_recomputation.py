@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils import checkpoint
 
 import remelt
-from remelt.dialects import dtypes
+from remelt.dialects import dtypes, ops
 from remelt.dialects.builder import Builder
 from remelt.dialects.graph import Graph, Tagged, Value
 from remelt.transforms.budget import Budget
@@ -290,7 +290,7 @@ def random_joint_graph(rng):
         lambda a, c: b.elementwise("tanh", a),
         lambda a, c: b.cast(b.elementwise("gt", a, c), dtypes.F32),
         lambda a, c: b.cast(b.cast(a, dtypes.BF16), dtypes.F32),
-        lambda a, c: b.add("call", [a], [a.like()], target="my.op.default", args=operand)[0],
+        lambda a, c: b.add(ops.Call([a], [a.like()], target="my.op.default", args=operand))[0],
     ]
     for _ in range(6):
         values.append(rng.choice(steps)(values[-1], rng.choice(values)))

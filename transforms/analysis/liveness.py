@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...dialects import table
+from ...dialects import ops, table
 from ...dialects.graph import Graph, Node, Value
 from .layout import under_aliases
 
@@ -23,7 +23,7 @@ class Lives:
     """`bytes` are those live at each step. `updates` maps a base to the scatter that ends it."""
 
     def __init__(self, graph: Graph) -> None:
-        end, waits = len(graph.nodes), graph.waits()
+        end, waits = len(graph.nodes), ops.waits(graph)
         self.storages = {value: Storage(0, -1, False) for value in graph.inputs}
         for step, node in enumerate(graph.nodes):
             if node.op == "alias":

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...dialects import dtypes, sizes, table
+from ...dialects import dtypes, ops, sizes, table
 from ...dialects.builder import Builder, rewrite
 from ...dialects.diagnostics import Diagnostic
 from ...dialects.graph import Graph, Node, Value
@@ -34,7 +34,7 @@ class LowerCollectives(GraphPass):
     """
 
     name = "lower-collectives"
-    only_with = "melt.collective"
+    only_with = ops.Collective
     bucket: bool = False
 
     def transform(self, graph: Graph) -> Graph:
@@ -49,7 +49,7 @@ class LowerCollectives(GraphPass):
             messages = buckets.choose(graph, collectives)
         graph = replace(graph, nodes=_ordered(graph, messages.buckets))
         if messages.assumptions:
-            graph.nodes.insert(0, Node("assume", [], [], {"sizes": tuple(messages.assumptions)}))
+            graph.nodes.insert(0, ops.Assume([], [], sizes=tuple(messages.assumptions)))
 
         firsts = {members[0]: members for members in messages.buckets}
         new: dict[Value, Value] = {}
@@ -119,21 +119,21 @@ def _on_the_wire(b: Builder, x: Value) -> Value:
     which computes the one can store the other. Chunks of 8x6 along its second axis, stacked to
     16x3, are a 2x8x3 view with the strides [3, 6, 1]: that is walked as 8, 2, 3.
     """
-    view = x.under("reshape")
+    view = x.under(ops.Reshape)
     base, where = layout.under_views(view)
     is_computed = base.node is not None and base.node.role == "compute"
     if is_computed and where and all(len(runs) <= 1 for runs in where.axes):
         strides = tuple(runs[0][1] if runs else 0 for runs in where.axes)
         order = layout.order_of(b.graph, strides, view.shape)
         if where.flat(order) == ((base.numel, 1),) and order != tuple(range(view.rank)):
-            (wire,) = b.add("place", [view], [Value(view.shape, x.dtype)], order=order)
+            (wire,) = b.add(ops.Place([view], [Value(view.shape, x.dtype)], order=order))
             return b.alias(wire, x.shape, sizes.row_major(x.shape))
     return b.place(x, sizes.row_major(x.shape))
 
 
 def _send(b: Builder, payload: Value, shape: Shape, attrs: dict[str, Any]) -> Value:
-    (token,) = b.add("start", [payload], [Value((), dtypes.OBJECT)], **attrs)
-    return b.add("wait", [token], [Value(shape, payload.dtype)])[0]
+    (token,) = b.add(ops.Start.of([payload], [Value((), dtypes.OBJECT)], attrs))
+    return b.add(ops.Wait([token], [Value(shape, payload.dtype)]))[0]
 
 
 def _send_together(
@@ -153,7 +153,7 @@ def _send_together(
         for x, width in zip(payloads, widths, strict=True)
     ]
     type_ = Value((rows, total), pieces[0].dtype)
-    (bucket,) = b.add("bucket", pieces, [type_], offsets=tuple(offsets))
+    (bucket,) = b.add(ops.Bucket(pieces, [type_], offsets=tuple(offsets)))
     received = _send(b, bucket, (rows_after, total), attrs | {"bucket": len(members)})
     for member, offset, width in zip(members, offsets, widths, strict=True):
         b.loc = member.loc

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
-from ...dialects import serialize
+from ...dialects import ops, serialize
 from ...dialects.builder import rewrite
 from ...dialects.graph import Graph, Node, Value
 from .. import writes
@@ -43,7 +43,7 @@ class OverlapCollectives(Pass):
             stem = name.removesuffix("forward").removesuffix("backward")
             steps.setdefault(stem, []).append(function)
         for functions in steps.values():
-            if self.enabled and any(serialize.holds(f, "melt.start") for f in functions):
+            if self.enabled and any(serialize.holds(f, ops.Start) for f in functions):
                 graphs = _within_limit([serialize.read(function) for function in functions])
                 for function, graph in zip(functions, graphs, strict=True):
                     serialize.replace(function, graph)
@@ -56,7 +56,7 @@ def _within_limit(step: list[Graph]) -> list[Graph]:
     transfers = (
         graph.bytes(wait.output) + graph.bytes(start.inputs[0])
         for graph in step
-        for start, wait in graph.waits().items()
+        for start, wait in ops.waits(graph).items()
     )
     window, limit = max(LEAST_WINDOW, 2 * max(transfers)), step[0].attrs.get("peak_limit")
     for _ in range(ATTEMPTS):
@@ -75,7 +75,7 @@ class _Memory:
         self.graph, self.live = graph, 0
         self.made = {node: node.outputs * (node.op != "alias") for node in graph.nodes}
         self.read = {node: set(map(under_aliases, held(node))) for node in graph.nodes}
-        for start, wait in graph.waits().items():
+        for start, wait in ops.waits(graph).items():
             self.made[start], self.made[wait] = wait.outputs, []
         self.readers = Counter[Value](map(under_aliases, graph.outputs))
         self.readers.update(value for values in self.read.values() for value in values)

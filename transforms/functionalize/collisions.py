@@ -36,7 +36,7 @@ def is_sequential(tensors: Tensors, op: Op) -> bool:
         for i, var in enumerate(torch_ir.vars_in(arg)):
             places = [i] if type(arg) is tuple else range(len(op.args[0]))
             steps.setdefault(tensors[var].root, set()).update(places)
-    return any(len(steps[tensors[var].root]) > 1 for var in op.operands_at("writes"))
+    return any(len(steps[tensors[var].root]) > 1 for var in op.operands_at(op.writes))
 
 
 def assertions(tensors: Tensors, op: Op, targets: Sequence[Eager], hints: Hints) -> Iterator[Op]:

@@ -62,7 +62,7 @@ class Rewriter:
                     self.assign_data(op, self.tensors[op.args[1]])
                 elif op.name == table.RESIZE_STORAGE:
                     self.resize_storage(op)
-                elif op.operands_at("writes"):
+                elif op.operands_at(op.writes):
                     self.mutation(op)
                     self.write_back()
                 else:
@@ -172,7 +172,7 @@ class Rewriter:
             self.tensors[result] = Eager(result, value, parent, op, i, version, is_plain, is_lazy)
 
     def mutation(self, op: Op) -> None:
-        targets = [self.tensors[var] for var in op.operands_at("writes")]
+        targets = [self.tensors[var] for var in op.operands_at(op.writes)]
         if op.base_name.startswith("_foreach_") and collisions.is_sequential(self.tensors, op):
             for i in range(len(targets)):
                 args = tuple(arg[i : i + 1] if type(arg) is tuple else arg for arg in op.args)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ...dialects import ops
 from ...dialects.graph import Graph, Node, Value
 from .. import writes
 from ..analysis import layout, ordering
@@ -49,16 +50,14 @@ def _without_empty(found: list[Group]) -> list[Group]:
     for group in found:
         node = group.nodes[0]
         if group.members and 0 in node.output.shape and len(node.outputs) == 1:
-            group.nodes, group.members = [Node("empty", [], node.outputs, {}, node.loc)], []
+            group.nodes, group.members = [ops.Empty([], node.outputs, node.loc)], []
     return found
 
 
 def _clone(node: Node, new: dict[Value, Value]) -> Node:
     outputs = [value.like() for value in node.outputs]
-    attrs = {key: data for key, data in node.attrs.items() if key not in ("phase", "recompute")}
-    clone = Node(
-        node.op, [new[value] for value in node.inputs], outputs, attrs, node.loc, node.body
-    )
+    clone = node.clone([new[value] for value in node.inputs], outputs)
+    clone.phase = clone.recompute = None
     new.update(zip(node.outputs, outputs, strict=True))
     return clone
 
@@ -86,9 +85,9 @@ def _fusion(
             if node.op == "scatter":  # its base is written, so it has an argument of its own
                 operands.append(node.inputs[0])
                 body.inputs.append(node.inputs[0].like())
-                attrs, inputs = node.attrs, [body.inputs[-1], *(inner[x] for x in node.inputs[1:])]
+                inputs = [body.inputs[-1], *(inner[x] for x in node.inputs[1:])]
                 inner[node.output] = node.output.like()
-                body.nodes.append(Node(node.op, inputs, [inner[node.output]], attrs, node.loc))
+                body.nodes.append(node.clone(inputs, [inner[node.output]]))
             else:
                 body.nodes.append(_clone(node, inner))
                 body.nodes[-1].attrs.pop("owner", None)
@@ -110,7 +109,9 @@ def _fusion(
     attrs = {key: data for key, data in notes.items() if data}
     if any(node.may_fail for node in body.nodes):
         attrs["may_fail"] = None
-    return Node("fusion", inputs, [new[x] for x in results], attrs, nests[0].nodes[-1].loc, body)
+    fusion = ops.Fusion.of(inputs, [new[x] for x in results], attrs, nests[0].nodes[-1].loc)
+    fusion.body = body
+    return fusion
 
 
 def _inlined_nodes(group: Group) -> set[Node]:

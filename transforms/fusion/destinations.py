@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...dialects import sizes, table
+from ...dialects import ops, sizes, table
 from ...dialects.builder import Builder, rewrite
 from ...dialects.graph import Graph, Node, Tagged, Value
 from ..analysis import layout
@@ -27,7 +27,7 @@ def resolve(graph: Graph, counterparts: dict[Value, Value] | None = None) -> Gra
             return copy
         # No kernel handles this type, so ATen copies it. Only calls make views of it.
         args = (Tagged("operand", 0), tuple(Tagged("size", str(s)) for s in wanted.strides))
-        return b.add("call", [x], [wanted.like()], target=table.COPY, args=args)[0]
+        return b.add(ops.Call([x], [wanted.like()], target=table.COPY, args=args))[0]
 
     def in_memory(b: Builder, x: Value) -> Value:
         return place(b, x, x, None) if x.node and x.node.role == "view" else x

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ...dialects import dtypes, sizes, table
+from ...dialects import dtypes, ops, sizes, table
 from ...dialects.builder import Builder
 from ...dialects.graph import Graph, Node, Tagged, Value
 from .. import assign_layouts
@@ -52,7 +52,7 @@ def split(prices: Prices, cut: Cut) -> tuple[Graph, Graph]:
     numbers, tangents = ([late[x] for x in side] for side in (objects, phases.tangents))
     known = _sizes_to_pass(forward, backward, [*numbers, *given, *tangents])
     backward.inputs = [*numbers, *known, *given, *tangents]
-    kept += [*(new[x] for x in objects), *(ahead.add("size", [], [x.like()])[0] for x in known)]
+    kept += [*(new[x] for x in objects), *(ahead.add(ops.Size([], [x.like()]))[0] for x in known)]
     forward.outputs = [*(new[value] for value in phases.results), *kept]
     forward.prune()
     backward.prune()
@@ -83,7 +83,7 @@ def _snapshot(b: Builder, x: Value, is_small: bool, owner: int) -> Value:
     is_small &= isinstance(x.numel, int)
     if is_small and x.node is None and x.dtype.is_generated and layout.is_dense(b.graph, x):
         return b.place(x, x.strides, owner)
-    return b.add("call", [x], [x.like()], target=table.SNAPSHOT, args=(Tagged("operand", 0),))[0]
+    return b.add(ops.Call([x], [x.like()], target=table.SNAPSHOT, args=(Tagged("operand", 0),)))[0]
 
 
 def _unpacked(b: Builder, bits: Value, mask: Value, order: Sequence[int]) -> Value:

@@ -82,7 +82,7 @@ class Prices:
         is_ordered = node.attrs.get("kind") not in ("max", "min") and node.output.dtype.is_float
         if is_ordered and (node.op == "reduce" or node.attrs.get("combine") == "add"):
             return "another kernel would add in another order"
-        return None if table.OPERATIONS[node.op].recomputable else "it is never recomputed"
+        return None if node.is_recomputable else "it is never recomputed"
 
     def recomputing(self, node: Node) -> float | None:
         """None for what must not run twice."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...dialects import table
+from ...dialects import ops, table
 from ...dialects.diagnostics import Diagnostic
 from ...dialects.graph import Graph, Node, Tagged, Value
 from ...dialects.sizes import Size
@@ -60,7 +60,7 @@ class _Planner:
         lives = Lives(graph)
         self.graph, self.storages, self.updates = graph, lives.storages, lives.updates
         self.live, self.peak = lives.bytes, int(lives.bytes.max())
-        self.waits = graph.waits()
+        self.waits = ops.waits(graph)
         self.nodes: list[Node] = []
         # The stores that are still to be done, by the base of their values.
         self.stores = {under_aliases(n.inputs[1]): n for n in graph.nodes if n.op == "store"}
@@ -114,7 +114,7 @@ class _Planner:
         if bucket not in self.buckets:
             self.buckets[bucket] = self._allocate(bucket.output, step, bucket)
         memory, attrs = self.buckets[bucket], {"offset": offset}
-        self.nodes.append(Node("alias", [memory], [value.like()], attrs, bucket.loc))
+        self.nodes.append(ops.Alias.of([memory], [value.like()], attrs, bucket.loc))
         return self.nodes[-1].output
 
     def _plan_bucket(self, node: Node, step: int) -> None:
@@ -265,23 +265,23 @@ class _Planner:
         return self._empty(result, self._reuse(result, step), node)
 
     def _empty(self, result: Value, dead: Value | None, node: Node) -> Value:
-        self.nodes.append(Node("empty", [dead] if dead else [], [result.like()], {}, node.loc))
+        self.nodes.append(ops.Empty([dead] if dead else [], [result.like()], node.loc))
         return self.nodes[-1].output
 
     def _as(self, result: Value, memory: Value, node: Node) -> Value:
         if (memory.shape, memory.strides) == (result.shape, result.strides):
             return memory
-        self.nodes.append(Node("alias", [memory], [result.like()], {"offset": 0}, node.loc))
+        self.nodes.append(ops.Alias([memory], [result.like()], node.loc, offset=0))
         return self.nodes[-1].output
 
     def _copy(self, source: Value, destination: Value, node: Node) -> Value:
         if 0 in source.shape:
             return destination
         argument = source.like()
-        copy = Node("place", [argument], [destination.like()], {}, node.loc)
+        copy = ops.Place([argument], [destination.like()], node.loc)
         body = Graph(inputs=[argument], nodes=[copy], outputs=copy.outputs)
         inputs, outputs = [source, destination], [destination.like()]
-        self.nodes.append(Node("fusion", inputs, outputs, {}, node.loc, body))
+        self.nodes.append(ops.Fusion(inputs, outputs, node.loc, body=body))
         return outputs[0]
 
 
@@ -318,13 +318,14 @@ def _takes_any_memory(value: Value) -> bool:
 
 
 def _insert_frees(graph: Graph) -> None:
-    seen, nodes = set(graph.outputs), []
+    seen = set(graph.outputs)
+    nodes: list[Node] = []
     for node in reversed(graph.nodes):
         last = [x for x in dict.fromkeys((*node.inputs, *node.outputs)) if x not in seen]
         seen.update(last)
         if last := [x for x in last if x.is_tensor or x.op == "start"]:
-            nodes.append(Node("free", last, [], {}, node.loc))
+            nodes.append(ops.Free(last, [], node.loc))
         nodes.append(node)
     if unused := [x for x in graph.inputs if x.is_tensor and x not in seen]:
-        nodes.append(Node("free", unused, [], {}, graph.loc))
+        nodes.append(ops.Free(unused, [], graph.loc))
     graph.nodes = nodes[::-1]

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch_mlir import ir
 
-from ...dialects import dtypes, encoding, serialize, sizes, table, torch_ir
+from ...dialects import dtypes, ops, schema, serialize, sizes, table, torch_ir
 from ...dialects.builder import Builder
 from ...dialects.diagnostics import Diagnostic
 from ...dialects.dtypes import DType
@@ -123,18 +123,20 @@ class _Converter:
     def convert(self, op: Op) -> Sequence[Value | None]:
         types = [var.to_value() for var in op.results if var]
         if op.name == torch_ir.CONSTANT:
-            return self.b.add("global", [], types, key=str(op.args[0]))
+            return self.b.add(ops.Global([], types, key=str(op.args[0])))
         if op.name == torch_ir.COLLECTIVE:
             return self.collective(op)
         if "writes" in op.attrs:
             self.b.marks = {key: data for key, data in op.attrs.items() if key == "phase"}
-            return self.b.add("store", [self.values[var] for var in op.args[:2]], [])
+            return self.b.add(ops.Store([self.values[var] for var in op.args[:2]], []))
         if op.name == table.ASSIGN_DATA:
             attrs = {key: data for key, data in op.attrs.items() if key in ("effects", "phase")}
             args = (op.args[0], Tagged("operand", 0))
             self.b.marks = {}
             return self.b.add(
-                "call", [self.output(op.args[1])], [], target=op.name, args=args, **attrs
+                ops.Call.of(
+                    [self.output(op.args[1])], [], attrs | {"target": op.name, "args": args}
+                )
             )
         if (
             op.name in _ITEMS
@@ -164,10 +166,10 @@ class _Converter:
 
     def collective(self, op: Op) -> list[Value]:
         x, (result,) = self.values[op.args[0]], filter(None, op.results)
-        splits = {k: encoding.to_shape(op.attrs[k]) for k in ("sends", "receives") if k in op.attrs}
+        splits = {k: schema.to_shape(op.attrs[k]) for k in ("sends", "receives") if k in op.attrs}
         payload = self.b.place(x, sizes.row_major(x.shape))
         return self.b.add(
-            "collective", [payload], [Value(result.shape, result.dtype)], **op.attrs | splits
+            ops.Collective.of([payload], [Value(result.shape, result.dtype)], op.attrs | splits)
         )
 
     def alias(self, memory: Value, view: Var) -> Value:
@@ -178,7 +180,7 @@ class _Converter:
             flat = self.b.alias(memory, ((end - start) // old.bytes,), (1,), start // old.bytes)
             args = (Tagged("operand", 0), Tagged("dtype", new.torch))
             retyped = Value(((end - start) // new.bytes,), new)
-            (memory,) = self.b.add("call", [flat], [retyped], target=table.RETYPE, args=args)
+            (memory,) = self.b.add(ops.Call([flat], [retyped], target=table.RETYPE, args=args))
             offset -= start // new.bytes
         return self.b.alias(memory, view.shape, view.strides, offset)
 
@@ -239,7 +241,7 @@ class _Converter:
             raise Decline
         args = (Tagged("operand", 0), Tagged("dtype", dtype.torch), _TARGET)
         (value,) = self.b.add(
-            "call", [self.values[var]], [Value((), dtype)], target=table.SCALAR, args=args
+            ops.Call([self.values[var]], [Value((), dtype)], target=table.SCALAR, args=args)
         )
         return Tensor(self.b, value, weak=not var.is_tensor)
 
@@ -247,13 +249,14 @@ class _Converter:
         if phase not in self.seeds:
             marks, self.b.marks = self.b.marks, {"phase": phase} if phase else {}
             (self.seeds[phase],) = self.b.add(
-                "call",
-                [],
-                [Value((), dtypes.I64)],
-                target=table.SEED,
-                args=(-(2**63), 2**63 - 1, ()),
-                kwargs={"dtype": Tagged("dtype", "int64"), "device": _TARGET},
-                effects="random",
+                ops.Call(
+                    [],
+                    [Value((), dtypes.I64)],
+                    target=table.SEED,
+                    args=(-(2**63), 2**63 - 1, ()),
+                    kwargs={"dtype": Tagged("dtype", "int64"), "device": _TARGET},
+                    effects="random",
+                )
             )
             self.b.marks = marks
         return self.seeds[phase]
@@ -280,7 +283,7 @@ class _Converter:
         shared = filter(None, self.call(op))
         attrs = {"target": "aten.clone.default", "args": (Tagged("operand", 0),)}
         pairs = zip(shared, dense, strict=True)
-        return [self.b.add("call", [view], [var.to_value()], **attrs)[0] for view, var in pairs]
+        return [self.b.add(ops.Call.of([view], [var.to_value()], attrs))[0] for view, var in pairs]
 
     def call(self, op: Op) -> Sequence[Value | None]:
         inputs: list[Value] = []
@@ -300,7 +303,7 @@ class _Converter:
         if op.base_name.startswith("as_strided"):  # ATen counts offsets from the storage's start
             copying = (Tagged("operand", 0), encode(inputs[0].strides, False))
             inputs[:1] = self.b.add(
-                "call", inputs[:1], [inputs[0].like()], target=table.COPY, args=copying
+                ops.Call(inputs[:1], [inputs[0].like()], target=table.COPY, args=copying)
             )
         count = len(args) - len(keywords)
         attrs = {key: data for key, data in op.attrs.items() if key in ("effects", "phase")}
@@ -314,15 +317,15 @@ class _Converter:
         if writes:
             attrs["writes"] = tuple(writes)
         types = [var.to_value() for var in op.results if var]
-        values = iter(self.b.add("call", inputs, types, **attrs))
+        values = iter(self.b.add(ops.Call.of(inputs, types, attrs)))
         return [next(values) if var else None for var in op.results]
 
     def output(self, data: Any) -> Value:
         if type(data) in (int, Expr):
-            return self.b.add("size", [], [Value((), dtypes.OBJECT, expr=data)])[0]
+            return self.b.add(ops.Size([], [Value((), dtypes.OBJECT, expr=data)]))[0]
         if type(data) in (bool, float):
             attrs = {"target": f"builtins.{type(data).__name__}", "args": (data,)}
-            return self.b.add("call", [], [Value((), dtypes.OBJECT)], **attrs)[0]
+            return self.b.add(ops.Call.of([], [Value((), dtypes.OBJECT)], attrs))[0]
         if not isinstance(data, Var):
             raise Diagnostic("a result must be a tensor or a number", self.source.loc)
         self.b.loc = self.locations.get(data)

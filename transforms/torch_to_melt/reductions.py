@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from ...dialects import dtypes, sizes
+from ...dialects import dtypes, ops, sizes
 from ...dialects.target import Target
 from . import scalars
 from .pointwise import power
@@ -241,7 +241,7 @@ def _log_softmax_backward(c: Context, grad: Tensor, y: Tensor, axis: int, *_: An
 
 def _known_sum(c: Context, grad: Tensor, axis: int) -> Tensor | None:
     """The sum along `axis` of a gradient that `nll_loss_backward` made: its one element."""
-    value = grad.value if ("one-hot", grad.value) in c.facts else grad.value.under("reshape")
+    value = grad.value if ("one-hot", grad.value) in c.facts else grad.value.under(ops.Reshape)
     if ("one-hot", value) not in c.facts:
         return None
     classes, total = c.facts["one-hot", value]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...dialects import dtypes, sizes, table, torch_ir
+from ...dialects import dtypes, ops, sizes, table, torch_ir
 from ...dialects.builder import Builder
 from ...dialects.dtypes import DType
 from ...dialects.graph import Tagged, Value
@@ -181,4 +181,4 @@ class RunTimeChecks:
             inputs = [self.b.place(value, ()) if subject.is_generated else value]
         else:
             first = Tagged("size", str(subject))
-        self.b.add("call", inputs, [], target=table.CHECK + name, args=(first, *args))
+        self.b.add(ops.Call(inputs, [], target=table.CHECK + name, args=(first, *args)))

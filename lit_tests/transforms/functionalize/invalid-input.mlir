@@ -86,7 +86,7 @@ func.func @update_is_lost(%x: !torch.tensor<[4],f32>) {
 // -----
 
 func.func @keyword_is_a_number(%x: !torch.tensor<[4],f32>) {
-  // expected-error @+1 {{'keywords' must list names}}
+  // expected-error @+1 {{needs 'keywords' to be a list of strings, not (0,)}}
   %y = torch.operator "aten.sin.default"(%x) {keywords = [0]} : (!torch.tensor<[4],f32>) -> !torch.tensor<[4],f32>
   return
 }
@@ -102,7 +102,7 @@ func.func @too_many_keywords(%x: !torch.tensor<[4],f32>) {
 // -----
 
 func.func @pure_is_a_number(%x: !torch.tensor<[4],f32>) {
-  // expected-error @+1 {{'pure', 'effects' and 'phase' must be strings}}
+  // expected-error @+1 {{needs 'pure' to be a string, not 1}}
   %y = torch.operator "aten.sin.default"(%x) {pure = 1} : (!torch.tensor<[4],f32>) -> !torch.tensor<[4],f32>
   return
 }
@@ -110,7 +110,7 @@ func.func @pure_is_a_number(%x: !torch.tensor<[4],f32>) {
 // -----
 
 func.func @unknown_pure_type(%x: !torch.tensor<[4],f32>) {
-  // expected-error @+1 {{'pure_type' must name an element type}}
+  // expected-error @+1 {{needs 'pure_type' to be an element type, not 'f31'}}
   %y = torch.operator "aten.sin.default"(%x) {pure_type = "f31"} : (!torch.tensor<[4],f32>) -> !torch.tensor<[4],f32>
   return
 }

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ....dialects import ops
 from ....dialects.sizes import Shape, Size
 from ..reductions import moments
 from ..rules import Context, Results, rule
@@ -26,8 +27,8 @@ def _saved(x: Tensor, statistic: Tensor, axes: Sequence[int]) -> Tensor:
     value = statistic.value
     while value.node and value.op in ("view", "reshape") and _only_reshapes(statistic, value):
         value = value.node.inputs[0]
-    if value.under("cast").dtype is x.dtype:
-        value = value.under("cast")
+    if value.under(ops.Cast).dtype is x.dtype:
+        value = value.under(ops.Cast)
     return x.wrap(value).reshape(x.resized(dict.fromkeys(axes, 1))).to(x.dtype)
 
 

@@ -1,0 +1,52 @@
+"""The operations of the `melt` dialect, a class each. `dialects/schema.py` explains the form.
+
+Values are immutable tensors. An *index map* has one size expression for each axis of the tensor
+that it addresses, in terms of d0, d1, ..., the index of the element being computed. So the map
+`["d1", "d0"]` transposes, and `["2*d0 + 1"]` takes the elements at odd positions.
+"""
+
+from .collectives import Assume, Bucket, Collective, Communication, Start, Wait, waits
+from .elements import Bitcast, Cast, Constant, Elementwise, Iota, Random
+from .host import Call, Draw, Fusion, Launch, Size
+from .indexing import Concat, Gather, Indexed, Pad, Reshape, Scatter, View
+from .loop_order import HasLoopOrder
+from .memory import Alias, Empty, Free, Global, Place, Store
+from .reductions import PackBits, Reduce, UnpackBits
+
+__all__ = [
+    "Alias",
+    "Assume",
+    "Bitcast",
+    "Bucket",
+    "Call",
+    "Cast",
+    "Collective",
+    "Communication",
+    "Concat",
+    "Constant",
+    "Draw",
+    "Elementwise",
+    "Empty",
+    "Free",
+    "Fusion",
+    "Gather",
+    "Global",
+    "HasLoopOrder",
+    "Indexed",
+    "Iota",
+    "Launch",
+    "PackBits",
+    "Pad",
+    "Place",
+    "Random",
+    "Reduce",
+    "Reshape",
+    "Scatter",
+    "Size",
+    "Start",
+    "Store",
+    "UnpackBits",
+    "View",
+    "Wait",
+    "waits",
+]

@@ -1,0 +1,208 @@
+"""Operations that the host runs: calls into torch, and kernels before and after they are built."""
+
+from typing import Any
+
+from .. import dtypes, sizes, table
+from ..graph import EFFECTS, Graph, Node, Tagged, Value, leaves
+from ..schema import (
+    DICTIONARY,
+    LIST,
+    POSITIONS,
+    SIZE,
+    SIZES,
+    STRING,
+    STRINGS,
+    AttributeType,
+    Operands,
+    attribute,
+    integer,
+    list_of,
+)
+from ..sizes import Shape
+from .constraints import distinct_below, require, same_types
+from .memory import Place
+
+
+class Size(Node, name="size", role="host", is_pure=True, takes_objects=True):
+    """The Python integer that its type states."""
+
+    def verify(self) -> None:
+        require(self.output.expr is not None, "needs a size in its type")
+
+
+class Call(Node, name="call", role="host", results=None, takes_objects=True):
+    """`torch.ops.<target>(*args, **kwargs)`, whose flattened results are this operation's.
+
+    `args` and `kwargs` hold literals, and tagged entries such as `{torch.operand = 0}`. Tensor
+    operands are in memory: they are arguments, or results of `place`, `alias`, `global` or `call`.
+    """
+
+    values = Operands()
+    target: str = attribute(STRING, "the operator, such as `aten.mm.default`")
+    args: tuple[Any, ...] = attribute(LIST, "its positional arguments")
+    kwargs: dict[str, Any] = attribute(DICTIONARY, "its arguments by name", default={})
+    results: tuple[int, ...] | None = attribute(
+        POSITIONS, "which of the flattened results these are, if not all of them", default=None
+    )
+    writes: tuple[int, ...] = attribute(
+        POSITIONS, "it overwrites copies of these operands, which follow its results", default=()
+    )
+    effects: str | None = attribute(
+        EFFECTS, "it runs exactly once, in order with other effects", default=None
+    )
+    columns: int | None = attribute(
+        integer(1), "a matrix product into `out` runs so many columns at a time", default=None
+    )
+
+    @property
+    def is_library(self) -> bool:
+        return table.is_library(self.target)
+
+    @property
+    def has_effects(self) -> bool:
+        return self.effects is not None
+
+    @property
+    def is_fence(self) -> bool:
+        return self.has_effects and table.is_unknown(self.target)
+
+    @property
+    def can_fail(self) -> bool:
+        return not self.has_effects and table.may_fail(self.target)
+
+    @property
+    def reveals_sizes(self) -> bool:
+        return True
+
+    @property
+    def destinations(self) -> list[Value]:
+        out = self.kwargs.get("out")
+        return [self.inputs[out.value]] if out and self.is_library else []
+
+    def verify(self) -> None:
+        for item in leaves([self.args, self.kwargs]):
+            if isinstance(item, Tagged) and item.tag == "operand":
+                is_operand = type(item.value) is int and 0 <= item.value < len(self.inputs)
+                require(is_operand, f"has no operand {item.value}")
+            elif isinstance(item, Tagged) and item.tag == "size":
+                require(isinstance(item.value, str), "needs each 'torch.size' to be a string")
+                sizes.parse(item.value)
+        distinct_below(self.writes, len(self.inputs), "writes")
+        require(
+            len(self.writes) <= len(self.outputs), "needs a result for each operand that it writes"
+        )
+        distinct_below(self.results or (), 2**31, "results")
+
+
+class Draw(Node, name="draw", role="host", has_effects=True):
+    """The next words of torch's default CPU generator, as a vector of ui32.
+
+    With a threshold it gives bits instead, packed as by `pack_bits`. Each takes two words, and is
+    set if their low 53 bits are below the threshold.
+    """
+
+    destination = Operands(most=1)
+    count: sizes.Size = attribute(SIZE, "how many words, or bits")
+    threshold: int | None = attribute(integer(0, 2**53), "it gives bits", default=None)
+
+    @property
+    def destinations(self) -> list[Value]:
+        return self.destination
+
+    def verify(self) -> None:
+        wanted = Value((self.count,), dtypes.U32)
+        if self.threshold is not None:
+            wanted = Value((sizes.ceildiv(self.count, 8),), dtypes.U8)
+        for x in (*self.inputs, self.output):
+            require(same_types([x], [wanted]), f"needs a dense result of type {wanted}")
+
+
+class Fusion(Node, name="fusion", role="host", results=None, is_unique=True, has_body=True):
+    """One kernel. Its block has an argument for each tensor that it reads, and yields its results.
+
+    Once memory is planned, one more operand for each result says where that result is written.
+    """
+
+    tensors = Operands()
+    body: Graph
+    nests: tuple[int, ...] = attribute(
+        POSITIONS, "if it holds independent loop nests, which one gives each result", default=()
+    )
+    overwrites: tuple[tuple[int, ...], ...] = attribute(
+        list_of(POSITIONS, "a list of pairs of positions"),
+        "each result that could be written over an operand, with that operand",
+        default=(),
+    )
+    in_place: tuple[int, ...] = attribute(
+        POSITIONS, "the results that are written over an operand", default=()
+    )
+    schedule: Any = attribute(
+        AttributeType("a schedule", lambda data: True),  # `lower-kernels` knows what it can obey
+        "how its loops map onto the target: see `choose-schedules`",
+        default=None,
+    )
+    refusals: tuple[str, ...] = attribute(
+        STRINGS, "why it was not merged with its neighbours", default=()
+    )
+
+    @property
+    def can_fail(self) -> bool:
+        return True
+
+    @property
+    def destinations(self) -> list[Value]:
+        return self.inputs[len(self.body.inputs) :]
+
+    def verify(self) -> None:
+        body, results = self.body, self.outputs
+        read = self.inputs[: len(body.inputs)]
+        require(same_types(read, body.inputs), "needs a block argument of each operand's type")
+        require(same_types(body.outputs, results), "must yield its results' types")
+        is_planned = same_types(self.destinations, results)
+        require(is_planned or not self.destinations, "needs a destination of each result's type")
+        require(len(self.nests) in (0, len(results)), "needs an entry of 'nests' for each result")
+        distinct_below(self.in_place, len(results), "in_place")
+        for pair in self.overwrites:
+            is_valid = len(pair) == 2 and pair[0] < len(results) and pair[1] < len(read)
+            require(is_valid, "needs a result and an operand in each of its 'overwrites'")
+        for inner in body.nodes:
+            is_kernel_work = inner.role in ("view", "compute", "root") or isinstance(inner, Place)
+            require(is_kernel_work, f"cannot hold 'melt.{inner.op}'")
+
+
+class Launch(Node, name="launch", role="host", results=None, is_unique=True):
+    """Runs a generated kernel. Its last operands are where its results are written.
+
+    On a GPU the kernel may assume that addresses are aligned. If a call breaks what it assumes,
+    its *general variant* runs instead, whose name ends in `_general`.
+    """
+
+    tensors = Operands()
+    kernel: str = attribute(STRING, "the kernel's name")
+    sizes: Shape = attribute(SIZES, "the integers that it is given after its operands")
+    schedules: tuple[str, ...] = attribute(STRINGS, "the kinds of its loop nests", default=())
+    limits: Shape = attribute(
+        SIZES, "sizes that must be below 2^31 for its 32-bit indices to be right", default=()
+    )
+    effects: str | None = attribute(
+        EFFECTS, "`random`: it is also given the state of torch's CPU generator", default=None
+    )
+    shape: Shape | None = attribute(
+        SIZES, "on a GPU: its blocks, their threads, and their bytes of shared memory", default=None
+    )
+    general: Shape | None = attribute(SIZES, "the same for the general variant", default=None)
+    aligned: tuple[int, ...] | None = attribute(
+        POSITIONS, "the operands that it assumes to be aligned", default=None
+    )
+    zeros: Shape | None = attribute(SIZES, "the sizes that it assumes to be 0", default=None)
+
+    @property
+    def has_effects(self) -> bool:
+        return self.effects is not None
+
+    @property
+    def destinations(self) -> list[Value]:
+        return self.inputs[len(self.inputs) - len(self.outputs) :]
+
+    def verify(self) -> None:
+        require(len(self.inputs) >= len(self.outputs), "lacks destinations")
