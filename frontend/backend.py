@@ -41,6 +41,7 @@ def compile_dynamo_graph(
     caches: bool = False,
 ) -> Callable[..., Any]:
     """Compile `gm`, afresh unless it `caches`, and add to `report` what became of it."""
+    dynamo.unify_data_assignments(gm)
     regions.inline(gm)
     eager = fallback.Eager(gm, options, report)
     # DDP gives fake examples for real arguments. Otherwise Dynamo guards that they stay fake.

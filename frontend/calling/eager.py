@@ -49,9 +49,7 @@ def _build(gm: fx.GraphModule, held: Sequence[str] = ()) -> Function:
         attributes[name] = data
         return graph.create_node("get_attr", name)
 
-    assignments = dict(dynamo.data_assignments(gm))
-    needless = set(assignments.values())
-    for node in (node for node in gm.graph.nodes if node not in needless):
+    for node in gm.graph.nodes:
         args: Any = fx.map_arg(node.args, copies.__getitem__)
         kwargs: Any = fx.map_arg(node.kwargs, copies.__getitem__)
         name = node.target.__name__ if isinstance(node.target, HigherOrderOperator) else None
@@ -63,8 +61,6 @@ def _build(gm: fx.GraphModule, held: Sequence[str] = ()) -> Function:
             state = {k.removeprefix(prefix): x for k, x in given.items() if k.startswith(prefix)}
             module = constant(dynamo.attribute(gm, node))
             copies[node] = graph.call_function(_call_module, (module, state, args, kwargs))
-        elif node in assignments:
-            copies[node] = graph.call_function(_assign_data, args)
         elif name in _OPERATORS:
             count, make = _OPERATORS[name]
             bodies = [dynamo.attribute(gm, body) for body in node.args[:count]]
@@ -78,12 +74,6 @@ def _build(gm: fx.GraphModule, held: Sequence[str] = ()) -> Function:
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
     return modes.restored_on_error()(fx.GraphModule(attributes, graph).forward)
-
-
-def _assign_data(x: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """Dynamo's `set_` would cut `x` off from the gradients of its earlier uses."""
-    x.data = value
-    return x
 
 
 def _call_module(module: torch.nn.Module, state: dict[str, Any], args: Any, kwargs: Any) -> Any:

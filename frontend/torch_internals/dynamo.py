@@ -57,13 +57,35 @@ def managed_by_fsdp(gm: fx.GraphModule) -> list[int]:
     return [i for i, source in sources.items() if source and source.guard_source.is_fsdp_module()]
 
 
-def data_assignments(module: torch.nn.Module) -> list[tuple[fx.Node, fx.Node]]:
-    """For each `x.data = value`, a `set_` and the node that takes back its change of version."""
-    nodes = module.graph.nodes if isinstance(module, fx.GraphModule) else ()
-    lowering = (
-        x for x in nodes if getattr(x.target, "__name__", "") == "_lower_version_count_by_1"
-    )
-    return [(node.all_input_nodes[0], node) for node in lowering]
+def unify_data_assignments(gm: fx.GraphModule) -> None:
+    """Make each `x.data = value` one call of `_assign_data`, whose example is that of `x`.
+
+    Torch 2.13 has a `set_`, which would cut `x` off from the gradients of its earlier uses, and a
+    node that takes back its change of version. Torch 2.14 has an operator, and gives an argument
+    `x` a detached example.
+    """
+    for module in (module for module in gm.modules() if isinstance(module, fx.GraphModule)):
+        for node in list(module.graph.nodes):
+            name = getattr(node.target, "__name__", "")
+            if name == "_lower_version_count_by_1":
+                node.args[0].target = _assign_data
+                module.graph.erase_node(node)
+            elif name == "shallow_copy_data_":
+                node.target, node.args[0].meta["example_value"] = _assign_data, example(node)
+        if data_assignments(module):
+            module.recompile()
+
+
+def _assign_data(x: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    x.data = value
+    return x
+
+
+def data_assignments(module: torch.nn.Module) -> list[Any]:
+    """The nodes for `x.data = value`, once they are unified."""
+    if not isinstance(module, fx.GraphModule):
+        return []
+    return list(module.graph.find_nodes(op="call_function", target=_assign_data))
 
 
 def is_plain(x: Any) -> bool:

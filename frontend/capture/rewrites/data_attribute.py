@@ -1,6 +1,6 @@
 """Makes what a graph does to an argument's `.data` traceable.
 
-Dynamo writes `p.data = v` as a `set_`, which AOTAutograd would lose. It becomes an operator:
+AOTAutograd would lose an assignment `p.data = v`. It becomes an operator:
 
     p.data = v; y = p * 2     ->     remelt.assign_data(0, v); y = v.detach() * 2
 """
@@ -83,14 +83,13 @@ def _replace_assignments(gm: fx.GraphModule, arguments: dict[fx.Node, int]) -> l
 
     order = {node: i for i, node in enumerate(graph.nodes)}
     originals: dict[fx.Node, Any] = {}
-    for assignment, lowering in dynamo.data_assignments(gm):
+    for assignment in dynamo.data_assignments(gm):
         target, value = assignment.all_input_nodes[0], assignment.args[1]
         original = originals.get(target, target)
         if original not in arguments or not dynamo.is_plain(dynamo.example(original)):
             raise Refused("it assigns to the `.data` of a tensor that is no plain argument")
         if _is_dynamic(original):  # Dynamo guards nothing of its sizes after this
             raise Refused("it assigns to the `.data` of a tensor with dynamic sizes")
-        graph.erase_node(lowering)
         assignment.target, assignment.args = _assign, (arguments[original], target, value)
         originals[assignment] = original
         for user in [user for user in target.users if order[user] > order[assignment]]:

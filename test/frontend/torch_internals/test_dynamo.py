@@ -60,16 +60,22 @@ def test_examples_are_fake_tensors_whose_versions_show_the_writes():
     assert found == ([False, True], ([1], []))
 
 
-def test_an_assignment_to_data_is_a_set_and_a_lowering_of_the_version():
+def test_an_assignment_to_data_becomes_one_node_with_its_arguments_example():
     def assign(x, y):
         x.data = y
-        return x + 1
+        return y.clone().set_(y)
 
     def probe(gm, _):
-        return [set_.target for set_, _ in dynamo.data_assignments(gm)]
+        dynamo.unify_data_assignments(gm)
+        (assignment,) = dynamo.data_assignments(gm)
+        assert not assignment.users and assignment.args[0].op == "placeholder"
+        return assignment, dynamo.example(assignment.args[0])
 
-    assert inside(probe, assign, torch.ones(2), torch.zeros(2)) == [torch.Tensor.set_]
-    assert inside(probe, lambda x, y: x + y, torch.ones(2), torch.zeros(2)) == []
+    x, y = leaf(2), torch.zeros(3)
+    assignment, example = inside(probe, assign, x, y)
+    assert example is dynamo.example(assignment) and not dynamo.is_written(example)
+    assert example.requires_grad and example.shape == (3,)
+    assert x.is_set_to(y) and x._version == 0
 
 
 def test_only_a_subclass_that_dispatches_is_not_plain():
