@@ -119,10 +119,37 @@ class ExportedReader(Reader):
         if len(op.results) == 1 and str(op.results[0].type).startswith("!torch.list<"):
             users = (use.owner for use in op.results[0].uses)
             if unpack := next((u for u in users if u.name == "torch.prim.ListUnpack"), None):
+                if not self._splits_a_dynamic_axis(op):
+                    self._name_unused_sizes(list(unpack.results))
                 found = self.define(list(unpack.results), ({},) * len(unpack.results))
                 self.values[op.results[0]] = tuple(found)
                 return found
+        elif len(op.results) > 1:
+            self._name_unused_sizes(list(op.results))
         return super().results(op, layouts)
+
+    def _splits_a_dynamic_axis(self, op: ir.Operation) -> bool:
+        """Then one piece's size says nothing of another's, and each decides where the next lies."""
+        match [self.values[operand] for operand in op.operands]:
+            case [Var(shape), _, int(axis)] if -len(shape) <= axis < len(shape):
+                return not isinstance(shape[axis], int)
+        return False
+
+    def _name_unused_sizes(self, results: list[ir.Value]) -> None:
+        """Torch-mlir states no sizes for a result that nothing uses, such as a pool's indices.
+
+        Its dynamic axes are those of a result that has them, and no value depends on them.
+        """
+        stated = [self.shapes[result] for result in results if result in self.shapes]
+        for result in results:
+            if result in self.shapes or list(result.uses) or "?" not in str(result.type):
+                continue
+            lengths = re.findall(r"[\d?]+", str(result.type).partition("]")[0])
+            for shape in stated:
+                dynamic = {axis: n for axis, n in enumerate(shape) if isinstance(n, str)}
+                if all(axis in dynamic for axis, n in enumerate(lengths) if n == "?"):
+                    named = (dynamic[i] if n == "?" else int(n) for i, n in enumerate(lengths))
+                    self.shapes[result] = tuple(named)
 
 
 def _symbol(op: ir.Operation) -> sizes.Size:

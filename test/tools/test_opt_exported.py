@@ -7,6 +7,7 @@ from torch.utils import _pytree as pytree
 from torch_mlir import fx, ir
 
 from remelt.dialects import melt, serialize, table
+from remelt.dialects.diagnostics import Diagnostic
 from remelt.pipelines import manager, pipeline_text
 from remelt.tools.opt import main
 
@@ -64,6 +65,31 @@ def test_dynamic_sizes():
     graph = optimized(exported(fn, torch.randn(4, 6), **settings))
     for rows in (3, 7):
         assert_agrees(graph, fn, torch.randn(rows, 6))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: F.max_pool2d(x, 2),
+        lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True)[1],
+        lambda x: x.max(1).indices,
+        lambda x: x.chunk(2, 2)[1],
+        lambda x: F.group_norm(x, 3),
+    ],
+)
+def test_an_unused_result_of_dynamic_size(fn):
+    settings = {"dynamic_shapes": ({0: ROWS},), "import_symbolic_shape_expressions": True}
+    graph = optimized(exported(fn, torch.randn(2, 3, 8, 8), **settings))
+    assert_agrees(graph, fn, torch.randn(5, 3, 8, 8))
+
+
+def test_an_unused_piece_of_unknown_length_is_refused():
+    def fn(x):
+        return x.split([x.shape[0] // 3 * 2, x.shape[0] // 3])[1]
+
+    settings = {"dynamic_shapes": ({0: 3 * ROWS},), "import_symbolic_shape_expressions": True}
+    with pytest.raises(Diagnostic, match="needs a layout that names its dynamic sizes"):
+        optimized(exported(fn, torch.randn(12, 2), **settings))
 
 
 def test_a_write_to_an_argument():

@@ -1,4 +1,4 @@
-"""`remelt-opt`: reads IR, runs passes on it and prints it, as `mlir-opt` does."""
+"""Carries out a command line of `remelt-opt`."""
 
 import argparse
 import io
@@ -16,8 +16,7 @@ from ...dialects.diagnostics import Diagnostic
 from ...pipelines import manager, pipeline_text, reproducers
 from ...pipelines.pipeline_text import Step
 from ...runtime import files
-from . import diagnostics, inputs
-from . import flags as opt_flags
+from . import command_line, diagnostics, inputs
 
 
 class _Run:
@@ -60,18 +59,16 @@ class _Run:
         start = time.perf_counter()
         module = part.parse()
         self.timings["parser"] = self.timings.get("parser", 0.0) + time.perf_counter() - start
+        if self.flags.emit_code:
+            from . import code
+
+            code.assign_target(module, self.flags.emit_code)
         for step in self.steps:
             self.dump("before", step, module)
             manager.run(module, [step], verify=self.flags.verify_each, timings=self.timings)
             self.dump("after", step, module)
         if self.flags.emit_code:
-            from ...codegen import (
-                emission,  # which load LLVM
-                targets,  # which load LLVM
-            )
-
-            target = targets.resolve(self.flags.emit_code)
-            return emission.assembly(emission.llvm_ir(module, target), target).encode()
+            return code.emit(module, self.flags.emit_code).encode()
         if not self.flags.emit_bytecode:
             return self.text(module)
         buffer = io.BytesIO()
@@ -122,14 +119,14 @@ def _write(path: str, data: bytes) -> None:
 def run(argv: Sequence[str]) -> int:
     """Carry out a command line in this process, and return the exit status."""
     try:
-        flags, steps = opt_flags.parse(argv)
+        flags, steps = command_line.parse(argv)
         whole = inputs.read(flags.input)
         if flags.run_reproducer:
             reproducer = reproducers.read(whole.name, whole.content)
             whole = inputs.Source(whole.name, reproducer.module)
             steps = [*reproducer.steps, *steps]
             flags.emit_code = flags.emit_code or reproducer.emit_code
-        opt_flags.check_printed(flags, steps)
+        command_line.check_printed(flags, steps)
         if flags.dump_pass_pipeline:
             print(pipeline_text.text_of(steps), file=sys.stderr)
         parts = whole.split() if flags.split_input_file else [whole]

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from ... import __version__
 from ...pipelines import pass_options, pipeline_text, registry
+from . import plugins
 
 _SWITCHES = {
     "split-input-file": "treat the parts between '// -----' lines as separate inputs",
@@ -27,11 +28,13 @@ _SWITCHES = {
 }
 _VALUES = {
     "pass-pipeline": ("TEXT", "run a pipeline, as in 'builtin.module(simplify,func.func(cse))'"),
-    "emit-code": ("TARGET", "write lowered kernels as assembly or PTX, as for 'cpu:znver3'"),
+    "load-pass-plugin": ("FILE", "run a Python file that registers passes; may be repeated"),
+    "emit-code": ("TARGET", "write assembly or PTX for a target, such as 'cpu:znver3'"),
     "mlir-print-ir-before": ("PASSES", "print the IR before these passes, separated by commas"),
     "mlir-print-ir-after": ("PASSES", "print the IR after these passes"),
     "verify-each": ("false", "do not verify the IR between passes"),
 }
+_FLAGS = ("help", "version", *_SWITCHES, *_VALUES)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -86,8 +89,7 @@ def _entry(flag: str, text: str) -> str:
 
 def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[pipeline_text.Step]]:
     """The settings, and the steps in the order of their flags. Raises ValueError."""
-    flags = ["help", "version", *_SWITCHES, *_VALUES]
-    steps: list[pipeline_text.Step] = []
+    passes: list[tuple[str, str, str]] = []  # each word, its name and its value
     rest: list[str] = []
     words = iter(argv)
     for word in words:
@@ -104,21 +106,31 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[pipeline_text.S
             if given is None:
                 raise ValueError(f"'{word}' needs a value")
             if name == "pass-pipeline":
-                steps += pipeline_text.parse(given)
+                passes.append((word, name, given))
+            elif name == "load-pass-plugin":
+                plugins.load(given)
             else:
                 rest.append(f"{'-' if name == 'o' else '--'}{name}={given}")
-        elif name in flags:
+        elif name in _FLAGS:
             rest.append(f"--{name}{equals}{value}")
-        elif pipeline_text.is_known(name):
-            steps += pipeline_text.named(name, value)
         else:
-            known = (f"--{flag}" for flag in (*flags, *pipeline_text.known_names()))
-            raise ValueError(f"unknown flag '{word}'{pass_options.suggestion(f'--{name}', known)}")
+            passes.append((word, name, value))
+    # A pass may stand before the plugin that defines it.
+    steps = [step for word, name, value in passes for step in _steps(word, name, value)]
     settings = _parser().parse_args(rest)
     settings.verify_each = settings.verify_each != "false"
     if settings.emit_code and settings.emit_bytecode:
         raise ValueError("'--emit-code' and '--emit-bytecode' exclude each other")
     return settings, steps
+
+
+def _steps(word: str, name: str, value: str) -> list[pipeline_text.Step]:
+    if name == "pass-pipeline":
+        return pipeline_text.parse(value)
+    if pipeline_text.is_known(name):
+        return pipeline_text.named(name, value)
+    known = (f"--{flag}" for flag in (*_FLAGS, *pipeline_text.known_names()))
+    raise ValueError(f"unknown flag '{word}'{pass_options.suggestion(f'--{name}', known)}")
 
 
 def check_printed(settings: argparse.Namespace, steps: Sequence[pipeline_text.Step]) -> None:
