@@ -1,1 +1,1 @@
-"""The `melt` dialect: its operations, verifiers, builder, op table and size expressions."""
+"""The IR: the `melt` dialect, our view of the `torch` dialect, sizes and the machine model."""

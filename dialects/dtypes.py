@@ -53,7 +53,7 @@ class DType:
     def highest(self) -> int | float:
         if self.is_float:
             return float("inf")
-        return (1 << self.bits - (self.kind == "signed")) - 1
+        return (1 << self.bits) - 1 + self.lowest
 
     @property
     def largest(self) -> int | float:

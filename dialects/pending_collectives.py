@@ -18,7 +18,7 @@ def verify(graph: Graph) -> None:
         if isinstance(node, ops.Wait):
             start = pending.pop(node.inputs[0], None)
             if start is None:
-                raise Diagnostic("'melt.wait' needs the token of a start in flight", node.loc)
+                raise Diagnostic("'melt.wait' needs the token of a pending start", node.loc)
             if node.inputs[1:] not in ([], start.inputs):
                 raise Diagnostic("'melt.wait' must hold the operands of its start", node.loc)
         elif not isinstance(node, ops.Alias):

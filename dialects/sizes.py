@@ -90,7 +90,7 @@ class Expr:
     def __repr__(self) -> str:
         text = ""
         for monomial, coefficient in sorted(self.terms.items(), key=lambda t: (not t[0], t[0])):
-            factors = [*monomial, *([str(abs(coefficient))] * (abs(coefficient) != 1))]
+            factors = monomial if abs(coefficient) == 1 else (*monomial, str(abs(coefficient)))
             text += (" - " if coefficient < 0 else " + ") + ("*".join(factors) or "1")
         return text[3:] if text[1] == "+" else "-" + text[3:]
 

@@ -71,7 +71,7 @@ FUNCTIONS: dict[str, Function] = {
 
 @dataclass(frozen=True)
 class Reduction:
-    """A way to fold axes. `results` names what it returns, all of the operand's type."""
+    """A way to reduce axes. `results` names what it returns, all of the operand's type."""
 
     results: tuple[str, ...]
     kinds: frozenset[Kind]

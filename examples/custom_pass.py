@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from evidence import generated_kernels
 
+from remelt.dialects import ops
 from remelt.dialects.builder import Builder, constant_of, rewrite
 from remelt.dialects.graph import Graph, Node, Value
 from remelt.pipelines import registry
@@ -24,7 +25,8 @@ class MultiplyByReciprocal(GraphPass):
 
     def transform(self, graph: Graph) -> Graph:
         def rule(b: Builder, node: Node, operands: list[Value]) -> list[Value] | None:
-            divisor = constant_of(operands[1]) if node.attrs.get("fn") == "div" else None
+            is_division = isinstance(node, ops.Elementwise) and node.fn == "div"
+            divisor = constant_of(operands[1]) if is_division else None
             if divisor is None or not 1 / self.largest < abs(divisor) < self.largest:
                 return None  # keeps the node
             return [b.elementwise("mul", operands[0], 1 / divisor)]

@@ -1,4 +1,4 @@
-"""A fault of our own names its stage, and leaves a file from which it can be had again."""
+"""A crash of the compiler names its stage, and leaves a file that reproduces it."""
 
 import shlex
 import tempfile

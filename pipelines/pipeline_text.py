@@ -78,7 +78,7 @@ class _Parser:
             return _Element(match[1])
         open_braces = 0
         for brace in _BRACE.finditer(self.text, self.position):
-            open_braces += (brace[0] == "{") - (brace[0] == "}")
+            open_braces += {"{": 1, "}": -1}.get(brace[0], 0)  # or it is a quoted string
             if not open_braces:
                 self.position = brace.end()
                 return _Element(match[1], self.text[match.end() + 1 : brace.start()].strip())

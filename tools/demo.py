@@ -99,8 +99,8 @@ def main() -> None:
     windows = text.unfold(0, LENGTH + 1, 1)
     batches = [windows[rows] for rows in torch.randint(len(windows), (STEPS, BATCH))]
     model = _Transformer(int(text.max()) + 1)
-    twin = copy.deepcopy(model)
-    eager, ours = _Run(model, model), _Run(twin, torch.compile(twin, backend="remelt"))
+    clone = copy.deepcopy(model)
+    eager, ours = _Run(model, model), _Run(clone, torch.compile(clone, backend="remelt"))
     print(
         f"A transformer of {LAYERS} layers and {sum(p.numel() for p in model.parameters()):,} "
         f"parameters learns the Zen of Python.\nCPU threads: {torch.get_num_threads()}. "

@@ -66,5 +66,7 @@ def _type(value: Data, is_written: bool) -> str:
 
     if "dtype" not in value:
         return f"the int {value['size']}"
-    notes = ", differentiable" * value["requires_grad"] + ", overwritten" * is_written
+    notes = ", differentiable" if value["requires_grad"] else ""
+    if is_written:
+        notes += ", overwritten"
     return f"{value['dtype']}{listed(value['shape'])}, strides {listed(value['strides'])}{notes}"

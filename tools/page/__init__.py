@@ -109,4 +109,7 @@ def _marks(report: Report, rows: list[_Row]) -> Iterator[tuple[str, Mark]]:
 
 def _duration(seconds: float) -> str:
     number, unit = (seconds * 1e6, "µs") if seconds < 1e-3 else (seconds * 1e3, "ms")
-    return f"{number:.{(number < 100) + (number < 10 and unit == 'ms')}f} {unit}"
+    decimals = 1 if number < 100 else 0
+    if number < 10 and unit == "ms":
+        decimals = 2
+    return f"{number:.{decimals}f} {unit}"

@@ -11,7 +11,7 @@ func.func @lost(%x: tensor<4xf32>) {
 func.func @waited_twice(%x: tensor<4xf32>) {
   %token = "melt.start"(%x) {kind = "all_reduce", op = "sum", group = "0"} : (tensor<4xf32>) -> !melt.object<"">
   %y = "melt.wait"(%token) : (!melt.object<"">) -> tensor<4xf32>
-  // expected-error @+1 {{'melt.wait' needs the token of a start in flight}}
+  // expected-error @+1 {{'melt.wait' needs the token of a pending start}}
   %z = "melt.wait"(%token) : (!melt.object<"">) -> tensor<4xf32>
   return
 }
