@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...dialects import table
+from ...dialects import ops, table
 from ..compilation import Result
 from ..torch_internals import dynamo
 from .replay import Recipe, Type
@@ -16,23 +16,23 @@ def recipe(result: Result, arguments: Sequence[Any], overwritten: Collection[int
     forward = result.compiled.hosts["forward"]
     hosts = (host for name, host in result.compiled.hosts.items() if name != "backward")
     nodes = [node for host in hosts for node in host.nodes]
-    targets = [node.attrs["target"] for node in nodes if node.op == "call"]
-    draws = any(node.attrs.get("effects") == "random" for node in nodes)
+    targets = [node.target for node in nodes if isinstance(node, ops.Call)]
+    effects = [node.effects for node in nodes if isinstance(node, ops.Call | ops.Launch)]
+    draws = "random" in effects
     tensors = [i for i, x in enumerate(arguments) if isinstance(x, torch.Tensor)]
 
     # Without these attributes, the compiled graph's arguments are not the call's.
-    needed = set(forward.attrs.get("replay_needs", tensors))
+    needed = set(tensors if forward.replay_needs is None else forward.replay_needs)
     # If a guard has fixed the value of a Python float, no kernel reads it.
     needed |= {i for i in tensors if dynamo.may_be_a_float(arguments[i]) and i not in overwritten}
-    listed = enumerate(forward.attrs.get("arguments", ()))
-    saved = {position: i for i, position in listed if position >= 0}
+    saved = {position: i for i, position in enumerate(forward.saved_arguments) if position >= 0}
     watched = [i for i in tensors if i in needed and i not in saved]
     types = {i: _type(arguments[i], forward.inputs[i]) for i in tensors if i not in watched}
 
-    resized = {n.inputs[0] for n in forward.nodes if n.attrs.get("target") == table.RESIZE_STORAGE}
+    resized = {n.inputs[0] for n in forward.all(ops.Call) if n.target == table.RESIZE_STORAGE}
     changed = {*overwritten, *(i for i, x in enumerate(forward.inputs) if x in resized)}
 
-    if any(node.op == "start" for node in nodes) or any("c10d" in name for name in targets):
+    if any(isinstance(node, ops.Start) for node in nodes) or any("c10d" in x for x in targets):
         return Recipe("it would send its collectives a second time")
     if draws and (result.device.type != "cpu" or table.SEED in targets):
         return Recipe("eager would not draw the random numbers that it drew for a GPU")
@@ -41,7 +41,7 @@ def recipe(result: Result, arguments: Sequence[Any], overwritten: Collection[int
     return Recipe(
         draws=draws or any(map(table.is_unknown, targets)),
         differentiable=[i for i in tensors if arguments[i].requires_grad],
-        copied=changed if "replay_needs" in forward.attrs else tensors,
+        copied=tensors if forward.replay_needs is None else changed,
         saved=saved,
         held=[i for i in range(len(arguments)) if i not in types],
         watched=watched,

@@ -82,15 +82,14 @@ def import_graph(
         if data is not None:
             function.outputs.append(data)
     for each in (*importer.branches, function):
-        each.attrs |= target.attrs | {"hints": importer.symbols.hints}
-        if torch.are_deterministic_algorithms_enabled():
-            each.attrs["deterministic"] = None
+        each.attrs |= target.attrs
+        each.hints = importer.symbols.hints
+        each.deterministic = torch.are_deterministic_algorithms_enabled()
     if forward_outputs is not None:
         results = [x for x in outputs[:forward_outputs] if x is not None]
-        function.attrs |= {"forward_inputs": len(primals), "forward_outputs": len(results)}
+        function.forward_inputs, function.forward_outputs = len(primals), len(results)
         function.attrs |= exposed.attributes(gm.graph, primals, results)
-        if gm.meta.get("may_be_replayed"):
-            function.attrs["forward_replays"] = None
+        function.forward_replays = bool(gm.meta.get("may_be_replayed"))
     module = ir.Module.create()
     for each in (*importer.branches, function):
         serialize.write(each, ir.InsertionPoint(module.body), mutable=True)
@@ -288,7 +287,7 @@ class _Importer:
         returned = (x for x in function.outputs if isinstance(x, Var) and x.is_tensor)
         if not inner.borrowed.isdisjoint((*written, *returned)):
             raise NotImplementedError("a branch of 'cond' writes to an operand, or returns one")
-        function.name, function.attrs = f"branch{len(self.branches)}", {"branch": None}
+        function.name, function.branch = f"branch{len(self.branches)}", True
         self.branches.append(function)
         return function
 

@@ -111,7 +111,8 @@ def test_the_last_owner_of_lazily_cloned_memory_takes_it_back_without_a_copy():
     x = torch.ones(8)
     address = x.data_ptr()
     torch_internals.lazy_clone(x)
-    assert x.data_ptr() == address
+    assert torch._C._is_cow_tensor(x)
+    assert x.data_ptr() == address and not torch._C._is_cow_tensor(x)
 
 
 def test_a_borrowed_storage_keeps_its_attributes_for_as_long_as_a_tensor_uses_it():
