@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import fx
-from torch.autograd import forward_ad
 
 from ..pipelines import progress
 from ..runtime.plans import assignments, calls
+from ..runtime.torch_internals import dispatch_mode_count, dual_level
 from . import cache, capture, fallback
 from .calling import overlaps, replay
 from .calling.traced import Traced
@@ -49,11 +48,11 @@ def compile_dynamo_graph(
         eager.accept("an argument is a fake tensor", takes_memory=False)
         return eager.function
     arguments = [*dynamo.held(gm).values(), *example_inputs]
-    source = replay.Original(eager)
+    original = replay.Original(eager)
     assigns_data = bool(dynamo.data_assignments(gm))
-    compile_ = functools.partial(_compile, gm, arguments, options, report, source)
+    compile_ = functools.partial(_compile, gm, arguments, options, report, original)
     if caches and not dynamo.has_ragged_sizes():
-        function = cache.load_or_compile(gm, arguments, options, report, compile_, source)
+        function = cache.load_or_compile(gm, arguments, options, report, compile_, original)
     else:
         _, function = compile_()
     if function is None:
@@ -66,29 +65,31 @@ def _compile(
     arguments: Sequence[Any],
     options: Options,
     report: Report,
-    source: replay.Original,
+    original: replay.Original,
 ) -> tuple[Traced | None, Callable[..., Any] | None]:
-    """Both are None if the graph must run in eager."""
-    from . import compilation
-    from .capture import tracing
+    """A graph's whole way from torch to a launch. Both are None if it must run in eager."""
+    from . import compilation, loading  # these import MLIR
+    from .capture import dynamo_graph, lower_attention
 
-    own = Report()  # a graph may yet be refused once it is compiled
-
-    def compile_(graph: fx.GraphModule, forward_outputs: int | None) -> compilation.Result:
-        result = compilation.compile_or_refuse(graph, forward_outputs, options)
-        own._extend(result.report)
-        return result
-
+    eager = original.eager
     try:
         untraceable.refuse(gm, arguments)
-        source.eager.build()
-        with progress.shown("tracing"), compilation.without_collection():
-            found = tracing.trace(gm, arguments, compile_, source)
+        eager.build()
+        with (
+            progress.shown("tracing"),
+            compilation.without_collection(),
+            dynamo_graph.capturing(gm, arguments) as captured,
+        ):
+            lower_attention.lower(captured.graph.graph)
+            dynamo_graph.prepare(captured, has_budget=eager.budget is not None)
+            forward_outputs = captured.stages.forward_outputs
+            result = compilation.compile_or_refuse(captured.graph, forward_outputs, options)
+            loaded = loading.load(captured, result, original)
     except capture.Refused as refusal:
-        source.eager.accept(str(refusal))
+        eager.accept(str(refusal))
         return None, None
-    report._extend(own)
-    return found
+    report._extend(result.report)
+    return loaded
 
 
 def _guarded(
@@ -100,13 +101,12 @@ def _guarded(
     if dynamo.is_all_in_inference_mode(gm):
         function = modes.in_inference_mode(function)
     writes_inference_tensor = fallback.inference_check(gm)
-    dispatch_modes = torch._C._len_torch_dispatch_stack
 
     def call(*arguments: Any) -> Any:
-        if dispatch_modes() and (mode := fallback.intercepting_mode()):
+        if dispatch_mode_count() and (mode := fallback.intercepting_mode()):
             reason = f"it is called under a {type(mode).__name__}"
             return eager.run(reason, arguments, takes_memory=not mode.is_infra_mode())
-        if forward_ad._current_level >= 0:
+        if dual_level() >= 0:
             reason = "kernels have no forward-mode derivative"
         elif writes_inference_tensor and writes_inference_tensor(arguments):
             reason = "it overwrites an inference tensor outside inference mode"

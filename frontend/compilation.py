@@ -1,13 +1,13 @@
-"""Compiles one traced graph."""
+"""Compiles one traced graph: imports it into MLIR, and runs the pipelines on it."""
 
 import contextlib
 import gc
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from ..codegen.choose_schedules import ChooseSchedules
 from ..dialects import melt, serialize
@@ -19,6 +19,7 @@ from ..transforms.base import Pass
 from ..transforms.collectives import LowerCollectives, NumberCollectives, OverlapCollectives
 from ..transforms.partition import Partition
 from . import capture, importer, report, reporting
+from .capture.tracer import device_of, tensors_of
 from .importer import wrapped_numbers
 from .options import Options
 from .torch_internals import operators
@@ -50,17 +51,6 @@ def without_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _tensors(gm: fx.GraphModule) -> Iterator[torch.Tensor]:
-    values = pytree.tree_leaves([node.meta.get("val") for node in gm.graph.nodes])
-    return (value for value in values if isinstance(value, torch.Tensor))
-
-
-def device_of(gm: fx.GraphModule) -> torch.device:
-    """Where a graph runs: on the first device in it that is not the CPU."""
-    devices = (tensor.device for tensor in _tensors(gm))
-    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
 def _quantises(node: fx.Node) -> bool:
@@ -95,37 +85,13 @@ def compile_graph(
     stride_orders: Mapping[int, Sequence[int]] | None = None,
 ) -> Result:
     """`forward_outputs` is None unless the graph is joint. `stride_orders` go by FX output."""
-    if any(x.layout != torch.strided for x in _tensors(gm)):
-        raise NotImplementedError("it has a sparse tensor")
-    if any(map(_quantises, gm.graph.nodes)):
-        raise NotImplementedError("it has a quantised tensor")
-    operators.refuse_overridden(gm.graph, device)
-    if gm.graph.find_nodes(op="call_function", target=_FUSED_LSTM_BACKWARD):
-        raise NotImplementedError("oneDNN's LSTM keeps what its backward needs only under autograd")
+    _refuse_unsupported(gm, device)
     dump = options.new_dump_folder()
     with melt.new_context(), without_collection(), progress.shown("compiling"):
-        try:
-            wrapped_numbers.wrap(gm)
-            imported = importer.import_graph(gm, target, device, forward_outputs)
-        except NotImplementedError:
-            raise
-        except Exception as error:
-            problem = f"importing the graph failed: {type(error).__name__}: {error}"
-            text = gm.print_readable(print_output=False, include_stride=True)
-            raise InternalError(problem, text, ".py", dump) from error
+        imported = _import(gm, forward_outputs, target, device, dump)
         if stride_orders:
             _order_results(imported, stride_orders)
-        try:
-            compiled = compiler.compile_module(
-                imported.module, target, _settings(options), dump, options._is_explained
-            )
-        except NotImplementedError:
-            raise
-        except Diagnostic as error:
-            where = plans.source_of(error.loc)
-            is_about_options = any(words in str(error) for words in _ABOUT_OPTIONS)
-            kind = ValueError if is_about_options else Rejected
-            raise kind(f"{where}: {error}" if where else str(error)) from error
+        compiled = _run_pipelines(imported, target, options, dump)
         summary = reporting.describe(compiled)
         if options._is_explained:
             summary._details[reporting.details(compiled, summary, device)] = 1
@@ -134,6 +100,51 @@ def compile_graph(
     for fallback in summary.fallbacks:
         report.announce(fallback)
     return Result(compiled, imported, summary, device)
+
+
+def _refuse_unsupported(gm: fx.GraphModule, device: torch.device) -> None:
+    if any(x.layout != torch.strided for x in tensors_of(gm)):
+        raise NotImplementedError("it has a sparse tensor")
+    if any(map(_quantises, gm.graph.nodes)):
+        raise NotImplementedError("it has a quantised tensor")
+    operators.refuse_overridden(gm.graph, device)
+    if gm.graph.find_nodes(op="call_function", target=_FUSED_LSTM_BACKWARD):
+        raise NotImplementedError("oneDNN's LSTM keeps what its backward needs only under autograd")
+
+
+def _import(
+    gm: fx.GraphModule,
+    forward_outputs: int | None,
+    target: Target,
+    device: torch.device,
+    dump: Path | None,
+) -> importer.Imported:
+    try:
+        wrapped_numbers.wrap(gm)
+        return importer.import_graph(gm, target, device, forward_outputs)
+    except NotImplementedError:
+        raise
+    except Exception as error:
+        problem = f"importing the graph failed: {type(error).__name__}: {error}"
+        text = gm.print_readable(print_output=False, include_stride=True)
+        raise InternalError(problem, text, ".py", dump) from error
+
+
+def _run_pipelines(
+    imported: importer.Imported, target: Target, options: Options, dump: Path | None
+) -> compiler.Compiled:
+    settings = _settings(options)
+    try:
+        return compiler.compile_module(
+            imported.module, target, settings, dump, options._is_explained
+        )
+    except NotImplementedError:
+        raise
+    except Diagnostic as error:
+        where = plans.source_of(error.loc)
+        is_about_options = any(words in str(error) for words in _ABOUT_OPTIONS)
+        kind = ValueError if is_about_options else Rejected
+        raise kind(f"{where}: {error}" if where else str(error)) from error
 
 
 def _settings(options: Options) -> list[Pass]:

@@ -5,14 +5,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses import FakeTensor
-from torch.utils import _python_dispatch
 
 from ..transforms.budget import Budget
 from .calling import eager
 from .options import Options
 from .report import Fallback, Report, announce
-from .torch_internals import dynamo
+from .torch_internals import dynamo, fake_tensors
 
 
 class Eager:
@@ -61,15 +59,13 @@ def intercepting_mode() -> Any:
     """The dispatch mode, if any, that must see each operator. Kernels would go past it."""
     if dynamo.is_split_by_ddp():  # AOTAutograd answers DDP's trial call without running a kernel
         return None
-    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    modes = fake_tensors.dispatch_modes()
     return next((m for m in modes if m.is_infra_mode() or not m.ignore_compile_internals()), None)
 
 
 def is_fake(x: Any) -> bool:
     """Whether it is, or wraps, a tensor that only pretends to have memory."""
-    if _python_dispatch.is_traceable_wrapper_subclass(x):
-        return any(is_fake(getattr(x, name)) for name in x.__tensor_flatten__()[0])
-    return isinstance(x, FakeTensor)
+    return any(isinstance(part, fake_tensors.FakeTensor) for part in fake_tensors.unwrapped(x))
 
 
 def inference_check(gm: fx.GraphModule) -> Callable[[tuple[Any, ...]], bool] | None:

@@ -15,10 +15,6 @@ INTERNALS = {  # each, and where its tests are
     "runtime/torch_internals.py": "test/runtime/test_torch_internals.py",
     "frontend/torch_internals/": "test/frontend/torch_internals/*.py",
 }
-EXEMPT = (
-    *("frontend/backend.py", "frontend/compilation.py", "frontend/fallback.py"),
-    *("frontend/capture/", "frontend/export/"),
-)
 # The private names of other libraries, as they are written.
 OF_OTHER_LIBRARIES = {
     "llvm.ffi.lib._lock",  # llvmlite's, which a fork must hold
@@ -120,10 +116,7 @@ def test_no_other_file_has_a_private_name_or_a_patch():
     others = {name: text for name, text in texts.items() if not name.startswith((*INTERNALS,))}
     ours = {name for text in others.values() for name in defined(ast.parse(text))}
     found = [
-        f"{name} {offence}"
-        for name, text in others.items()
-        if not name.startswith(EXEMPT)
-        for offence in offences(text, ours)
+        f"{name} {offence}" for name, text in others.items() for offence in offences(text, ours)
     ]
     assert found == []
 

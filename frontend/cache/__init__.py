@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...runtime import floats, forks
+from ...runtime import floats
 from ...runtime.plans.program import launches
 from .. import sources
 from ..calling import replay
@@ -25,9 +25,6 @@ from . import folder, key
 Compile = Callable[[], tuple[Traced | None, Callable[..., Any] | None]]
 
 log = logging.getLogger("remelt.cache")
-
-# A child that was forked in the middle of another thread's compile could never compile itself.
-forks.wait_for(dynamo.compile_lock, is_outermost=True)
 
 
 @dataclass(frozen=True)

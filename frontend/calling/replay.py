@@ -163,13 +163,13 @@ def _with_history(x: torch.Tensor, history: torch.Tensor) -> Any:
     was_frozen = not history.requires_grad
     try:
         with torch.enable_grad():
-            return _Attached.apply(history.requires_grad_(), [x])  # type: ignore[no-untyped-call]
+            return Attached.apply(history.requires_grad_(), [x])  # type: ignore[no-untyped-call]
     finally:
         if was_frozen:
             history.requires_grad_(False)
 
 
-class _Attached(torch.autograd.Function):
+class Attached(torch.autograd.Function):
     """The elements of the tensor in a list, with the history of another."""
 
     @staticmethod

@@ -1,7 +1,8 @@
-"""All our use of AOTAutograd, whose hooks are private.
+"""From a torch program to one FX graph of ATen operators, with its writes and views still in it.
 
-`tracing` has it trace a graph, and gives a `Traced`, which is plain data. That becomes a function
-without the compiler: no other module here but `shells` may import MLIR.
+For training the graph is *joint*: it holds the forward and the backward. Its last arguments are the
+*tangents*, the gradients of its results. `tracer` makes it, for `torch.compile` by way of
+`dynamo_graph` and for `remelt.export` by way of `export.trace`. Nothing here imports MLIR.
 """
 
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
+from ...runtime.torch_internals import OpOverload, pytree
 from ..importer import schemas
+from ..torch_internals import dynamo
 from . import exposed
 
 # In a node's "custom" notes, which tracing hands on.
@@ -32,9 +32,9 @@ def note_settings(gm: fx.GraphModule) -> None:
                 notes[_WHOLE] = "when needed"
             if not node.kwargs.get("preserve_rng_state", True):
                 notes[_FORGETFUL] = True
-            body: Any = node.args[0]
-            for inner in getattr(module, body.target).graph.nodes if notes else ():
-                inner.meta["custom"] = inner.meta.get("custom", {}) | notes
+            if notes:
+                for inner in dynamo.attribute(module, node.args[0]).graph.nodes:
+                    inner.meta["custom"] = inner.meta.get("custom", {}) | notes
 
 
 class Repetition(NamedTuple):

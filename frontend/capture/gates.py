@@ -1,4 +1,9 @@
-"""Traces a backward with gates for missing tangents, and finds which results lead where."""
+"""Traces a backward with gates for missing tangents, and finds which results lead where.
+
+Eager skips the backward of a result that the loss does not use. A zero for its tangent would not
+do, as 0 * inf is NaN. So a gradient passes a *gate*, `where(flag, gradient, 0)`, before it joins
+that of other results. The *reach* of an operation is the results that lead to it, as a bit mask.
+"""
 
 import functools
 import itertools
@@ -10,9 +15,10 @@ from typing import Any
 import torch
 from torch import fx
 from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.utils import _python_dispatch
 
 from ...runtime.plans.plan import Data
+from ..torch_internals import fake_tensors, tracing
+from . import checkpoints
 from .autograd_graph import behind
 
 
@@ -33,17 +39,18 @@ def differentiate(
         for node in behind([start.node]):
             reach[node] |= mask
     users: dict[tuple[Any, int], int] = defaultdict(int)  # likewise, by edges
+    may_communicate = is_distributed() or any(map(checkpoints.is_collective, graph.nodes))
     for node, results in reach.items():
         for edge in node.next_functions:
             users[edge] |= results
-        if len(masks) > 1:
+        if len(masks) > 1 and may_communicate:
             _note_reach(graph, node, results)
         joins = [reach.get(successor, results) != results for successor, _ in node.next_functions]
         if any(joins):
             node.register_hook(functools.partial(_gate_joins, graph, results, joins))
     ends = [x if isinstance(x, GradientEdge) else get_gradient_edge(x) for x in inputs]
     outside = set(behind(end.node for end in ends))
-    saving = {results for node, results in reach.items() if node not in outside and _saves(node)}
+    saving = {reach[node] for node in reach.keys() - outside if tracing.saves_tensors(node)}
     gradients = grad()
     pairs = zip(ends, gradients, strict=True)
     return gradients, {
@@ -56,8 +63,12 @@ def differentiate(
     }
 
 
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def _note_reach(graph: fx.Graph, node: Any, results: int) -> None:
-    """On all that autograd's node traces, which eager runs only if one of the results is used."""
+    """On what autograd's node traces. Eager sends its collectives only if such a result is used."""
     before: list[fx.Node] = []
 
     def begin(_: Any) -> None:
@@ -71,20 +82,14 @@ def _note_reach(graph: fx.Graph, node: Any, results: int) -> None:
     node.register_hook(end)
 
 
-def _saves(node: Any) -> bool:
-    return any(name.startswith("_raw_saved_") for name in dir(node))
-
-
 def _gate_joins(graph: fx.Graph, results: int, joins: list[bool], gradients: Any, _: Any) -> Any:
     pairs = zip(gradients, joins, strict=True)
     return tuple(_gate(graph, x, results) if is_joining else x for x, is_joining in pairs)
 
 
 def _gate(graph: fx.Graph, gradient: Any, results: int) -> Any:
-    if _python_dispatch.is_traceable_wrapper_subclass(gradient):
-        return _python_dispatch.transform_subclass(  # type: ignore[no-untyped-call]
-            gradient, lambda _, inner: _gate(graph, inner, results)
-        )
+    if fake_tensors.is_wrapper(gradient):
+        return fake_tensors.map_wrapped(gradient, lambda _, inner: _gate(graph, inner, results))
     is_dense = isinstance(gradient, torch.Tensor) and gradient.layout == torch.strided
     if not is_dense or not (gradient.is_floating_point() or gradient.is_complex()):
         return gradient
@@ -97,6 +102,10 @@ def tangents_of(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
 
 
+def is_flag(placeholder: fx.Node) -> bool:
+    return "gate" in placeholder.meta
+
+
 def lift(graph: fx.Graph, device: torch.device) -> Data:
     """Make the gates' flags the last arguments. Returns the last two parts of the reach."""
     tangents = tangents_of(graph)
@@ -107,7 +116,7 @@ def lift(graph: fx.Graph, device: torch.device) -> Data:
         if gate not in flags:
             with graph.inserting_after(last):
                 last = flags[gate] = graph.placeholder(f"tangents_gate_{len(flags)}")
-            last.meta["val"] = node.meta["val"]
+            last.meta |= {"val": node.meta["val"], "gate": gate}
         node.replace_all_uses_with(flags[gate])
         graph.erase_node(node)
     return {

@@ -5,10 +5,15 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.amp import autocast_mode
 
-from .. import capture
+from ...runtime.torch_internals import (
+    OpOverload,
+    OpOverloadPacket,
+    is_any_autocast_enabled,
+    is_zero_tensor,
+)
 from ..torch_internals import dynamo
+from . import Refused
 
 # Tracing does not run these, but copies of them in Python.
 _LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -16,13 +21,16 @@ _LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 def refuse(gm: fx.GraphModule, arguments: Sequence[Any]) -> None:
     """Raises `Refused` if Dynamo's graph `gm` is one of them."""
-    if any(isinstance(x, torch.Tensor) and x.is_mkldnn for x in arguments):
-        raise capture.Refused("an argument has oneDNN's own layout")
+    tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+    if any(x.is_mkldnn for x in tensors):
+        raise Refused("an argument has oneDNN's own layout")
+    if any(x.is_neg() or x.is_conj() or is_zero_tensor(x) for x in tensors):
+        raise Refused("an argument's memory does not hold its values, as in a conjugated view")
     layers = [node for node in _nodes(gm) if _name(node) in _LAYERS]
     if any(map(_has_dropout, layers)):
-        raise capture.Refused("tracing leaves out the dropout between recurrent layers")
+        raise Refused("tracing leaves out the dropout between recurrent layers")
     if layers and _has_autocast(gm):
-        raise capture.Refused("tracing gives a recurrent layer other types under autocast")
+        raise Refused("tracing gives a recurrent layer other types under autocast")
 
 
 def _nodes(gm: fx.GraphModule) -> Iterator[fx.Node]:
@@ -34,8 +42,9 @@ def _nodes(gm: fx.GraphModule) -> Iterator[fx.Node]:
 def _name(node: fx.Node) -> str:
     """Of the function that it calls, if that is one of torch's own."""
     name = getattr(node.target, "__name__", "").partition(".")[0]
-    is_torchs = getattr(node.target, "__module__", None) in ("torch", "torch._ops.aten")
-    return name if is_torchs else ""
+    if isinstance(node.target, OpOverload | OpOverloadPacket):
+        return name if str(node.target).startswith("aten.") else ""
+    return name if getattr(node.target, "__module__", None) == "torch" else ""
 
 
 def _has_dropout(layer: fx.Node) -> bool:
@@ -49,5 +58,5 @@ def _has_dropout(layer: fx.Node) -> bool:
 
 
 def _has_autocast(gm: fx.GraphModule) -> bool:
-    entries = (autocast_mode._enter_autocast, torch.ops.higher_order.wrap_with_autocast)
-    return torch._C._is_any_autocast_enabled() or any(node.target in entries for node in _nodes(gm))
+    entries = (dynamo.ENTER_AUTOCAST, torch.ops.higher_order.wrap_with_autocast)
+    return is_any_autocast_enabled() or any(node.target in entries for node in _nodes(gm))

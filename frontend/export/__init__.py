@@ -16,12 +16,13 @@ from ...runtime.bundles.signature import condition_text, symbol_place
 from ...runtime.plans.plan import Data
 from ...runtime.plans.program import Program
 from .. import compilation
+from ..capture import lower_attention
+from ..capture.tracer import device_of
 from ..options import Options
 from ..report import log
 from . import subject
-from . import trace as export_trace
 from .shapes import Shapes
-from .trace import Trace
+from .trace import Trace, capture
 
 _CPU_ONLY = ("_for_cpu", "_cpu_", "mkldnn", "onednn", "fbgemm", "nnpack", "aten._slow_conv")
 
@@ -53,8 +54,9 @@ def export(
     machine = targets.resolve(given["target"])
     files.destination(path)
     source = subject.read(fn, args, dynamic_shapes)
-    trace, shapes = export_trace.trace(source, training, machine.is_gpu, orders)
-    device = compilation.device_of(trace.gm)
+    trace, shapes = capture(source, training, machine.is_gpu, orders)
+    lower_attention.lower(trace.gm.graph)
+    device = device_of(trace.gm)
     if device.type != "cpu" and not machine.is_gpu:
         raise ValueError(f"the program uses '{device}', but the target is {given['target']!r}")
     if machine.is_gpu:

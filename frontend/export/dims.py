@@ -1,4 +1,4 @@
-"""Reads `dynamic_shapes` as `torch.export` does, but without the trace that patches the process."""
+"""Reads `dynamic_shapes` as `torch.export` does."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._export.non_strict_utils import _flatten_dynamic_shapes
 from torch.export import AdditionalInputs, Dim, ShapesCollection
-from torch.export import dynamic_shapes as specs
-from torch.utils import _pytree as pytree
-from torch.utils._sympy.numbers import int_oo
+
+from ...runtime.torch_internals import pytree
+from ..torch_internals import exporting
+from ..torch_internals.fake_tensors import UNBOUNDED
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Free:
     is_optional: bool = False  # the program may fix it, as `Dim.AUTO` allows
 
 
-def read(
+def free_axes(
     fn: Callable[..., Any], args: Sequence[Any], dynamic_shapes: Any
 ) -> list[dict[int, Free]] | None:
     """The free axes of each of the arguments' leaves. An integer has the one axis 0."""
@@ -41,13 +41,8 @@ def read(
     if not dynamic_shapes:
         return None
     signature = inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn)
-    named: Any = signature.bind(*pytree.tree_map_only(int, specs._IntWrapper, args)).arguments
-    specs._check_dynamic_shapes(named, dynamic_shapes)
-    if not isinstance(dynamic_shapes, dict):
-        named = type(dynamic_shapes)(named.values())
-    pairs = zip(
-        pytree.tree_leaves(args), _flatten_dynamic_shapes(named, dynamic_shapes), strict=True
-    )
+    specs = exporting.shapes_of_leaves(signature.bind(*args).arguments, dynamic_shapes)
+    pairs = zip(pytree.tree_leaves(args), specs, strict=True)
     found = [_axes(example, spec) for example, spec in pairs]
     hints: dict[str, int] = {}
     for free in (free for axes in found for free in axes.values()):
@@ -79,14 +74,14 @@ def _axes(example: Any, spec: Any) -> dict[int, Free]:
 
 
 def _free(dim: Any, size: int) -> Free | None:
-    dim = dim.value if isinstance(dim, specs._StaticDim) else dim
+    dim = exporting.plain_dim(dim)
     if dim is None or dim == size:
         return None
-    if isinstance(dim, specs._DimHint):
-        is_optional = dim.type is specs._DimHintType.AUTO
-        if dim.type is specs._DimHintType.STATIC or (is_optional and size < 2):
+    if isinstance(dim, exporting.DimHint):
+        is_optional = dim.type is Dim.AUTO.type
+        if dim.type is Dim.STATIC.type or (is_optional and size < 2):
             return None
-        high = int_oo if dim.max is None else dim.max
+        high = UNBOUNDED if dim.max is None else dim.max
         free = Free(None, size, max(dim.min or 0, 1), high, is_optional=is_optional)
     elif isinstance(dim, Dim):
         root: Any = getattr(dim, "root", dim)

@@ -9,15 +9,14 @@ from typing import Any
 
 import sympy  # type: ignore[import-untyped]
 import torch
-from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, has_guarding_hint
-from torch.utils._sympy.numbers import int_oo
 
 from ...pipelines.plans import plain
 from ...runtime.plans.plan import Data
+from ...runtime.torch_internals import HigherOrderOperator
+from ..torch_internals import fake_tensors
+from ..torch_internals.fake_tensors import UNBOUNDED, FakeTensorMode, ShapeEnv
 from ..torch_internals.symbols import Symbols
 from .dims import Free
 
@@ -36,7 +35,7 @@ class _Mode(FakeTensorMode):  # type: ignore[no-untyped-call]
     checks_squeezes = True
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if isinstance(func, torch._ops.HigherOrderOperator):
+        if isinstance(func, HigherOrderOperator):
             raise NotImplementedError(f"cannot export the higher-order operator '{func}'")
 
         def fake(x: torch.Tensor) -> torch.Tensor:
@@ -53,10 +52,10 @@ def _settle_squeezed(tensor: torch.Tensor, dim: int | Sequence[int] | None = Non
     """A dynamic axis stays in place, so a call must check that eager would not have removed it."""
     axes = range(tensor.dim()) if dim is None else [dim] if isinstance(dim, int) else dim
     for size in (tensor.shape[axis] for axis in axes if -tensor.dim() <= axis < tensor.dim()):
-        if has_guarding_hint(size):
+        if fake_tensors.has_example(size):
             bool(size != 1)  # which adds the guard
         else:
-            torch._check(size != 1)  # type: ignore[no-untyped-call]
+            fake_tensors.require(size != 1)
 
 
 class Shapes:
@@ -118,7 +117,7 @@ class Shapes:
             if steps[i] in spans:
                 strides[i] = spans[steps[i]]
             elif is_after_free and sizes[i] != 1:
-                gap = Free(None, steps[i], 1, int_oo, is_optional=True)
+                gap = Free(None, steps[i], 1, UNBOUNDED, is_optional=True)
                 strides[i] = self._free_size(gap)
             else:
                 strides[i] = steps[i]
@@ -153,15 +152,13 @@ class Shapes:
         sources = old.var_to_sources.get(symbol, ())
         # For a size that has no `Dim` of its own, 2 is not a bound that anyone asked for.
         is_named = any(source.name in old.source_name_to_debug_name for source in sources)
-        low = 1 if bounds.lower < 2 + (not is_named) else int(bounds.lower)
+        is_asked_for = bounds.lower > 2 or (bounds.lower == 2 and is_named)
+        low = int(bounds.lower) if is_asked_for else 1
         hint = int(old.backed_var_to_val.get(symbol, max(low, 2)))
         return self._new_symbol(hint, low, bounds.upper)
 
     def _new_symbol(self, hint: int, low: int, high: Any) -> Any:
-        source = ConstantSource(f"size{len(self.symbols)}")
-        ours: Any = self.env.create_symbol(hint, source, DimDynamic.DYNAMIC)
-        self.env.constrain_symbol_range(ours, low, high)
-        return ours
+        return fake_tensors.new_symbol(self.env, f"size{len(self.symbols)}", hint, low, high)
 
     def describe(self, fakes: Sequence[Any], names: Sequence[str]) -> tuple[list[Data], Data]:
         """The geometry of each input, and the `symbols` and `conditions` of a signature.
@@ -178,7 +175,8 @@ class Shapes:
         ]
         for found, place in sorted(places, key=lambda pair: not pair[0].node.expr.is_Symbol):
             node = found.node
-            is_required = place["field"] != "strides" and node._expr not in self.optional
+            is_optional = fake_tensors.original_expression(found) in self.optional
+            is_required = place["field"] != "strides" and not is_optional
             if node.expr.is_Integer and is_required:
                 raise ValueError(
                     f"size {place['axis']} of '{names[place['input']]}' is dynamic, but the "

@@ -10,7 +10,9 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from ...runtime import snapshots
-from . import dims as export_dims
+from ...runtime.torch_internals import buffers_of, children_of, parameters_of, transient_buffers_of
+from ..torch_internals import exporting
+from .dims import Free, free_axes
 
 Home = tuple[dict[str, Any], str]  # a module's table of tensors, and a key in it
 
@@ -37,7 +39,7 @@ class Source:
     names: list[str]
     keywords: int = 0
     program: ExportedProgram | None = None  # it knows which sizes are dynamic
-    dims: list[dict[int, export_dims.Free]] | None = None  # or else these do
+    dims: list[dict[int, Free]] | None = None  # or else these do
 
     @property
     def has_symbols(self) -> bool:
@@ -62,19 +64,19 @@ class Source:
                         if table is vars(module):  # it matters only if the program reads it
                             continue
                         raise
-                    is_trained = table is module._parameters or tensor.requires_grad
+                    is_trained = table is parameters_of(module) or tensor.requires_grad
                     fresh = State(tensor, "parameter" if is_trained else "buffer")
                     state = found.setdefault(identity(tensor), fresh)
                     state.paths.append(path)
                     state.homes.append((table, name))
                     state.is_registered |= table is not vars(module)
-                    if table is vars(module) or name in module._non_persistent_buffers_set:
+                    if table is vars(module) or name in transient_buffers_of(module):
                         state.transient.append(path)
         return sorted(found.values(), key=lambda state: state.role != "parameter")
 
 
 def _tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
-    return module._parameters, module._buffers, vars(module)
+    return parameters_of(module), buffers_of(module), vars(module)
 
 
 def identity(tensor: torch.Tensor) -> Any:
@@ -105,12 +107,10 @@ def read(fn: Any, args: Any, dynamic_shapes: Any) -> Source:
         return _from_program(fn, args)
     if not callable(fn):
         raise TypeError(f"cannot export a {type(fn).__name__}: it is not callable")
-    fn = fn._orig_mod if isinstance(fn, torch._dynamo.OptimizedModule) else fn
-    if hasattr(fn, "_torchdynamo_orig_callable"):
-        fn = fn._torchdynamo_orig_callable
+    fn = exporting.uncompiled(fn)
     root = _root(fn)
     names = _names(fn.forward if isinstance(fn, nn.Module) else fn, len(args))
-    dims = export_dims.read(fn, tuple(args), dynamic_shapes)
+    dims = free_axes(fn, tuple(args), dynamic_shapes)
     return Source(fn, root, tuple(args), names, dims=dims)
 
 
@@ -141,7 +141,7 @@ def _root(fn: Any) -> nn.Module:
     if inspect.isfunction(fn):
         variables = inspect.getclosurevars(fn)
         named = sorted({**variables.globals, **variables.nonlocals}.items())
-        root._modules.update((name, x) for name, x in named if isinstance(x, nn.Module))
+        children_of(root).update((name, x) for name, x in named if isinstance(x, nn.Module))
     return root
 
 

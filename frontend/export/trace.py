@@ -1,12 +1,10 @@
-"""Traces a source to the one graph that `graphs.compile_graph` takes, joint if it is to train.
+"""Has the tracer capture a program for `remelt.export`, and notes what a bundle must know of it.
 
 The Python itself is run, on fake tensors, so custom `autograd.Function`s and tensor hooks count.
 An `ExportedProgram` would have lost them.
 """
 
 import contextlib
-import functools
-import operator
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,19 +12,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._export import non_strict_utils
-from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental import proxy_tensor
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
-from torch.utils import _pytree as pytree
 
 from ...runtime.plans.plan import Data
-from .. import compilation
-from ..capture import gates
-from ..capture.operators import attention, decompositions, undecomposed
-from . import isolation, subject, trees
+from ...runtime.torch_internals import pytree, storage_identity, without_autocast
+from ..capture.tracer import Tracer
+from ..torch_internals import dynamo, exporting, fake_tensors, isolation, tracing
+from . import subject, trees
 from .shapes import Shapes
 from .subject import Source, State
 
@@ -64,31 +56,25 @@ class Trace:
     detached: list[str] = field(default_factory=list)  # the state that eager leaves with a history
 
 
-def trace(
-    source: Source, is_training: bool, is_for_gpu: bool, orders: Orders
+def capture(
+    source: Source, is_training: bool, is_portable: bool, orders: Orders
 ) -> tuple[Trace, Shapes]:
-    tracer = _Tracer(source, is_training, orders)
-    with contextlib.ExitStack() as stack:
-        for context in _contexts(source, is_training, is_for_gpu):
-            stack.enter_context(context)
-        if source.has_symbols:
-            # Other threads can tell a builtin from its stand-in, so first try to do without.
-            with contextlib.suppress(GuardOnDataDependentSymNode):
-                found = tracer.run()
-                if not tracer.shapes.env.guards:
-                    return found, tracer.shapes
-            stack.enter_context(isolation.symbolic_builtins())
-        return tracer.run(), tracer.shapes
-
-
-def _contexts(source: Source, is_training: bool, is_for_gpu: bool) -> Iterator[Any]:
-    yield torch.inference_mode(False)
-    yield torch.set_grad_enabled(is_training)
-    yield torch.autograd.set_multithreading_enabled(False)
-    yield isolation.tracing(source.has_symbols)
-    yield shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-    if is_for_gpu:
-        yield attention.kept_whole()
+    program = _Program(source, is_training, is_portable, orders)
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(is_training),
+        torch.autograd.set_multithreading_enabled(False),
+        isolation.tracing(source.has_symbols),
+    ):
+        if not source.has_symbols:
+            return program.run(), program.shapes
+        # Other threads can tell a builtin from its stand-in, so first try to do without.
+        with contextlib.suppress(fake_tensors.UndecidableSize):
+            found = program.run()
+            if not program.shapes.env.guards:
+                return found, program.shapes
+        with isolation.symbolic_builtins():
+            return program.run(), program.shapes
 
 
 class _Reassigned(Exception):
@@ -112,9 +98,14 @@ class _NoAssignmentToData(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Tracer:
-    def __init__(self, source: Source, is_training: bool, orders: Orders) -> None:
-        self.source, self.is_training, self.orders = source, is_training, orders
+class _Program:
+    """Presents the source to the tracer as a function of flat inputs."""
+
+    def __init__(
+        self, source: Source, is_training: bool, is_portable: bool, orders: Orders
+    ) -> None:
+        self.source, self.orders = source, orders
+        self.is_training, self.is_portable = is_training, is_portable
         self.reassigned: set[str] = set()  # by their first paths
         self.modes: set[bool] = set()
 
@@ -131,17 +122,17 @@ class _Tracer:
         self.captured = 0
         self._make_inputs()
         own = [each.fake for each in self.trace.inputs]
-        tracing = proxy_tensor.make_fx(lambda _: self._joint(), decompositions.table())
-        with self.shapes.mode, enable_python_dispatcher(), undecomposed.keeping():
-            self.trace.gm = gm = tracing(own)
+        self.tracer = Tracer(is_portable=self.is_portable)
+        with self.shapes.mode:
+            self.trace.gm = gm = self.tracer.trace(lambda _: self._joint(), [own])
         gm.graph.set_codegen(fx.graph.CodeGen())
         self._lift_captured()
         self._lift_tangents()
+        self.tracer.finish(gm)
         # An ExportedProgram asserts dtypes and devices, which tracing has just checked.
         asserted = torch.ops.aten._assert_tensor_metadata.default
         for node in gm.graph.find_nodes(op="call_function", target=asserted):
             gm.graph.erase_node(node)
-        attention.hide_recordings(gm.graph)
         if self.shapes.env.deferred_runtime_asserts:
             insert_deferred_runtime_asserts(gm, self.shapes.env, "export", export=True)
         return self.trace
@@ -220,7 +211,9 @@ class _Tracer:
                 )
 
     def _call(self) -> Any:
-        pairs = zip(self.trace.inputs, _tracer().graph.find_nodes(op="placeholder"), strict=True)
+        pairs = zip(
+            self.trace.inputs, tracing.current_graph().find_nodes(op="placeholder"), strict=True
+        )
         held = [(each.state, each.fake, node) for each, node in pairs if each.state]
         given = {
             state: x.clone() if state.paths[0] in self.reassigned else x for state, x, _ in held
@@ -229,7 +222,7 @@ class _Tracer:
             for table, name in state.homes:
                 table[name] = fake
         self.modes.clear()  # torch too looks at them, before and after
-        with non_strict_utils._NonStrictTorchFunctionHandler(), _NoAssignmentToData():
+        with exporting.SymbolicIndexing(), _NoAssignmentToData():
             result = self.source.call(self.arguments)
         self.trace.modes = set(self.modes)
         known = len(self.reassigned)
@@ -289,17 +282,16 @@ class _Tracer:
                 )
 
     def _backward(self, edges: list[tuple[Input, Any]]) -> list[Any]:
-        tracer = _tracer()
-        for node in tracer.graph.find_nodes(op="get_attr"):
-            data = operator.attrgetter(node.target)(tracer.root)
+        for node in tracing.current_graph().find_nodes(op="get_attr"):
+            data = dynamo.attribute(tracing.current_constants(), node)
             if getattr(data, "requires_grad", False) and all(data is not x for _, x in edges):
                 edges.append((self._capture(data), data))
         outputs = [self.results[i] for i in self.trace.tangents]
         tangents = [self._tangent(i) for i in self.trace.tangents]
-        ends, masks = [x for _, x in edges], [1 << i for i in range(len(outputs))]
-        grad = functools.partial(torch.autograd.grad, outputs, ends, tangents, allow_unused=True)
-        with torch._C._DisableAutocast():
-            found, self.trace.reach = gates.differentiate(tracer.graph, outputs, ends, masks, grad)
+        ends = [x for _, x in edges]
+        with without_autocast():
+            found = self.tracer.differentiate(outputs, ends, tangents, range(len(outputs)))
+        self.trace.reach = self.tracer.reach
         gradients: dict[Input, Any] = {}
         self.reached: dict[Input, int] = defaultdict(int)
         for (each, _), gradient, mask in zip(edges, found, self.trace.reach["inputs"], strict=True):
@@ -335,7 +327,7 @@ class _Tracer:
         gm, inputs = self.trace.gm, self.trace.inputs
         found = {}
         for node in gm.graph.find_nodes(op="get_attr"):
-            data = operator.attrgetter(node.target)(gm)
+            data = dynamo.attribute(gm, node)
             is_literal = any(x.target is torch.ops.aten.lift_fresh_copy.default for x in node.users)
             if isinstance(data, torch.Tensor) and not is_literal:
                 found[node] = self._capture(data)
@@ -359,30 +351,25 @@ class _Tracer:
             return
         tangents, phase = outputs[-len(trace.tangents) :], "is_forward"
         for node in graph.nodes:
-            node.meta["partitioner_tag"] = phase = "is_backward" if node is tangents[0] else phase
+            if node is tangents[0]:
+                phase = "is_backward"
+            node.meta["partitioner_tag"] = phase
         gradients = dict(zip(self.differentiated, outputs[trace.count :], strict=False))
         graph.output_node().args = ([*outputs[: trace.count], *map(gradients.get, trace.inputs)],)
         for i, node in enumerate(tangents):
             node.replace_all_uses_with(_placeholder(graph, f"tangents_{i}", node.meta["val"]))
             graph.erase_node(node)
         trace.reach["inputs"] = [self.reached[each] for each in trace.inputs]
-        trace.reach |= gates.lift(graph, compilation.device_of(trace.gm))
 
 
 def _whereabouts(tensor: torch.Tensor) -> tuple[Any, ...]:
-    storage = tensor.untyped_storage()._cdata
+    storage = storage_identity(tensor)
     return storage, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
 def _edge(tensor: torch.Tensor) -> Any:
     """What to differentiate by: the tensor as it is now, before the program overwrites it."""
     return tensor if tensor.is_leaf else torch.autograd.graph.get_gradient_edge(tensor)
-
-
-def _tracer() -> Any:
-    mode = proxy_tensor.get_proxy_mode()
-    assert mode is not None
-    return mode.tracer
 
 
 def _placeholder(graph: fx.Graph, name: str, fake: Any) -> fx.Node:

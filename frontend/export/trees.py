@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from ...runtime.bundles import structure
 from ...runtime.plans.plan import Data
+from ...runtime.torch_internals import pytree
 
 _VARYING = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 

@@ -20,16 +20,24 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySource
 from torch._guards import ChainedSource, TracingContext
 from torch._subclasses import FakeTensor
+from torch.amp import autocast_mode
 from torch.autograd import grad_mode
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.utils._sympy.singleton_int import SingletonInt
 
+from ...runtime import forks
 from ...runtime.torch_internals import pytree, version_of
 
 TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)  # none is a subclass of the user's
 _functions: Any = torch._C._functions
+# What its graphs call for `x.data`, and for the start of `with torch.autocast(...)`.
+GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+ENTER_AUTOCAST = autocast_mode._enter_autocast
+hint_of = operator.attrgetter("node.hint")  # what a symbolic number is in the call that is traced
 
 compile_lock = convert_frame.compile_lock  # held during each compile, and re-entrant
-hint_of = operator.attrgetter("node.hint")  # what a symbolic number is in the call that is traced
+# A child that was forked in the middle of another thread's compile could never compile itself.
+forks.wait_for(compile_lock, is_outermost=True)
 
 
 def held(gm: fx.GraphModule) -> dict[str, torch.Tensor]:
@@ -38,7 +46,7 @@ def held(gm: fx.GraphModule) -> dict[str, torch.Tensor]:
     return dict([*parameters, *gm.named_buffers(remove_duplicate=False)])
 
 
-def attribute(gm: fx.GraphModule, node: Any) -> Any:
+def attribute(gm: torch.nn.Module, node: Any) -> Any:
     """What a `get_attr` or `call_module` node names."""
     return operator.attrgetter(node.target)(gm)
 
@@ -86,6 +94,15 @@ def data_assignments(module: torch.nn.Module) -> list[Any]:
     if not isinstance(module, fx.GraphModule):
         return []
     return list(module.graph.find_nodes(op="call_function", target=_assign_data))
+
+
+def was_passed_dynamic(argument: fx.Node) -> bool:
+    """Whether it came with a dynamic size. Its example changes with an assignment to `.data`."""
+    given = getattr(argument.meta.get("grapharg"), "example", None)
+    contexts = TracingContext.get().tensor_to_context
+    if given is None or given not in contexts:
+        return False
+    return any(kind is not DimDynamic.STATIC for kind in contexts[given].dynamic_sizes)
 
 
 def is_plain(x: Any) -> bool:

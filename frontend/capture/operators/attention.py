@@ -1,19 +1,30 @@
-"""Keeps attention whole while a GPU bundle is traced.
+"""Captures `scaled_dot_product_attention` as one operator, and its derivative as another.
 
-`scaled_dot_product_attention` picks a kernel for its tensors' device before tracing sees it, and
-the examples may be on the CPU. These two operators stand for it, and the runtime runs them.
+    result, recording = remelt.scaled_dot_product_attention(query, key, value, mask, ..., wanted)
+    gradients = remelt.scaled_dot_product_attention_backward(recording, gradient, query, ...)
+
+`wanted` are the positions of the operands that take a gradient, and the `recording` stands for
+whatever else a kernel keeps for its backward. Autocast has cast the operands already.
+
+ATen would pick a kernel, or decompose the call, before tracing sees it. We have it do so in a graph
+on the side, which gives eager's strides and errors. Each of the two nodes carries its part of that
+graph as its *expansion*, which `lower_attention` puts in its place. A portable graph has none: it
+keeps the two operators, and `runtime.plans.attention` runs them.
 """
 
 import contextlib
-import operator
-from collections.abc import Iterator
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, fx
 
-from ...export.isolation import for_this_thread
+from ....runtime.torch_internals import current_transform, dual_level, version_of
+from ...torch_internals import dispatcher, dynamo, tracing
+from . import attention_shapes
 
 _NAME = "scaled_dot_product_attention"
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? mask"
@@ -28,67 +39,40 @@ _library.define(  # type: ignore[no-untyped-call]
     f"{_NAME}_backward(Tensor recording, Tensor gradient, {_OPERANDS}, Tensor result, "
     "int[] wanted) -> Tensor[]"
 )
-_FORWARD = torch.ops.remelt.scaled_dot_product_attention.default
-_BACKWARD = torch.ops.remelt.scaled_dot_product_attention_backward.default
+FORWARD = torch.ops.remelt.scaled_dot_product_attention.default
+BACKWARD = torch.ops.remelt.scaled_dot_product_attention_backward.default
+
+# The graph that is to have these operators, and whether it is portable.
+_capturing = contextvars.ContextVar[tuple[fx.Graph, bool]]("capturing attention")
 
 
-def _forward_shapes(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any
-) -> tuple[Tensor, Tensor]:
-    dropout_p, _, _, enable_gqa, _ = options
-    if not query.dtype == key.dtype == value.dtype or not query.is_floating_point():
-        raise TypeError("attention needs a query, key and value of one floating-point dtype")
-    if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
-        raise TypeError(f"attention cannot take a mask of {mask.dtype} for {query.dtype}")
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"attention's dropout_p is {dropout_p}, not from 0 to 1")
-    shapes = [list(x.shape) for x in (query, key, value)]
-    fits = query.size(-1) == key.size(-1) and key.size(-2) == value.size(-2)
-    for shape in shapes[1:] if enable_gqa else ():
-        fits = fits and query.size(-3) % shape[-3] == 0
-        shape[-3] = query.size(-3)
-    if not fits:
-        given = ", ".join(str(list(x.shape)) for x in (query, key, value))
-        raise ValueError(f"attention cannot take a query, key and value of the shapes {given}")
-    batch = torch.broadcast_shapes(*(shape[:-2] for shape in shapes))  # type: ignore[no-untyped-call]
-    if mask is not None:
-        mask.expand(*batch, query.size(-2), key.size(-2))
-    # The fused kernels lay their result out like the query. Any other result is copied.
-    shape, order = [*batch, query.size(-2), value.size(-1)], _order(query)
-    if len(shape) != query.dim() or order[-1] != query.dim() - 1:
-        order = list(range(len(shape)))
-    result = torch.empty_permuted(shape, order, dtype=query.dtype, device=query.device)
-    return result, query.new_empty(0)
+@dataclass(frozen=True)
+class Expansion:
+    """Nodes of a side graph. Those of a backward also read those of its forward."""
+
+    inputs: dict[int, fx.Node]  # placeholders, by the positions of the operator's arguments
+    nodes: list[fx.Node]
+    results: list[fx.Node | None]
 
 
-def _order(tensor: Tensor) -> list[int]:
-    """Its axes from the slowest, as the example has them, which installs no guard."""
-    strides = [n if isinstance(n, int) else n.node.hint or 0 for n in tensor.stride()]
-    return sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
+@contextlib.contextmanager
+def capturing(is_portable: bool) -> Iterator[None]:
+    """For the graph that is being traced."""
+    graph = tracing.current_graph()
+    token = _capturing.set((graph, is_portable))
+    try:
+        yield
+    finally:
+        _capturing.reset(token)
+    # A recording is an object, which neither a schema nor tracing can say.
+    for node in graph.find_nodes(op="call_function", target=FORWARD):
+        node.meta["val"] = (*node.meta["val"], object())
+        recording_of(node).meta["val"] = node.meta["val"][1]
 
 
-def _backward_shapes(recording: Tensor, gradient: Tensor, *rest: Any) -> list[Tensor]:
-    return [torch.empty_like(rest[i]) for i in rest[-1]]
-
-
-torch.library.register_fake(_FORWARD, _forward_shapes, lib=_library)
-torch.library.register_fake(_BACKWARD, _backward_shapes, lib=_library)
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        result, recording = _FORWARD(*arguments)
-        ctx.save_for_backward(recording, *arguments[:4], result)
-        ctx.wanted = arguments[-1]
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        recording, *owned = ctx.saved_tensors
-        gradients = _BACKWARD(recording, gradient, *owned, ctx.wanted)
-        found = dict(zip(ctx.wanted, gradients, strict=True))
-        return tuple(found.get(i) for i in range(len(ctx.needs_input_grad)))
+def recording_of(forward: fx.Node) -> Any:
+    """The node that reads it, or None once that has been removed as dead."""
+    return next((item for item in forward.users if item.args[1] == 1), None)
 
 
 def _attend(
@@ -102,33 +86,131 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    def aten(*operands: Any) -> Any:
+        return _aten(*operands, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+
     operands = (query, key, value, attn_mask)
-    tracked = (i for i, x in enumerate(operands) if x is not None and x.requires_grad)
-    wanted = list(tracked) if torch.is_grad_enabled() else []
-    return _Attention.apply(*operands, dropout_p, is_causal, scale, enable_gqa, wanted)  # type: ignore[no-untyped-call]
+    graph, is_portable = _capturing.get((None, False))
+    if not _can_capture(graph, operands, is_portable):
+        return aten(*operands)
+    options = (dropout_p, is_causal, scale, enable_gqa)
+    if is_portable:
+        stand_in = functools.partial(attention_shapes.empty_result, dropout_p, enable_gqa)
+        return _Call(operands, None).forward(stand_in, options)
+    return _Call(operands, tracing.SideGraph()).forward(aten, options)
 
 
-@contextlib.contextmanager
-def kept_whole() -> Iterator[None]:
-    """Take over in the Python dispatcher, which only tracing uses.
-
-    A torch function mode would miss the calls from within torch's own functions.
-    """
-    op = torch.ops.aten.scaled_dot_product_attention.default
-    keys = (torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.AutogradCUDA)
-    attend = for_this_thread(_attend, op.decompose)
-    try:
-        with mock.patch.dict(op.py_kernels, dict.fromkeys(keys, attend)):
-            op._dispatch_cache.clear()
-            yield
-    finally:
-        op._dispatch_cache.clear()
+def _can_capture(graph: fx.Graph | None, operands: Sequence[Any], is_portable: bool) -> bool:
+    """Whatever has rules only for ATen's operators must see those."""
+    if graph is None or graph is not tracing.current_graph():  # `cond` runs its sides again
+        return False
+    if any(x is not None and type(x) not in dynamo.TENSORS for x in operands):
+        return False
+    if current_transform() is not None or dual_level() >= 0:
+        return False
+    return is_portable or not tracing.are_saved_tensors_hooked()
 
 
-def hide_recordings(graph: fx.Graph) -> None:
-    """A recording is traced as a tensor, since an operator must return one, but is an object."""
-    for node in graph.find_nodes(op="call_function", target=_FORWARD):
-        node.meta["val"] = (node.meta["val"][0], object())
-        for user in node.users:
-            if user.target is operator.getitem:
-                user.meta["val"] = node.meta["val"][user.args[1]]
+# A torch function mode would miss the calls from within torch's own functions.
+_SDPA = torch.ops.aten.scaled_dot_product_attention.default
+_aten = dispatcher.kernel(_SDPA, dispatcher.COMPOSITE)
+dispatcher.divert(_SDPA, dispatcher.COMPOSITE, _attend)
+
+
+@dataclass(frozen=True)
+class _Step:
+    """One of the two operators, as it has run on the side."""
+
+    pairs: list[tuple[Tensor, Tensor]]  # each input that takes a gradient, and its twin there
+    results: Sequence[Any]
+
+
+class _Call:
+    """One call of attention while it is traced. Without a side graph it is portable."""
+
+    def __init__(self, operands: Sequence[Any], side: tracing.SideGraph | None) -> None:
+        self.operands, self.side = operands, side
+
+    def forward(self, attend: Callable[..., Tensor], options: Sequence[Any]) -> Any:
+        operands = self.operands
+        expansion, twins, results = self._run(lambda *x: [attend(*x)], operands, first=0)
+        tracked = [i for i, x in enumerate(operands) if x is not None and x.requires_grad]
+        self.wanted = tracked if results[0].requires_grad else []
+        self.watched = [x for x in (*operands, *results) if x is not None and not x.is_inference()]
+        self.versions = list(map(version_of, self.watched))
+        [result] = self._attached(_Step([(operands[i], twins[i]) for i in self.wanted], results))
+
+        call: Any = tracing.record(FORWARD, (*operands, *options, self.wanted), [result])
+        self.node, self.result, self.recording = call.node, tracing.node_of(result), call[1].node
+        self.node.meta["expansion"] = expansion
+        return result
+
+    def backward(self, step: _Step, gradients: Sequence[Any]) -> Sequence[Any]:
+        """Of the forward, or for a second derivative, of an earlier backward."""
+        used = [
+            i for i, x in enumerate(gradients) if x is not None and step.results[i].requires_grad
+        ]
+        given, inputs = [gradients[i] for i in used], [twin for _, twin in step.pairs]
+        if not used:
+            return [None] * len(inputs)
+        if torch.is_grad_enabled() or list(map(version_of, self.watched)) != self.versions:
+            self._note_irregular()
+
+        def differentiate(*given: Tensor) -> Sequence[Any]:
+            if not self.side:
+                return list(map(torch.empty_like, inputs))
+            results, again = [step.results[i] for i in used], torch.is_grad_enabled()
+            return torch.autograd.grad(
+                results, inputs, given, retain_graph=True, create_graph=again, allow_unused=True
+            )
+
+        expansion, twins, results = self._run(differentiate, given, first=1)
+        pairs = [(x, twin) for x, twin in zip(given, twins, strict=True) if x.requires_grad]
+        results = self._attached(_Step(step.pairs + pairs, results))
+        args = (self.recording, *given, *self.operands, self.result, self.wanted)
+        tracing.record(BACKWARD, args, results).node.meta["expansion"] = expansion
+        return results
+
+    def _note_irregular(self) -> None:
+        if not self.side:
+            raise NotImplementedError(
+                "in a GPU bundle, attention has no second derivative, and its operands and its "
+                "result must not be overwritten before its backward"
+            )
+        self.node.meta["is_irregular"] = True
+
+    def _run(
+        self, function: Callable[..., Any], args: Sequence[Any], first: int
+    ) -> tuple[Expansion | None, Sequence[Any], Sequence[Any]]:
+        """Run it on twins of `args`, the operator's from `first` on. Give those and its results."""
+        if not self.side:
+            with tracing.untraced():
+                return None, args, function(*args)
+        count = len(self.side.graph.nodes)
+        twins = [x if x is None else self.side.input(x) for x in args]
+        with self.side.tracing:
+            inputs = {i: tracing.node_of(x) for i, x in enumerate(twins, first) if x is not None}
+            results = function(*twins)
+            outputs = [x if x is None else tracing.node_of(x) for x in results]
+        nodes = [node for node in list(self.side.graph.nodes)[count:] if node.op != "placeholder"]
+        return Expansion(inputs, nodes, outputs), twins, results
+
+    def _attached(self, step: _Step) -> Sequence[Any]:
+        """Results that share memory and versions with the step's, and that lead to `backward`."""
+        with tracing.untraced():
+            results = [x if x is None else x.detach() for x in step.results]
+            if step.pairs and torch.is_grad_enabled():
+                results = _Attached.apply(self, step, results, *(x for x, _ in step.pairs))  # type: ignore[no-untyped-call]
+        return results
+
+
+class _Attached(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, step: _Step, results: list[Any], *inputs: Tensor) -> Any:
+        ctx.call, ctx.step = call, step
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        return None, None, None, *ctx.call.backward(ctx.step, gradients)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
-from torch._ops import OpOverload
 
+from ....runtime.torch_internals import OpOverload, schema_of
+from ...torch_internals import dispatcher
 from . import result_strides
 
 _NAMES = """
@@ -25,10 +25,10 @@ _NAMES = """
 
 @functools.cache
 def table() -> dict[OpOverload, Callable[..., Any]]:
-    found = get_decompositions([getattr(torch.ops.aten, name) for name in _NAMES.split()])
+    found = dispatcher.decompositions_of([getattr(torch.ops.aten, name) for name in _NAMES.split()])
     pure = {
         op: decomposition
         for op, decomposition in found.items()
-        if isinstance(op, OpOverload) and not op._schema.is_mutable
+        if isinstance(op, OpOverload) and not schema_of(op).is_mutable
     }
     return result_strides.corrected(pure)

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._prims_common import make_contiguous_strides_for, suggest_memory_format
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ....runtime.torch_internals import OpOverload
+from ...torch_internals import dispatcher, tracing
+from ...torch_internals.fake_tensors import is_known
 
 aten = torch.ops.aten
 Decomposition = Callable[..., Any]
@@ -25,7 +25,7 @@ _is_inside = contextvars.ContextVar("is inside a corrected operator", default=Fa
 
 
 def _contiguous(result: Tensor, *_: Any, **__: Any) -> Sequence[int]:
-    return make_contiguous_strides_for(result.shape)
+    return dispatcher.contiguous_strides(result.shape)
 
 
 def _binary(result: Tensor, x: Any, y: Any, **_: Any) -> Sequence[int]:
@@ -55,7 +55,7 @@ def _image(result: Tensor, x: Tensor, *_: Any) -> Sequence[int]:
     """On the CPU it is channels-last if `x` is, and otherwise contiguous."""
     if not result.is_cpu:
         return result.stride()
-    return torch.empty_like(result, memory_format=suggest_memory_format(x)).stride()
+    return torch.empty_like(result, memory_format=dispatcher.memory_format_of(x)).stride()
 
 
 def _unique(result: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Sequence[int]:
@@ -113,12 +113,10 @@ def _laid_out(compute: Decomposition, strides_of: _Strides) -> Decomposition:
         first = results if isinstance(results, Tensor) else results[0]
         if first.layout != torch.strided or first.dim() < 2:
             return results
-        with disable_proxy_modes_tracing():
+        with tracing.untraced():
             strides = strides_of(first, *args, **kwargs)
             axes = zip(first.shape, first.stride(), strides, strict=True)
-            if all(
-                statically_known_true(a == b) or statically_known_true(n == 1) for n, a, b in axes
-            ):
+            if all(is_known(a == b) or is_known(n == 1) for n, a, b in axes):
                 return results
             order = first.new_empty_strided(first.shape, strides).dim_order()
         if all(type(stride) is int for stride in strides):

@@ -6,16 +6,15 @@ does not go through that dispatcher, and any other tracer still gets torch's ker
 """
 
 import contextlib
-import contextvars
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
-from torch._decomp.decompositions import upsample_compute_output_size
-from torch._ops import OpOverload
-from torch._prims_common import suggest_memory_format
+
+from ....runtime.torch_internals import OpOverload
+from ...torch_internals import dispatcher
+from ...torch_internals.dispatcher import COMPOSITE, Key
 
 aten = torch.ops.aten
 
@@ -24,56 +23,40 @@ _RESIZING = (
     *(f"_upsample_nearest_exact{n}d" for n in (1, 2, 3)),
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
 )
-_AUTOGRAD, _COMPOSITE = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
-
-_is_keeping = contextvars.ContextVar("is keeping operators whole", default=False)
 
 
-@contextlib.contextmanager
-def keeping() -> Iterator[None]:
+def keeping() -> contextlib.AbstractContextManager[None]:
     """For what this thread traces meanwhile."""
     _install()
-    token = _is_keeping.set(True)
-    try:
-        yield
-    finally:
-        _is_keeping.reset(token)
+    return dispatcher.diverting()
 
 
 @functools.cache
 def _install() -> None:
     _keep_whole(aten.softshrink.default)  # which would round its number to 16 bits
-    for key in (_AUTOGRAD, _COMPOSITE):
-        _divert(aten.dropout.default, key, _dropout)
-    one_hot = aten.one_hot.default.py_kernels[_COMPOSITE]
-    _divert(aten.one_hot.default, _COMPOSITE, lambda *a, **k: one_hot(*a, **k).contiguous())
+    for key in (Key.Autograd, COMPOSITE):
+        dispatcher.divert(aten.dropout.default, key, _dropout)
+    one_hot = dispatcher.kernel(aten.one_hot.default, COMPOSITE)
+    dispatcher.divert(
+        aten.one_hot.default, COMPOSITE, lambda *a, **k: one_hot(*a, **k).contiguous()
+    )
     for overload in ("out", "out_tol_tensor", "atol_rtol_float_out", "atol_rtol_tensor_out"):
-        _divert(getattr(aten.linalg_matrix_rank, overload), _COMPOSITE, _rank_into)
+        dispatcher.divert(getattr(aten.linalg_matrix_rank, overload), COMPOSITE, _rank_into)
     for name in _RESIZING:
         packet = getattr(aten, name)
         op, backward = packet.default, getattr(aten, f"{name}_backward").default
         _keep_whole(op)
-        for key in (_AUTOGRAD, _COMPOSITE):
-            _divert(packet.vec, key, functools.partial(_resize, op))
-        if DispatchKey.Meta not in backward.py_kernels:
-            _divert(backward, DispatchKey.Meta, _gradient)
+        for key in (Key.Autograd, COMPOSITE):
+            dispatcher.divert(packet.vec, key, functools.partial(_resize, op))
+        if not dispatcher.has_python_kernel(backward, Key.Meta):
+            dispatcher.divert(backward, Key.Meta, _gradient)
 
 
 def _keep_whole(op: OpOverload) -> None:
-    if _AUTOGRAD in op.py_kernels:
-        _divert(op, _AUTOGRAD, functools.partial(op._op_dk, _AUTOGRAD))
-    if _COMPOSITE in op.py_kernels:
-        _divert(op, _COMPOSITE, lambda *_, **__: NotImplemented)
-
-
-def _divert(op: OpOverload, key: DispatchKey, ours: Callable[..., Any]) -> None:
-    theirs = op.py_kernels.get(key) or functools.partial(op._op_dk, key)
-
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        return (ours if _is_keeping.get() else theirs)(*args, **kwargs)
-
-    op.py_kernels[key] = kernel
-    op._dispatch_cache.clear()
+    if dispatcher.has_python_kernel(op, Key.Autograd):
+        dispatcher.divert(op, Key.Autograd, dispatcher.cpp_kernel(op, Key.Autograd))
+    if dispatcher.has_python_kernel(op, COMPOSITE):
+        dispatcher.divert(op, COMPOSITE, lambda *_, **__: NotImplemented)
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
@@ -91,11 +74,11 @@ def _rank_into(*args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
 def _resize(op: OpOverload, x: torch.Tensor, size: Sequence[int] | None, *rest: Any) -> Any:
     """The overload that takes either a size or scales. ATen's own needs static sizes."""
     *align_corners, scales = rest
-    size = upsample_compute_output_size(x.shape, size, scales)  # type: ignore[no-untyped-call]
+    size = dispatcher.resized_shape(x.shape, size, scales)
     return op(x, size, *align_corners, *(scales or ()))
 
 
 def _gradient(grad: torch.Tensor, new: Any, old: Sequence[int], *_: Any, **__: Any) -> torch.Tensor:
     """The shape function of a backward, which in ATen also needs static sizes."""
-    layout = suggest_memory_format(grad)
+    layout = dispatcher.memory_format_of(grad)
     return torch.empty(old, dtype=grad.dtype, device=grad.device, memory_format=layout)

@@ -11,14 +11,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import TracingContext
-from torch._subclasses import FakeTensor
-from torch.fx.experimental.symbolic_shapes import DimDynamic
 
+from ....runtime.torch_internals import version_of
+from ...calling.replay import Attached
 from ...torch_internals import dynamo
+from ...torch_internals.fake_tensors import FakeTensor
 from .. import Refused, exposed
-
-_GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 
 _library = torch.library.Library("remelt", "FRAGMENT")  # type: ignore[no-untyped-call]
 _library.define("assign_data(int position, Tensor value) -> ()")  # type: ignore[no-untyped-call]
@@ -39,23 +37,31 @@ def rewrite(gm: fx.GraphModule) -> Uses:
     assignments = _replace_assignments(gm, arguments)
     reused = {node.args[0] for node in assignments if _is_reused(node)}
     written = _hide_writes(gm.graph, arguments)
-    gm.recompile()
+    if assignments or written:
+        gm.recompile()
     return Uses({node.args[0] for node in assignments}, reused, written)
 
 
 def _hide_writes(graph: fx.Graph, arguments: dict[fx.Node, int]) -> set[int]:
     """AOTAutograd takes `.data` for a view, and would have autograd see a write through it."""
     positions = {id(dynamo.example(node)): i for node, i in arguments.items()}
-    reads = graph.find_nodes(op="call_function", target=_GET_DATA)
+    reads = graph.find_nodes(op="call_function", target=dynamo.GET_DATA)
     found = {node: dynamo.example(node.args[0]) for node in reads}
     owners = {
         node: x
         for node, x in found.items()
-        if id(x) in positions and not x.is_inference() and not x._version
+        if id(x) in positions and not x.is_inference() and not version_of(x)
     }
     # An owner's example has the storage that was assigned to it last.
     tracked = {dynamo.example(n).untyped_storage() for n, x in owners.items() if x.requires_grad}
-    for node in graph.nodes if tracked else ():
+    if tracked:
+        _untrack_operations(graph, tracked)
+    return {positions[id(x)] for x in owners.values()}
+
+
+def _untrack_operations(graph: fx.Graph, tracked: set[Any]) -> None:
+    """Those on these storages whose operands, unlike the storages' owners, take no gradient."""
+    for node in graph.nodes:
         operands = [x for x in map(dynamo.example, node.all_input_nodes) if type(x) is FakeTensor]
         is_on_data = any(
             x.layout == torch.strided and x.untyped_storage() in tracked for x in operands
@@ -63,7 +69,6 @@ def _hide_writes(graph: fx.Graph, arguments: dict[fx.Node, int]) -> set[int]:
         is_call = node.op in ("call_function", "call_method") and node.target is not _assign
         if is_call and is_on_data and not any(x.requires_grad for x in operands):
             node.op, node.target = "call_function", _untracked(node.target)
-    return {positions[id(x)] for x in owners.values()}
 
 
 def _untracked(target: Any) -> Callable[..., Any]:
@@ -88,7 +93,7 @@ def _replace_assignments(gm: fx.GraphModule, arguments: dict[fx.Node, int]) -> l
         original = originals.get(target, target)
         if original not in arguments or not dynamo.is_plain(dynamo.example(original)):
             raise Refused("it assigns to the `.data` of a tensor that is no plain argument")
-        if _is_dynamic(original):  # Dynamo guards nothing of its sizes after this
+        if dynamo.was_passed_dynamic(original):  # Dynamo guards nothing of its sizes after this
             raise Refused("it assigns to the `.data` of a tensor with dynamic sizes")
         assignment.target, assignment.args = _assign, (arguments[original], target, value)
         originals[assignment] = original
@@ -99,17 +104,8 @@ def _replace_assignments(gm: fx.GraphModule, arguments: dict[fx.Node, int]) -> l
     return list(originals)
 
 
-def _is_dynamic(argument: fx.Node) -> bool:
-    """As it was passed. Its example has changed with the assignment."""
-    given = getattr(argument.meta.get("grapharg"), "example", None)
-    contexts = TracingContext.get().tensor_to_context
-    if given is None or given not in contexts:
-        return False
-    return any(kind is not DimDynamic.STATIC for kind in contexts[given].dynamic_sizes)
-
-
 def _is_reused(assignment: fx.Node) -> bool:
-    return any(user.target not in (_assign, _GET_DATA) for user in assignment.users)
+    return any(user.target not in (_assign, dynamo.GET_DATA) for user in assignment.users)
 
 
 def replaces_saved_data(joint: fx.Graph, uses: Uses) -> bool:
@@ -126,7 +122,9 @@ def replaces_saved_data(joint: fx.Graph, uses: Uses) -> bool:
             if position in uses.reused:
                 replaced.add(exposed.storage_of(value))
         data[position] = value
-    late = filter(exposed.is_backward, joint.nodes) if replaced else ()
+    if not replaced:
+        return False
+    late = filter(exposed.is_backward, joint.nodes)
     return any(
         exposed.storage_of(x) in replaced for node in late for x in exposed.operands_read(node)
     )
@@ -139,17 +137,5 @@ def _assign(position: int, x: torch.Tensor, value: torch.Tensor) -> torch.Tensor
     if not x.requires_grad:
         return value
     with torch.enable_grad():
-        result: torch.Tensor = _Assigned.apply(x, [value])  # type: ignore[no-untyped-call]
+        result: torch.Tensor = Attached.apply(x, [value])  # type: ignore[no-untyped-call]
     return result
-
-
-class _Assigned(torch.autograd.Function):
-    """The tensor in a list, whose gradient goes to another."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, value: list[torch.Tensor]) -> torch.Tensor:
-        return value[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient, None

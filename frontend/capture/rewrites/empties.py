@@ -6,36 +6,29 @@ rank alone, and it would put them into one bucket while its peers send two messa
 """
 
 import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.distributed as dist
-from torch._subclasses import FakeTensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils import _pytree as pytree
 
+from ...torch_internals.fake_tensors import FakeTensor, is_known
+from .. import gates
 from ..autograd_graph import behind
 
 
-def tying() -> contextlib.AbstractContextManager[Any]:
-    """While AOTAutograd traces a backward, make such zeros follow from that gradient."""
-    differentiate = torch.autograd.grad
-
-    def grad(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        starts = (x.grad_fn for x in pytree.tree_leaves(outputs) if isinstance(x, torch.Tensor))
-        with contextlib.ExitStack() as hooks:
-            for node in behind(starts):
+@contextlib.contextmanager
+def tying(results: Sequence[torch.Tensor]) -> Iterator[None]:
+    """While the backward of `results` is traced, make such zeros follow from that gradient."""
+    with contextlib.ExitStack() as hooks:
+        if gates.is_distributed():
+            for node in behind(x.grad_fn for x in results):
                 hooks.enter_context(node.register_hook(_tie))
-            return differentiate(outputs, *args, **kwargs)
-
-    is_distributed = dist.is_available() and dist.is_initialized()
-    return mock.patch.object(torch.autograd, "grad", grad if is_distributed else differentiate)
+        yield
 
 
 def _tie(results: tuple[Any, ...], given: tuple[Any, ...]) -> tuple[Any, ...] | None:
     tensors = [x for x in (*results, *given) if type(x) is FakeTensor]
-    if not any(statically_known_true(x.numel() == 0) for x in tensors):
+    if not any(is_known(x.numel() == 0) for x in tensors):
         return None
 
     def tied(result: Any) -> Any:

@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 
 from remelt.frontend import report
 from remelt.frontend.cache import folder, key
-from remelt.frontend.capture import tracing
+from remelt.frontend.capture import dynamo_graph
 from remelt.pipelines import registry
 from remelt.transforms.torch_to_melt import rules
 
@@ -34,13 +34,13 @@ class Restarts:
     """Forgets Dynamo's graphs as a new process would, and counts the graphs that are traced."""
 
     def __init__(self, monkeypatch):
-        self.traces, trace = 0, tracing.trace
+        self.traces, trace = 0, dynamo_graph.capturing
 
         def counted(*arguments):
             self.traces += 1
             return trace(*arguments)
 
-        monkeypatch.setattr(tracing, "trace", counted)
+        monkeypatch.setattr(dynamo_graph, "capturing", counted)
 
     def compile(self, fn, dynamic=False, **options):
         torch._dynamo.reset()

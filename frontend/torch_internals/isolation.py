@@ -9,52 +9,22 @@ import contextlib
 import functools
 import math
 import operator
-import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.utils.checkpoint
 from torch import fx, nn
 from torch._decomp import decompositions
-from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import skip_code
 from torch._export import non_strict_utils
 from torch._subclasses import FakeTensor
+from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import proxy_tensor
 
-from ...runtime import forks
-
-Function = Callable[..., Any]
-
-forks.wait_for(compile_lock, is_outermost=True)
-
-
-def for_this_thread(ours: Function, theirs: Function) -> Function:
-    thread, current = threading.get_ident(), threading.get_ident
-
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
-        return (ours if current() == thread else theirs)(*args, **kwargs)
-
-    skip_code(stand_in.__code__)  # or Dynamo would compile it for the other threads
-    return stand_in
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, ours: Function) -> Iterator[None]:
-    original, is_active = getattr(owner, name), True
-
-    # A module that is imported meanwhile may keep the stand-in.
-    def while_active(*args: Any, **kwargs: Any) -> Any:
-        return (ours if is_active else original)(*args, **kwargs)
-
-    try:
-        with mock.patch.object(owner, name, for_this_thread(while_active, original)):
-            yield
-    finally:
-        is_active = False
+from .dynamo import compile_lock
+from .patching import Function, for_this_thread, replaced
 
 
 @contextlib.contextmanager
@@ -63,8 +33,10 @@ def tracing(has_symbols: bool) -> Iterator[None]:
     with compile_lock, contextlib.ExitStack() as stack:
         stack.enter_context(_affirmed(torch.compiler.is_compiling, "_is_compiling_flag"))
         stack.enter_context(_affirmed(torch.compiler.is_exporting, "_is_exporting_flag"))
+        # No size is taken to differ from 1 without a guard. Such a setting is the thread's own.
+        stack.enter_context(shape_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
         for owner, name, ours in _replacements(has_symbols):
-            stack.enter_context(_replaced(owner, name, ours))
+            stack.enter_context(replaced(owner, name, ours))
         yield
 
 
@@ -90,8 +62,8 @@ def symbolic_builtins() -> Iterator[None]:
         for name, function in (("max", torch.maximum), ("min", torch.minimum)):
             choices = {"real_callable": getattr(builtins, name), "tensor_callable": function}
             extreme = functools.partial(non_strict_utils._tensor_min_max, **choices)
-            stack.enter_context(_replaced(builtins, name, extreme))
-        stack.enter_context(_replaced(math, "pow", operator.pow))
+            stack.enter_context(replaced(builtins, name, extreme))
+        stack.enter_context(replaced(math, "pow", operator.pow))
         yield
 
 
@@ -213,9 +185,9 @@ def private_attributes(modules: Iterable[nn.Module], modes: set[bool]) -> Iterat
 
     try:
         with (
-            _replaced(nn.Module, "__getattribute__", get_attribute),
-            _replaced(nn.Module, "__setattr__", set_attribute),
-            _replaced(nn.Module, "__delattr__", delete_attribute),
+            replaced(nn.Module, "__getattribute__", get_attribute),
+            replaced(nn.Module, "__setattr__", set_attribute),
+            replaced(nn.Module, "__delattr__", delete_attribute),
         ):
             yield
     finally:

@@ -1,6 +1,6 @@
 """Tells AOTAutograd what our partition saves, and Dynamo which sizes our kernels can take.
 
-A *shell* is an FX graph that only states a signature.
+A *stub* is an FX graph that only states a signature.
 """
 
 import contextlib
@@ -11,15 +11,14 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch._aot_autograd import graph_compile
-from torch._guards import detect_fake_mode
 
 from ...dialects import sizes
 from ...dialects.graph import Value
 from ...dialects.sizes import Size
 from ...runtime.plans.program import launches
+from ..capture.dynamo_graph import Captured
 from ..compilation import Result
-from ..torch_internals import dynamo
+from ..torch_internals import aot, dynamo, fake_tensors
 
 
 def _symbolic(size: Size, symints: Mapping[str, torch.SymInt]) -> Any:
@@ -36,7 +35,7 @@ def guard_sizes(result: Result) -> None:
     for margin in margins:
         size = _symbolic(margin, result.imported.symints)
         if dynamo.can_guard(size):  # or else the plan's own check is to raise
-            torch._check(size >= 0)  # type: ignore[no-untyped-call]
+            fake_tensors.require(size >= 0)
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Saved:
         for i, value in enumerate(forward.outputs[saved.first :], saved.first):
             if value.is_tensor:
                 saved.tensors.append(i)
-            elif graph_compile.is_opaque_node(arguments.get(value)):
+            elif aot.is_opaque(arguments.get(value)):
                 saved.opaque[i] = arguments[value].meta["val"]
             else:
                 saved.numbers.append(i)
@@ -80,27 +79,24 @@ class Saved:
 
 
 def build(
-    joint: fx.GraphModule, inputs: Sequence[fx.Node], count: int, saved: Saved, result: Result
+    captured: Captured, saved: Saved, result: Result
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """The forward's shell, which has `count` results, and the backward's."""
-    forward = result.compiled.hosts["forward"]
-    examples = [(node.name, node.meta.get("val")) for node in inputs]
+    """The forward's stub and the backward's."""
+    forward, count = result.compiled.hosts["forward"], captured.stages.forward_outputs
+    examples = [(node.name, node.meta.get("val")) for node in captured.inputs]
     primals, tangents = examples[: len(forward.inputs)], examples[len(forward.inputs) :]
-    leaves = joint.graph.output_node().args[0]
+    leaves = captured.graph.graph.output_node().args[0]
     assert isinstance(leaves, Sequence)
     outputs = [leaf.meta.get("val") if isinstance(leaf, fx.Node) else leaf for leaf in leaves]
-    mode: Any = detect_fake_mode(outputs)
+    mode = fake_tensors.mode_of(outputs)
     symints = result.imported.symints
 
     def fake(value: Value) -> Any:
         if not value.is_tensor:  # AOTAutograd passes any number along if it looks symbolic
             with mode.shape_env.ignore_fresh_unbacked_symbols():
-                is_known = isinstance(value.expr, sizes.Expr)
-                return (
-                    _symbolic(value.expr or 0, symints)
-                    if is_known
-                    else mode.shape_env.create_unbacked_symint()
-                )
+                if isinstance(value.expr, sizes.Expr):
+                    return _symbolic(value.expr, symints)
+                return mode.shape_env.create_unbacked_symint()
         shape, strides = (
             [_symbolic(n, symints) for n in side] for side in (value.shape, value.strides)
         )
@@ -112,16 +108,16 @@ def build(
         kept = {i: fake(forward.outputs[i]) for i in (*saved.tensors, *saved.numbers)}
     kept |= saved.opaque
     return (
-        _shell(primals, [*outputs[:count], *(kept[i] for i in saved.outputs)]),
-        _shell([*((f"saved_{i}", kept[i]) for i in saved.inputs), *tangents], outputs[count:]),
+        _stub(primals, [*outputs[:count], *(kept[i] for i in saved.outputs)]),
+        _stub([*((f"saved_{i}", kept[i]) for i in saved.inputs), *tangents], outputs[count:]),
     )
 
 
 def _opaque(*args: Any) -> Any:
-    raise RuntimeError("a shell only states a signature, and is never run")
+    raise RuntimeError("a stub only states a signature, and is never run")
 
 
-def _shell(inputs: Sequence[tuple[str, Any]], outputs: Sequence[Any]) -> fx.GraphModule:
+def _stub(inputs: Sequence[tuple[str, Any]], outputs: Sequence[Any]) -> fx.GraphModule:
     graph = fx.Graph()
 
     def typed(node: fx.Node, value: Any) -> fx.Node:

@@ -1,0 +1,52 @@
+"""Tensors that have no memory of their own, and their symbolic sizes.
+
+A *fake* tensor has only a type, sizes and strides. A *wrapper* is a tensor subclass, such as
+`DTensor`, that holds other tensors. A `ShapeEnv` owns the symbols, their ranges and their guards.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import _guards
+from torch._dynamo.source import ConstantSource
+from torch._subclasses import fake_tensor
+from torch.fx.experimental import symbolic_shapes
+from torch.utils import _python_dispatch
+from torch.utils._sympy import numbers
+
+FakeTensor = fake_tensor.FakeTensor
+FakeTensorMode = fake_tensor.FakeTensorMode  # its `dispatch` runs each operator on fake tensors
+mode_of: Callable[[Any], Any] = _guards.detect_fake_mode  # that of these tensors, or Dynamo's
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack  # a fake mode is one
+
+is_wrapper = _python_dispatch.is_traceable_wrapper_subclass
+map_wrapped: Callable[..., Any] = _python_dispatch.transform_subclass  # (x, function(name, inner))
+
+
+def unwrapped(x: Any) -> list[Any]:
+    """What a traced graph takes for `x`. A wrapper may hold several tensors, and objects."""
+    if not is_wrapper(x):
+        return [getattr(x, "real_obj", x)]  # an object is traced as a fake of itself
+    return [part for name in x.__tensor_flatten__()[0] for part in unwrapped(getattr(x, name))]
+
+
+ShapeEnv = symbolic_shapes.ShapeEnv
+UNBOUNDED = numbers.int_oo  # the upper end of a range that has none
+is_known: Callable[[Any], bool] = symbolic_shapes.statically_known_true  # without a guard
+has_example = symbolic_shapes.has_guarding_hint  # no for a size that follows from data
+require: Callable[[Any], None] = torch._check  # a guard, or for such a size a check at run time
+UndecidableSize = symbolic_shapes.GuardOnDataDependentSymNode  # raised by a branch on such a size
+
+
+def new_symbol(env: ShapeEnv, name: str, example: int, low: int, high: Any) -> Any:
+    symbol: Any = env.create_symbol(
+        example, ConstantSource(name), symbolic_shapes.DimDynamic.DYNAMIC
+    )
+    env.constrain_symbol_range(symbol, low, high)
+    return symbol
+
+
+def original_expression(size: torch.SymInt) -> Any:
+    """As it was made. `size.node.expr` has what guards have found since put in."""
+    return size.node._expr
