@@ -66,10 +66,8 @@ class NestLoops:
             self._item(scope.at(**plain), spans)
 
         items = vector_loops.share_of(scope, sizes.product(counts.values()), thread, threads)
-        with (
-            self.scratch.allocated(self.schedule.scratch == "stack"),
-            control.when(items[0] < items[1]),
-        ):
+        is_on_stack = self.schedule.scratch == "stack"
+        with self.scratch.allocated(is_on_stack), control.when(items[0] < items[1]):
             self._hoist(scope, self.sweeps[0])
             control.loop(self.emit, nest.index, (*items, 1), item)
         self.memory.fence()
@@ -126,7 +124,7 @@ class NestLoops:
         def step(position: Lanes, _: list[Lanes]) -> None:
             index = unflatten(scope, position, [axis.extent for axis in self.splits])
             inner = scope.at(**{axis.name: i for axis, i in zip(self.splits, index, strict=True)})
-            for dtype in dict.fromkeys(f.input.dtype for f in self.columns if f.kind == "welford"):
+            for dtype in dict.fromkeys(r.input.dtype for r in self.columns if r.kind == "welford"):
                 # All columns have seen as many rows, so one division serves them all.
                 inner.indices[f"1/count.{dtype}"] = 1 / casts.cast(position - start + 1, dtype)
             body(inner)
@@ -159,12 +157,8 @@ class NestLoops:
         vector_loops.cover_peeled(scope, self.last, span, self.width, head, step, narrow)
 
     def _row(self, scope: Scope) -> None:
-        reduced = [scalar for scalar in self.nest.scalars() if scalar.op == "reduced"]
         for sweep in self.sweeps:
-            states = self._sweep(scope, self.rows, sweep)
-            scope.values.update(
-                (s, states[s.data[0]][s.data[1]]) for s in reduced if s.data[0] in states
-            )
+            scope.finish(self._sweep(scope, self.rows, sweep))
         stores = [store for store in self.nest.stores if store.per_row]
         for store in stores:
             scope.value(store.value)  # before any of them overwrites an operand
@@ -186,10 +180,9 @@ class NestLoops:
             *(axis.extent for axis in outer),
             sizes.ceildiv(inner.extent, block) if block else 1,
         ]
-        one = self.emit.constant(1, self.nest.index)
-        number, count = (
-            (scope.indices[PART], scope.first(self.nest.parts)) if is_part else (one, one)
-        )
+        number = count = self.emit.constant(1, self.nest.index)
+        if is_part:
+            number, count = scope.indices[PART], scope.first(self.nest.parts)
 
         def unit(position: Lanes, state: list[Lanes]) -> Sequence[Lanes] | None:
             *index, which = unflatten(scope, position, counts)
@@ -204,24 +197,22 @@ class NestLoops:
     ) -> dict[Reduction, State]:
         """Each block is reduced on its own and then merged, which keeps long sums accurate."""
         self._hoist(scope, sweep)
-        reductions = [reduction for reduction in sweep.reductions if reduction not in self.columns]
+        carried = [r for r in sweep.reductions if r not in self.columns]
         width = self.width if axes[-1] is self.last else 1
         longest = self.schedule.block * width // self.width
         extent = axes[-1].extent
         is_short = isinstance(extent, int) and extent <= longest
-        block = None if is_short or not (reductions or is_part) else longest
+        block = None if is_short or not (carried or is_part) else longest
         is_cascade = block is not None or len(axes) > 1 or is_part
         own = self.sweep_schedules[sweep]
         fresh = [
-            x
-            for f in reductions
-            for x in REDUCERS[f.kind].start(self.emit, f.input.dtype, self.width)
+            x for r in carried for x in REDUCERS[r.kind].start(self.emit, r.input.dtype, self.width)
         ]
 
         def add(points: list[Scope], flat: list[Lanes]) -> list[Lanes]:
             self._step(points, sweep)
             result: list[Lanes] = []
-            for reduction, state in states_of(reductions, flat).items():
+            for reduction, state in states_of(carried, flat).items():
                 xs = [self.emit.splat(point.value(reduction.input), self.width) for point in points]
                 mask = points[0].mask if width > 1 else None
                 reducer = REDUCERS[reduction.kind]
@@ -239,20 +230,13 @@ class NestLoops:
             found = vector_loops.cover(at, axes[-1], span, width, own.unroll, add, fresh)
             if not is_cascade:
                 return found
-            pairs = zip(
-                states_of(reductions, totals).items(),
-                states_of(reductions, found).values(),
-                strict=True,
-            )
-            return [x for (reduction, a), b in pairs for x in REDUCERS[reduction.kind].merge(a, b)]
+            old, new = states_of(carried, totals), states_of(carried, found)
+            return [x for r in carried for x in REDUCERS[r.kind].merge(old[r], new[r])]
 
-        states = states_of(reductions, self._units(scope, axes, block, unit, fresh, is_part))
+        states = states_of(carried, self._units(scope, axes, block, unit, fresh, is_part))
         if width == 1:
             return states
-        return {
-            reduction: REDUCERS[reduction.kind].across_lanes(state)
-            for reduction, state in states.items()
-        }
+        return {r: REDUCERS[r.kind].across_lanes(state) for r, state in states.items()}
 
     def _prepare(self, point: Scope, sweep: Sweep) -> None:
         """Prefetch, and give a point the values that wait for it."""

@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 def states_of(reductions: Sequence[Reduction], flat: Sequence[Lanes]) -> dict[Reduction, State]:
     """Deal out the values that a loop carries."""
     values = iter(flat)
-    return {f: [next(values) for _ in table.REDUCTIONS[f.kind].results] for f in reductions}
+    return {r: [next(values) for _ in table.REDUCTIONS[r.kind].results] for r in reductions}
 
 
 def tree(combine: Callable[[_T, _T], _T], xs: Sequence[_T]) -> _T:

@@ -9,7 +9,7 @@ from torch_mlir import ir
 from ...dialects import sizes
 from ...dialects.dtypes import I64, U32, U64, DType
 from ...dialects.sizes import Atom, Size
-from ..nests.nest import Buffer, Nest, Scalar, walk
+from ..nests.nest import Buffer, Nest, Reduction, Scalar, walk
 from . import casts, functions, random
 from .lanes import Emitter, Lanes
 
@@ -73,6 +73,12 @@ class Scope:
             is_known = scalar.op != "reduced" and scalar.axes <= self.indices.keys()
             if is_known and all(need in self.values for need in scalar.needs):
                 self.values[scalar] = self._compute(scalar)
+
+    def finish(self, states: dict[Reduction, list[Lanes]]) -> None:
+        """Take in the results of the reductions that a sweep has completed."""
+        for scalar in self.nest.scalars():
+            if scalar.op == "reduced" and scalar.data[0] in states:
+                self.values[scalar] = states[scalar.data[0]][scalar.data[1]]
 
     def active(self, guard: Lanes | None) -> Lanes | None:
         if guard is None or self.mask is None:

@@ -39,11 +39,7 @@ class _TeamLoops:
         self.member = block.x if self.along_x else block.y
         self.length = row_vectors(nest, schedule.width)
         self.is_split = not nest.having("row")
-        self.columns = (
-            []
-            if self.is_split
-            else [reduction for reduction in nest.reductions if reduction.partials]
-        )
+        self.columns = [] if self.is_split else [r for r in nest.reductions if r.partials]
         self.sweeps = sweeps.plan_sweeps(nest, schedule.keep)
         self.roots = [root for sweep in self.sweeps for root in sweep.roots(nest)]
         self.kept: dict[Scalar, Cells] = {}
@@ -70,9 +66,8 @@ class _TeamLoops:
 
     def _points(self, scope: Scope, start: Lanes) -> list[Scope]:
         step = self.team * (self.nest.parts if self.is_split else 1)
-        return points.strided(
-            scope, self.axes, self.mapping, start, step, step * self.mapping.unroll
-        )
+        round_ = step * self.schedule.unroll
+        return points.strided(scope, self.axes, self.mapping, start, step, round_)
 
     def _cover(self, scope: Scope, visit: Visit, carried: Sequence[Lanes] = ()) -> list[Lanes]:
         """Loop over this thread's share of a row."""
@@ -80,11 +75,8 @@ class _TeamLoops:
         if self.is_split:
             start = exact("add", exact("mul", scope.indices[PART], self.team), start)
         start = points.skewed(scope, self.mapping, start)
-        bounds = (
-            start,
-            scope.first(self.length),
-            scope.first(parts * self.team * self.mapping.unroll),
-        )
+        step = parts * self.team * self.schedule.unroll
+        bounds = start, scope.first(self.length), scope.first(step)
 
         def trip(position: Lanes, state: list[Lanes]) -> Sequence[Lanes] | None:
             return visit(self._points(scope, position), state)
@@ -108,7 +100,6 @@ class _TeamLoops:
 
     def _row(self, scope: Scope, totals: list[dict[Reduction, State]], turn: Lanes | None) -> None:
         """`totals` are the columns of each resident point, and are updated."""
-        reduced = [scalar for scalar in self.nest.scalars() if scalar.op == "reduced"]
         scope.hoist(self.roots)
         resident = []
         if self.mapping.is_resident:
@@ -118,9 +109,7 @@ class _TeamLoops:
             fetch(resident, (s for s in self.nest.scalars() if _differs_between_rows(s, row)))
         for sweep in self.sweeps:
             scope.hoist(sweep.roots(self.nest), sweep.reloads)
-            reductions = [
-                reduction for reduction in sweep.reductions if reduction not in self.columns
-            ]
+            reductions = [r for r in sweep.reductions if r not in self.columns]
 
             def visit(at: list[Scope], flat: list[Lanes], sweep: Sweep = sweep) -> list[Lanes]:
                 return self._step(at, sweep, flat, totals)
@@ -129,13 +118,9 @@ class _TeamLoops:
             for point in resident:
                 point.values.update(scope.values)
             flat = visit(resident, fresh) if resident else self._cover(scope, visit, fresh)
-            own = [
-                (reduction.kind, state) for reduction, state in states_of(reductions, flat).items()
-            ]
+            own = [(r.kind, state) for r, state in states_of(reductions, flat).items()]
             states = dict(zip(reductions, self.block.merge(own, self.along_x, turn), strict=True))
-            scope.values.update(
-                (s, states[s.data[0]][s.data[1]]) for s in reduced if s.data[0] in states
-            )
+            scope.finish(states)
             for reduction in reductions:
                 self._put_partial(self._leader(scope, self.member), reduction, states[reduction])
         stores = [store for store in self.nest.stores if store.per_row]
@@ -156,9 +141,7 @@ class _TeamLoops:
     def _step(
         self, at: list[Scope], sweep: Sweep, flat: list[Lanes], totals: list[dict[Reduction, State]]
     ) -> list[Lanes]:
-        states = states_of(
-            [reduction for reduction in sweep.reductions if reduction not in self.columns], flat
-        )
+        states = states_of([r for r in sweep.reductions if r not in self.columns], flat)
         for point in at:
             point.values.update((s, self._reload(point, s)) for s in sweep.reloads)
         fetch(at, sweep.roots(self.nest))
@@ -167,13 +150,10 @@ class _TeamLoops:
                 value = self.emit.splat(point.value(scalar), self.mapping.width)
                 with control.when(point.mask):
                     self.kept[scalar].write(self._cell(point), value)
-            for reduction in (
-                reduction for reduction in sweep.reductions if reduction not in states
-            ):
+            for reduction in (r for r in sweep.reductions if r not in states):
                 if totals:
-                    totals[number][reduction] = self._add(
-                        reduction, totals[number][reduction], point
-                    )
+                    own = totals[number]
+                    own[reduction] = self._add(reduction, own[reduction], point)
                 else:
                     old = [self.memory.load(point, *cell, None) for cell in reduction.partials]
                     self._put_partial(point, reduction, self._add(reduction, old, point))
@@ -214,9 +194,10 @@ class _TeamLoops:
             self._row(inner, totals, state[0])
             return [state[0] ^ 1, *(x for each in totals for own in each.values() for x in own)]
 
-        fresh = [x for reduction in columns for x in self._start(reduction)] * mapping.unroll
-        if not mapping.is_resident:
-            fresh = []
+        fresh = []
+        if mapping.is_resident:
+            fresh = [x for reduction in columns for x in self._start(reduction)] * mapping.unroll
+        else:
             self._cover(scope, clear)
         start = exact("mul", scope.indices[PART], mapping.y)
         bounds = start, scope.first(count), scope.first(nest.parts * mapping.y)
@@ -232,9 +213,7 @@ class _TeamLoops:
         for first in range(0, len(pending), together):
             batch = pending[first : first + together]
             self.block.reclaim()
-            merged = self.block.merge(
-                [(reduction.kind, state) for _, reduction, state in batch], False
-            )
+            merged = self.block.merge([(r.kind, state) for _, r, state in batch], along_x=False)
             for (point, reduction, _), state in zip(batch, merged, strict=True):
                 self._put_partial(self._leader(point, self.block.y), reduction, state)
 
