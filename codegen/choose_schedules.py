@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
-from ..dialects import encoding, machines, serialize, sizes
+from ..dialects import encoding, machines, ops, serialize, sizes
 from ..dialects.diagnostics import OptionError
 from ..dialects.target import Target
 from ..transforms.base import Pass
@@ -39,11 +39,11 @@ class ChooseSchedules(Pass):
             graph = serialize.read(function)
             # Setting an attribute in place is much quicker than writing the function anew.
             for node, op in zip(graph.nodes, function.regions[0].blocks[0], strict=False):
-                if node.op != "fusion" or "schedule" in node.attrs:
+                if not isinstance(node, ops.Fusion) or node.schedule is not None:
                     continue
                 kernel = kernel_of(graph, node)
                 if kernel.wirings not in chosen:
-                    schedule = choose(kernel, Target.of(graph.attrs), self.index_width, node.loc)
+                    schedule = choose(kernel, graph.target, self.index_width, node.loc)
                     chosen[kernel.wirings] = encoding.to_attribute(fields.to_data(schedule))
                 op.attributes["schedule"] = chosen[kernel.wirings]
 

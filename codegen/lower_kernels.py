@@ -8,7 +8,7 @@ from torch_mlir import ir
 
 from ..dialects import machines, ops, serialize, sizes
 from ..dialects.diagnostics import Diagnostic, OptionError
-from ..dialects.graph import Graph, Node
+from ..dialects.graph import Graph
 from ..dialects.sizes import Size
 from ..dialects.target import Target
 from ..transforms.base import Pass
@@ -46,14 +46,14 @@ class LowerKernels(Pass):
         }
         for function in serialize.functions(module):
             graph = serialize.read(function)
-            target = Target.of(graph.attrs)
+            target = graph.target
             if target not in lowerings:
                 lowerings[target] = _Lowering(module, target, self.index_width, names)
             for position, node in enumerate(graph.nodes):
                 with node.loc or function.location:
-                    if node.op == "fusion":
+                    if isinstance(node, ops.Fusion):
                         graph.nodes[position] = lowerings[target].launch(graph, node)
-                    elif node.op == "draw":
+                    elif isinstance(node, ops.Draw):
                         graph.nodes[position] = lowerings[target].draw(node)
             serialize.replace(function, graph)
 
@@ -73,41 +73,42 @@ class _Lowering:
             self.kernels = GpuKernels(module, target, machine)
         else:
             self.kernels = CpuKernels(module, target, machine)
-        self.launches: dict[tuple[Any, ...], dict[str, Any]] = {}
+        self.launches: dict[tuple[Any, ...], ops.Launch] = {}  # without operands or results
         self.draws: dict[bool, str] = {}  # the kernels of masks and of words
 
-    def draw(self, node: Node) -> Node:
+    def draw(self, node: ops.Draw) -> ops.Launch:
         if not isinstance(self.kernels, CpuKernels):
             raise Diagnostic("'melt.draw' needs a CPU target", node.loc)
         if not node.destinations:
             raise Diagnostic("a draw has no destination: run 'plan-memory' first", node.loc)
-        is_mask = "threshold" in node.attrs
+        is_mask = node.threshold is not None
         if is_mask not in self.draws:
             self.draws[is_mask] = self._unused("draw_mask" if is_mask else "draw_words")
             self.kernels.add_draw(self.draws[is_mask], is_mask)
-        given = tuple(node.attrs[key] for key in ("count", "threshold") if key in node.attrs)
-        attrs = {"kernel": self.draws[is_mask], "sizes": given, "schedules": ("draw",)}
-        return ops.Launch.of(node.inputs, node.outputs, attrs | {"effects": "random"}, node.loc)
+        given = (node.count,) if node.threshold is None else (node.count, node.threshold)
+        name = self.draws[is_mask]
+        launch = ops.Launch(node.inputs, node.outputs, node.loc, kernel=name, sizes=given)
+        launch.schedules, launch.effects = ("draw",), "random"
+        return launch
 
-    def launch(self, graph: Graph, fusion: Node) -> Node:
+    def launch(self, graph: Graph, fusion: ops.Fusion) -> ops.Launch:
         kernel = kernel_of(graph, fusion)
-        identity = kernel.operands, kernel.wirings, repr(fusion.attrs.get("schedule", ...))
+        identity = kernel.operands, kernel.wirings, repr(fusion.schedule)
         if identity not in self.launches:
             try:
-                self.launches[identity] = self._build(
-                    fusion, kernel, self._schedule(fusion, kernel)
-                )
+                self.launches[identity] = self._build(fusion, kernel)
             except fields.FieldError as error:
                 raise Diagnostic(str(error), fusion.loc) from None
-        attrs = self.launches[identity]
-        given = tuple(sizes.substitute(size, kernel.streams) for size in attrs["sizes"])
-        return ops.Launch.of(fusion.inputs, fusion.outputs, attrs | {"sizes": given}, fusion.loc)
+        launch = self.launches[identity].clone(fusion.inputs, fusion.outputs)
+        launch.loc = fusion.loc
+        launch.sizes = tuple(sizes.substitute(size, kernel.streams) for size in launch.sizes)
+        return launch
 
-    def _schedule(self, fusion: Node, kernel: Kernel) -> KernelSchedule:
-        if "schedule" not in fusion.attrs:
+    def _schedule(self, fusion: ops.Fusion, kernel: Kernel) -> KernelSchedule:
+        if fusion.schedule is None:
             return choose_schedules.choose(kernel, self.target, self.index_width, fusion.loc)
-        data, own = fusion.attrs["schedule"], self.target.kind
-        if isinstance(data, dict) and data.get("target", own) != own:
+        data, own = fusion.schedule, self.target.kind
+        if data.get("target", own) != own:
             raise fields.FieldError("target", data["target"], f"the function is for '{own}'")
         cls = self.kernels.schedule_type
         schedule: KernelSchedule = fields.from_data(cls, data, cls.kinds)
@@ -117,25 +118,19 @@ class _Lowering:
                 raise OptionError(f"index width is {self.index_width}, but {said}", fusion.loc)
         return schedule
 
-    def _build(self, fusion: Node, kernel: Kernel, schedule: KernelSchedule) -> dict[str, Any]:
-        """Add the kernel, and return the attributes of its launches."""
+    def _build(self, fusion: ops.Fusion, kernel: Kernel) -> ops.Launch:
+        schedule = self._schedule(fusion, kernel)
         kinds = [  # what reports call them
             "scatter" if nest.kind == "scatter" else each.kind
             for nest, each in zip(kernel.nests, schedule.nests, strict=False)
         ]
         name = self._name(fusion, kinds[0] if len(kinds) == 1 else "horizontal")
-        attrs = {
-            "kernel": name,
-            "sizes": tuple(map(sizes.symbol, kernel.symbols)),
-            "schedules": tuple(dict.fromkeys(kinds)),
-            **self.kernels.add(name, kernel, schedule),
-        }
-        if limits := _limits(kernel, schedule):
-            attrs["limits"] = limits
-        return attrs
+        launch = ops.Launch([], [], kernel=name, sizes=tuple(map(sizes.symbol, kernel.symbols)))
+        self.kernels.add(launch, kernel, schedule)
+        launch.schedules, launch.limits = tuple(dict.fromkeys(kinds)), _limits(kernel, schedule)
+        return launch
 
-    def _name(self, fusion: Node, kind: str) -> str:
-        assert fusion.body is not None
+    def _name(self, fusion: ops.Fusion, kind: str) -> str:
         places = (node.loc for node in fusion.body.nodes if node.role != "view")
         sources = dict.fromkeys(loc.name_str for loc in places if isinstance(loc, ir.NameLoc))
         words = re.findall("[A-Za-z0-9]+", "_".join([kind, *list(sources)[-3:]]))

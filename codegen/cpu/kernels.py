@@ -12,7 +12,7 @@ from typing import Any
 from torch_mlir import ir
 from torch_mlir.dialects import func
 
-from ...dialects import sizes
+from ...dialects import ops, sizes
 from ...dialects.dtypes import I32, I64
 from ...dialects.machines import Cpu
 from ...dialects.target import Target
@@ -78,10 +78,10 @@ class CpuKernels:
             if not results:
                 func.ReturnOp([])
 
-    def add(self, name: str, kernel: Kernel, schedule: KernelSchedule) -> dict[str, Any]:
-        """Build the kernel `name`. Returns what the launch must know besides: here, nothing."""
+    def add(self, launch: ops.Launch, kernel: Kernel, schedule: KernelSchedule) -> None:
+        """Build the kernel that `launch` names."""
         assert isinstance(schedule, CpuSchedule)
-        nests = apply_all("nests", schedule.nests, kernel.nests)
+        name, nests = launch.kernel, apply_all("nests", schedule.nests, kernel.nests)
         schedule.verify(self.machine)
         self._declare()
         functions = []
@@ -101,7 +101,6 @@ class CpuKernels:
             return scope.first(work, I64) >= schedule.parallel_work
 
         self._entry(name, is_large)
-        return {}
 
     def add_draw(self, name: str, is_mask: bool) -> None:
         """Build the kernel `name`. It takes its result, a count and, for a mask, a threshold."""
@@ -216,5 +215,5 @@ def _increment(emit: Emitter, counter: ir.Value) -> Lanes:
 
 def _work(nest: Nest) -> sizes.Size:
     """What `parallel_work` counts: half a unit for an instruction, and four for an access."""
-    accesses = sum(scalar.op == "load" for scalar in nest.scalars()) + len(nest.stores)
+    accesses = sum(scalar.kind == "load" for scalar in nest.scalars()) + len(nest.stores)
     return nest.volume() * (4 * accesses + sum(scalar.cost for scalar in nest.scalars()) // 2)

@@ -159,7 +159,7 @@ def lanes_may_collide(nest: Nest) -> bool:
 
 
 def can_prefetch(nest: Nest, scalar: Scalar) -> bool:
-    return scalar.op == "load" and _is_contiguous(nest, scalar.exprs[0])
+    return scalar.kind == "load" and _is_contiguous(nest, scalar.exprs[0])
 
 
 def can_stream(nest: Nest, store: Store) -> bool:
@@ -183,4 +183,4 @@ def can_peel(nest: Nest, sweep: Sweep) -> bool:
     if last.role == "split" or (last.role == "parallel" and nest.having("row")):
         return False
     scalars = walk(sweep.roots(nest), sweep.reloads)
-    return not any(scalar.op in ("within", "bit", "random") for scalar in scalars)
+    return not any(scalar.kind in ("within", "bit", "random") for scalar in scalars)

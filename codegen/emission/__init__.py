@@ -16,9 +16,8 @@ def llvm_ir(module: ir.Module, target: Target) -> str:
     ops = [op for op in module.body.operations if op.operation.name == "gpu.module"]
     expected = 1 if target.is_gpu else 0
     if len(ops) != expected or any(serialize.functions(module.operation)):
-        raise ValueError(
-            f"expected only kernels for '{target.attrs['target']}', as '{lowering(target)}' leaves"
-        )
+        name = f"{target.kind}:{target.arch}"
+        raise ValueError(f"expected only kernels for '{name}', as '{lowering(target)}' leaves")
     return llvm.to_llvm_ir(ops[0] if ops else module.operation)
 
 

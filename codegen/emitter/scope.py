@@ -9,7 +9,7 @@ from torch_mlir import ir
 from ...dialects import sizes
 from ...dialects.dtypes import I64, U32, U64, DType
 from ...dialects.sizes import Atom, Size
-from ..nests.nest import Buffer, Nest, Reduction, Scalar, walk
+from ..nests.nest import Buffer, Nest, Reduction, Scalar, ScalarKind, walk
 from . import casts, functions, random
 from .lanes import Emitter, Lanes
 
@@ -70,14 +70,14 @@ class Scope:
         if not all(sizes.is_nonnegative(axis.extent - 1) for axis in inner):
             return
         for scalar in walk(roots, [*self.values, *skip]):
-            is_known = scalar.op != "reduced" and scalar.axes <= self.indices.keys()
+            is_known = scalar.kind != "reduced" and scalar.axes <= self.indices.keys()
             if is_known and all(need in self.values for need in scalar.needs):
                 self.values[scalar] = self._compute(scalar)
 
     def finish(self, states: dict[Reduction, list[Lanes]]) -> None:
         """Take in the results of the reductions that a sweep has completed."""
         for scalar in self.nest.scalars():
-            if scalar.op == "reduced" and scalar.data[0] in states:
+            if scalar.kind == "reduced" and scalar.data[0] in states:
                 self.values[scalar] = states[scalar.data[0]][scalar.data[1]]
 
     def active(self, guard: Lanes | None) -> Lanes | None:
@@ -149,7 +149,7 @@ class Scope:
 
     def _compute(self, scalar: Scalar) -> Lanes:
         args = [self.values[arg] for arg in scalar.args]
-        return _COMPUTE[scalar.op](self, scalar, *args)
+        return _COMPUTE[scalar.kind](self, scalar, *args)
 
     def _guard(self, scalar: Scalar) -> Lanes | None:
         return self.values[scalar.guard] if scalar.guard else None
@@ -187,7 +187,7 @@ class Scope:
         return casts.cast(self.index(expr, I64 if is_wide and not is_small else None), scalar.dtype)
 
 
-_COMPUTE: dict[str, Callable[..., Lanes]] = {
+_COMPUTE: dict[ScalarKind, Callable[..., Lanes]] = {
     "constant": lambda scope, s: scope.emit.constant(s.data, s.dtype),
     "index": Scope._iota,
     "within": Scope._within,

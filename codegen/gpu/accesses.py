@@ -59,7 +59,7 @@ def remainders(nest: Nest, offset: Size, lane: str | None, width: int) -> list[S
 
 def large_accesses(nest: Nest) -> list[Access]:
     """Those that move along the last axis, in the operands that make most of the traffic."""
-    found = [Access(s.data, s.exprs[0], s.guard) for s in nest.scalars() if s.op == "load"]
+    found = [Access(s.data, s.exprs[0], s.guard) for s in nest.scalars() if s.kind == "load"]
     stores = (store for store in nest.stores if not store.per_row and store.combine != "bit")
     found += [Access(store.buffer, store.offset, None) for store in stores]
     last = nest.axes[-1].name
@@ -101,7 +101,7 @@ def vector_conditions(nest: Nest, tiling: Tiling | None, width: int) -> list[Siz
     if tiling:
         needed.append(remainders(nest, tiling.across.extent, None, width))
     guards = walk(access.guard for access in accesses if access.guard)
-    bounds = [s for s in guards if s.op == "within" and last.name in s.axes]
+    bounds = [s for s in guards if s.kind == "within" and last.name in s.axes]
     if None in needed or not all(is_alike_in_lanes(s, last.name, width) for s in bounds):
         return None
     return [remainder for found in needed for remainder in found or ()]

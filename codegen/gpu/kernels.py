@@ -4,12 +4,7 @@ A kernel's parameters are the address of each operand, that of the error flag, a
 of 64 bits. Its grid and its blocks have one dimension, and each nest takes a range of the blocks.
 
 A kernel may assume aligned operands and convenient sizes. It then has a *general variant*,
-`<name>_general`, which assumes nothing. The launch says:
-
-    shape      blocks, threads in a block, and bytes of shared memory
-    aligned    the operands whose addresses must be multiples of 16
-    zeros      sizes that must be 0, such as `s1 % 4`
-    general    the shape of the general variant
+`<name>_general`, which assumes nothing. Its `melt.launch` lists the assumptions.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,10 +12,10 @@ from typing import Any
 
 from torch_mlir import ir
 
-from ...dialects import sizes
+from ...dialects import ops, sizes
 from ...dialects.dtypes import I32, I64
 from ...dialects.machines import Gpu
-from ...dialects.sizes import Size
+from ...dialects.sizes import Shape, Size
 from ...dialects.target import Target
 from ..emitter import control
 from ..emitter.lanes import Emitter
@@ -66,8 +61,8 @@ class GpuKernels:
                 Block.declare()
         return self.body
 
-    def add(self, name: str, kernel: Kernel, schedule: KernelSchedule) -> dict[str, Any]:
-        """Build the kernel `name` and its general variant; return what the launch must know."""
+    def add(self, launch: ops.Launch, kernel: Kernel, schedule: KernelSchedule) -> None:
+        """Build the kernel that `launch` names, and tell `launch` its shapes and assumptions."""
         usual = _verified("nests", schedule.nests, kernel)
         general = _verified("general", schedule.general, kernel) if schedule.general else []
         if field := _assuming_field("general", general):
@@ -75,8 +70,9 @@ class GpuKernels:
         if (field := _assuming_field("nests", usual)) and not general:
             raise refusal("general", f"is missing, but '{field}' assumes something of the launch")
 
-        assumed = Assumptions()
-        launch: dict[str, Any] = {"shape": self._variant(name, kernel, usual, assumed)}
+        name, assumed = launch.kernel, Assumptions()
+        launch.shape = self._variant(name, kernel, usual, assumed)
+        self._verify_shape("nests", kernel, launch.shape)
         aligned = {
             operand
             for nest, wiring in zip(kernel.nests, kernel.wirings, strict=True)
@@ -84,13 +80,11 @@ class GpuKernels:
             if buffer in assumed.aligned
         }
         if aligned or assumed.zeros or any(isinstance(own, Teams) and own.keep for _, own in usual):
-            launch["general"] = self._variant(f"{name}_general", kernel, general, Assumptions())
-            launch |= {"aligned": tuple(sorted(aligned)), "zeros": tuple(assumed.zeros)}
-            self._verify_shape("general", kernel, launch["general"])
-        self._verify_shape("nests", kernel, launch["shape"])
-        return launch
+            launch.general = self._variant(f"{name}_general", kernel, general, Assumptions())
+            launch.aligned, launch.zeros = tuple(sorted(aligned)), tuple(assumed.zeros)
+            self._verify_shape("general", kernel, launch.general)
 
-    def _verify_shape(self, field: str, kernel: Kernel, shape: tuple[Size, int, Size]) -> None:
+    def _verify_shape(self, field: str, kernel: Kernel, shape: Shape) -> None:
         """At the sizes that were traced."""
         blocks, _, shared = (sizes.estimate(n, kernel.hints) for n in shape)
         if shared > self.machine.shared_bytes:
@@ -101,7 +95,7 @@ class GpuKernels:
 
     def _variant(
         self, name: str, kernel: Kernel, scheduled: Scheduled, assumed: Assumptions
-    ) -> tuple[Size, int, Size]:
+    ) -> Shape:
         """Build one function, and return the shape of its launch."""
         for nest, schedule in scheduled:
             assumed.assume_zero(schedule.zeros(nest))

@@ -150,6 +150,6 @@ class GpuMemory:
 def fetch(points: Sequence[Scope], roots: Iterable[Scalar], skip: Iterable[Scalar] = ()) -> None:
     """Start the loads of all points before anything waits for one of them."""
     for scalar in walk(roots, [*points[0].values, *skip]):
-        if scalar.op in ("load", "bit"):
+        if scalar.kind in ("load", "bit"):
             for point in points:
                 point.value(scalar)

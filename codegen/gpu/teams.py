@@ -219,4 +219,4 @@ class _TeamLoops:
 
 
 def _differs_between_rows(scalar: Scalar, row: set[str]) -> bool:
-    return scalar.op in ("load", "bit") and not scalar.stage and not scalar.axes <= row
+    return scalar.kind in ("load", "bit") and not scalar.stage and not scalar.axes <= row

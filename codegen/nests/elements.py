@@ -3,12 +3,12 @@
 from collections.abc import Callable, Generator
 from typing import Any
 
-from ...dialects import dtypes, sizes, table
+from ...dialects import dtypes, ops, sizes
 from ...dialects.dtypes import BOOL, DType
 from ...dialects.graph import Node, Value
 from ...dialects.sizes import Shape, Size
 from ...transforms.analysis.iteration_space import Refusal
-from .nest import Buffer, Scalar
+from .nest import Buffer, Scalar, ScalarKind
 
 Request = tuple[Value, Shape, Scalar | None]  # a tensor, an index into it, and a guard
 Steps = Generator[Request, Scalar, Scalar]
@@ -52,7 +52,7 @@ class Elements:
 
     def scalar(
         self,
-        op: str,
+        kind: ScalarKind,
         dtype: DType,
         *args: Scalar,
         exprs: tuple[Size, ...] = (),
@@ -60,43 +60,41 @@ class Elements:
         guard: Scalar | None = None,
         cost: int = 1,
     ) -> Scalar:
-        key = (op, dtype, args, exprs, repr(data) if op == "constant" else data, guard)
+        key = (kind, dtype, args, exprs, repr(data) if kind == "constant" else data, guard)
         if key not in self._scalars:
             names = sorted(sizes.symbols(*exprs) & self.lookups.keys())
             needs = (*args, *([guard] if guard else []), *(self.lookups[name] for name in names))
-            self._scalars[key] = Scalar(op, dtype, args, exprs, data, guard, cost, needs)
+            self._scalars[key] = Scalar(kind, dtype, args, exprs, data, guard, cost, needs)
         return self._scalars[key]
 
     def _element(self, value: Value, index: Shape, guard: Scalar | None) -> Steps:
         node, dtype = value.node, value.dtype
-        if node is None:
-            offset = flatten(index, value.strides, self.ranges)
-            return self.scalar(
-                "load", dtype, exprs=(offset,), data=self.buffers[value], guard=guard
-            )
-        if node.op == "reduce":
-            return self.reduced(value, index)
-        if node.op == "constant":
-            return self._constant(node.attrs["value"], dtype)
-        if node.op == "iota":
-            expr = self._at(node.attrs["expr"], index)
-            return self.scalar("index", dtype, exprs=(expr,), cost=node.cost)
-        if node.op == "unpack_bits":
-            if node.inputs[0].node:
-                raise Refusal("packed bits must come from memory")
-            buffer = self.buffers[node.inputs[0]]
-            return self.scalar("bit", dtype, exprs=index, data=buffer, guard=guard)
-        if node.op == "pack_bits":
-            raise Refusal("the producer's result is complete only when its kernel ends")
-        if node.op in _RULES:
-            return (yield from _RULES[node.op](self, node, index, guard))
-        args = []
-        for operand in node.inputs:
-            args.append((yield operand, index, guard))
-        fn = node.attrs.get("fn")
-        may_fail = fn and dtype.kind in table.FUNCTIONS[fn].raises_on
-        guard = guard if may_fail else None
-        return self.scalar(node.op, dtype, *args, data=fn, guard=guard, cost=node.cost)
+        match node:
+            case None:
+                offset, buffer = flatten(index, value.strides, self.ranges), self.buffers[value]
+                return self.scalar("load", dtype, exprs=(offset,), data=buffer, guard=guard)
+            case ops.Reduce():
+                return self.reduced(value, index)
+            case ops.Constant():
+                return self._constant(node.value, dtype)
+            case ops.Iota():
+                expr = self._at(node.expr, index)
+                return self.scalar("index", dtype, exprs=(expr,), cost=node.cost)
+            case ops.UnpackBits():
+                if node.input.node:
+                    raise Refusal("packed bits must come from memory")
+                buffer = self.buffers[node.input]
+                return self.scalar("bit", dtype, exprs=index, data=buffer, guard=guard)
+            case ops.PackBits():
+                raise Refusal("the producer's result is complete only when its kernel ends")
+            case ops.Cast() | ops.Bitcast():
+                kind: ScalarKind = "cast" if isinstance(node, ops.Cast) else "bitcast"
+                return self.scalar(kind, dtype, (yield node.input, index, guard), cost=node.cost)
+            case ops.Place():
+                return (yield node.input, index, guard)
+            case ops.View():
+                return (yield node.input, tuple(self._at(e, index) for e in node.map), guard)
+        return (yield from _RULES[type(node)](self, node, index, guard))
 
     def _constant(self, value: Any, dtype: DType) -> Scalar:
         return self.scalar("constant", dtype, data=value, cost=0)
@@ -120,27 +118,27 @@ class Elements:
             self.scalar("elementwise", a.dtype, condition, a, b, data="where") if condition else a
         )
 
-    def _place(self, node: Node, index: Shape, guard: Scalar | None) -> Steps:
-        return (yield node.inputs[0], index, guard)
+    def _elementwise(self, node: ops.Elementwise, index: Shape, guard: Scalar | None) -> Steps:
+        dtype, args = node.output.dtype, []
+        for operand in node.arguments:
+            args.append((yield operand, index, guard))
+        guard = guard if dtype.kind in node.function.raises_on else None
+        return self.scalar("elementwise", dtype, *args, data=node.fn, guard=guard, cost=node.cost)
 
-    def _view(self, node: Node, index: Shape, guard: Scalar | None) -> Steps:
-        return (yield node.inputs[0], tuple(self._at(e, index) for e in node.attrs["map"]), guard)
-
-    def _reshape(self, node: Node, index: Shape, guard: Scalar | None) -> Steps:
+    def _reshape(self, node: ops.Reshape, index: Shape, guard: Scalar | None) -> Steps:
         position = flatten(index, sizes.row_major(node.output.shape), self.ranges)
-        source = node.inputs[0]
-        return (yield source, sizes.unflatten(position, source.shape, self.ranges), guard)
+        return (yield node.input, sizes.unflatten(position, node.input.shape, self.ranges), guard)
 
-    def _random(self, node: Node, index: Shape, guard: Scalar | None) -> Steps:
-        seed = yield node.inputs[0], (), None
+    def _random(self, node: ops.Random, index: Shape, guard: Scalar | None) -> Steps:
+        seed = yield node.seed, (), None
         position = flatten(index, sizes.row_major(node.output.shape), self.ranges)
-        exprs = position, node.attrs["stream"]
+        exprs = position, node.stream
         return self.scalar("random", node.output.dtype, seed, exprs=exprs, cost=node.cost)
 
-    def _pad(self, node: Node, index: Shape, guard: Scalar | None) -> Steps:
-        source, inside = node.inputs[0], None
-        entries = tuple(self._at(entry, index) for entry in node.attrs["map"])
-        fill = self._constant(node.attrs["value"], source.dtype)
+    def _pad(self, node: ops.Pad, index: Shape, guard: Scalar | None) -> Steps:
+        source, inside = node.input, None
+        entries = tuple(self._at(entry, index) for entry in node.map)
+        fill = self._constant(node.value, source.dtype)
         for entry, size in zip(entries, source.shape, strict=True):
             if self._is_outside(entry, size):
                 return fill
@@ -148,10 +146,10 @@ class Elements:
         element = yield source, entries, self._both(guard, inside)
         return self._choose(inside, element, fill)
 
-    def _concat(self, node: Node, index: Shape, guard: Scalar | None) -> Steps:
-        axis, result = node.attrs["axis"], None
+    def _concat(self, node: ops.Concat, index: Shape, guard: Scalar | None) -> Steps:
+        axis, result = node.axis, None
         entry = index[axis]
-        for piece in node.inputs:
+        for piece in node.parts:
             size = piece.shape[axis]
             if not self._is_outside(entry, size):
                 inside = self._within(entry, size)
@@ -162,16 +160,16 @@ class Elements:
         return result or self._constant(0, node.output.dtype)
 
     def look_up(
-        self, node: Node, tensors: list[Value], index: Shape, guard: Scalar | None
+        self, node: ops.Gather | ops.Scatter, index: Shape, guard: Scalar | None
     ) -> Generator[Request, Scalar, Shape]:
         """Where the map of a gather or scatter points, its index tensors read and checked."""
         entries = []
-        for entry, size in zip(node.attrs["map"], node.inputs[0].shape, strict=True):
+        for entry, size in zip(node.map, node.inputs[0].shape, strict=True):
             name = sizes.as_symbol(entry) or ""
             if not (name.startswith("i") and name[1:].isdigit()):
                 entries.append(self._at(entry, index))
                 continue
-            raw = yield tensors[int(name[1:])], index, guard
+            raw = yield node.indices[int(name[1:])], index, guard
             checked = self.scalar("checked", dtypes.I64, raw, exprs=(size,), guard=guard, cost=4)
             known = (key for key, scalar in self.lookups.items() if scalar is checked)
             lookup = next(known, f"x{len(self.lookups)}")
@@ -179,22 +177,21 @@ class Elements:
             entries.append(sizes.symbol(lookup))
         return tuple(entries)
 
-    def _gather(self, node: Node, index: Shape, guard: Scalar | None) -> Steps:
-        source = node.inputs[0]
-        entries = yield from self.look_up(node, node.inputs[1:], index, guard)
+    def _gather(self, node: ops.Gather, index: Shape, guard: Scalar | None) -> Steps:
+        source = node.source
+        entries = yield from self.look_up(node, index, guard)
         if not sizes.is_nonnegative(source.numel - 1):  # even the 0 of a bad index is outside
             guard = self._both(guard, self.scalar("within", BOOL, exprs=(0, source.numel)))
         return (yield source, entries, guard)
 
 
-_RULES: dict[str, Callable[[Elements, Node, Shape, Scalar | None], Steps]] = {
-    "place": Elements._place,
-    "view": Elements._view,
-    "reshape": Elements._reshape,
-    "random": Elements._random,
-    "pad": Elements._pad,
-    "concat": Elements._concat,
-    "gather": Elements._gather,
+_RULES: dict[type[Node], Callable[[Elements, Any, Shape, Scalar | None], Steps]] = {
+    ops.Elementwise: Elements._elementwise,
+    ops.Reshape: Elements._reshape,
+    ops.Random: Elements._random,
+    ops.Pad: Elements._pad,
+    ops.Concat: Elements._concat,
+    ops.Gather: Elements._gather,
 }
 
 

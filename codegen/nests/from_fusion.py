@@ -5,12 +5,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...dialects import sizes
+from ...dialects import ops, sizes
 from ...dialects.diagnostics import Diagnostic
 from ...dialects.graph import Graph, Node, Value
 from ...dialects.machines import Machine
 from ...dialects.sizes import Shape, Size
-from ...dialects.target import Target
 from ...transforms.analysis import layout
 from ...transforms.analysis.iteration_space import Bands, IterationSpace, Refusal
 from .elements import Elements, flatten
@@ -18,27 +17,25 @@ from .nest import PART, Axis, Buffer, Nest, Reduction, Role, Scalar, Store
 
 
 def build_nests(body: Graph, in_place: Sequence[int]) -> list[Nest]:
-    """The nests that compute `body.outputs`, which share an iteration space. Only a concatenation
-    of uneven pieces takes more than one. Their buffers are its arguments and then its results.
+    """The nests that compute `body.outputs`, which share an iteration space.
+
+    Only a concatenation of uneven pieces takes more than one. Their buffers are the body's
+    arguments and then its results. An *anchor* is a node that is stored, or that reduces.
     """
     nodes = dict.fromkeys(value.node for value in body.outputs)
     if None in nodes or len(set(body.outputs)) < len(body.outputs):
         raise Diagnostic("a fusion must compute each result that it yields, once", body.loc)
-    anchors = [node for node in body.nodes if node in nodes or node.op in ("reduce", "scatter")]
+    anchors = [n for n in body.nodes if n in nodes or isinstance(n, ops.Reduce | ops.Scatter)]
     first = anchors[0]
     try:
-        if any(node.op == "scatter" or _is_uneven(node) for node in anchors):
-            if len(anchors) > 1 or (first.op == "scatter" and first.inputs[0].node):
+        if any(isinstance(node, ops.Scatter) or _is_uneven(node) for node in anchors):
+            if len(anchors) > 1 or (isinstance(first, ops.Scatter) and first.base.node):
                 raise Refusal("a scatter or an uneven concatenation has loops of its own")
-            if first.op == "scatter":
+            if isinstance(first, ops.Scatter):
                 return [_NestBuilder(body, in_place, _scatter_axes(body, first)).scatter(first)]
-            return [
-                _refined(
-                    body, in_place, IterationSpace.of(body, first, piece.shape), anchors, [number]
-                )
-                for number, piece in enumerate(first.inputs)
-            ]
-        shapes = {n: n.inputs[0].shape if n.op == "concat" else None for n in anchors}
+            own = (IterationSpace.of(body, first, piece.shape) for piece in first.inputs)
+            return [_refined(body, in_place, space, anchors, i) for i, space in enumerate(own)]
+        shapes = {n: n.parts[0].shape if isinstance(n, ops.Concat) else None for n in anchors}
         spaces = [IterationSpace.of(body, node, shape) for node, shape in shapes.items()]
         spaces.sort(key=lambda space: space.rows is None)
         space = functools.reduce(lambda a, b: a.join(body, b), spaces)
@@ -48,7 +45,7 @@ def build_nests(body: Graph, in_place: Sequence[int]) -> list[Nest]:
 
 
 def _is_uneven(node: Node) -> bool:
-    return node.op == "concat" and len({piece.shape for piece in node.inputs}) > 1
+    return isinstance(node, ops.Concat) and len({piece.shape for piece in node.parts}) > 1
 
 
 def _in_reduced_band(extents: list[Size], bands: Bands | None) -> list[bool]:
@@ -71,10 +68,10 @@ def _refined(
     in_place: Sequence[int],
     space: IterationSpace,
     anchors: list[Node],
-    pieces: list[int] | None,
+    only: int | None,
 ) -> Nest:
     """Build the nest, splitting axes until no reshape needs to divide an index."""
-    machine = Target.of(body.attrs).machine
+    machine = body.target.machine
     extents = space.extents(body)
     in_row = _in_reduced_band(extents, space.rows)
     in_split = _in_reduced_band(extents, space.split.bands if space.split else None)
@@ -84,7 +81,7 @@ def _refined(
     ] or [(1, "parallel")]
     while True:
         axes = [Axis(f"v{i}", extent, role) for i, (extent, role) in enumerate(loops)]
-        nest = _NestBuilder(body, in_place, axes).results(space, anchors, pieces)
+        nest = _NestBuilder(body, in_place, axes).results(space, anchors, only)
         if (found := _divided_axis(nest, machine)) is None:
             break
         position, outer, inner = found
@@ -96,7 +93,7 @@ def _refined(
         builder = _NestBuilder(body, in_place, axes)
         for number in range(count):
             builder.unrolled[piece] = number
-            nest = builder.results(space, anchors, pieces)
+            nest = builder.results(space, anchors, only)
     return _finished(nest)
 
 
@@ -108,7 +105,7 @@ def _pieced_axis(nest: Nest, machine: Machine) -> tuple[int, int, int] | None:
     """
     if nest.reductions or nest.packs_bits:
         return None
-    bounds = [scalar.exprs for scalar in nest.scalars() if scalar.op == "within"]
+    bounds = [scalar.exprs for scalar in nest.scalars() if scalar.kind == "within"]
     for position, axis in enumerate(nest.axes):
         found = [(entry - sizes.symbol(axis.name), size) for entry, size in bounds]
         cuts = [n for pair in found if all(type(n) is int for n in pair) for n in pair]
@@ -137,13 +134,13 @@ def _divided_axis(nest: Nest, machine: Machine) -> tuple[int, Size, Size] | None
     return None
 
 
-def _scatter_axes(body: Graph, node: Node) -> list[Axis]:
+def _scatter_axes(body: Graph, node: ops.Scatter) -> list[Axis]:
     """Along an axis that alone decides one entry of the map, writes cannot collide."""
     shape, order = layout.iteration(body, node)
     indices = sizes.dim_ranges(shape).keys()
     apart = {
         name
-        for entry in node.attrs["map"]
+        for entry in node.map
         for name in indices
         if sizes.symbols(entry) & indices == {name} and sizes.slope(entry, name) not in (0, None)
     }
@@ -177,7 +174,7 @@ class _NestBuilder:
             list(self.reductions.values()),
             self.elements.lookups,
             parts,
-            self.body.attrs.get("hints", {}),
+            self.body.hints,
             list(dict.fromkeys(extremes)),
         )
 
@@ -200,42 +197,39 @@ class _NestBuilder:
     def _store(self, value: Value, index: Shape, element: Scalar, per_row: bool) -> None:
         self.stores.append(Store(self.buffers[value], self._offset(value, index), element, per_row))
 
-    def results(self, space: IterationSpace, anchors: list[Node], pieces: list[int] | None) -> Nest:
+    def results(self, space: IterationSpace, anchors: list[Node], only: int | None) -> Nest:
+        """`only` is the one piece of an uneven concatenation that this nest writes."""
         for node in anchors:
-            if node.op == "reduce":
+            if isinstance(node, ops.Reduce):
                 self._reduce(node)
-                continue
-            if node.op == "pack_bits":
-                index = self._index(node, node.inputs[0].shape, False)
-                self._store(node.output, index, self.elements.at(node.inputs[0], index), False)
+            elif isinstance(node, ops.Concat):
+                self._concat(node, space, only)
+            elif isinstance(node, ops.PackBits):
+                index = self._index(node, node.input.shape, False)
+                self._store(node.output, index, self.elements.at(node.input, index), False)
                 self.stores[-1].combine = "bit"
-                continue
-            covered = (
-                node.inputs[pieces[0] if pieces else 0] if node.op == "concat" else node.output
-            )
-            per_row = covered.numel != space.numel
-            index = self._index(node, covered.shape, per_row)
-            if node.op != "concat":
+            else:
+                per_row = node.output.numel != space.numel
+                index = self._index(node, node.output.shape, per_row)
                 self._store(node.output, index, self.elements.at(node.output, index), per_row)
-                continue
-            axis, shifted = node.attrs["axis"], list(index)
-            for number, piece in enumerate(node.inputs):
-                if pieces is None or number in pieces:
-                    self._store(
-                        node.output, tuple(shifted), self.elements.at(piece, index), per_row
-                    )
-                shifted[axis] += piece.shape[axis]
         return self._nest(space.split.parts if space.split else 1)
 
-    def _reduce(self, node: Node) -> None:
-        source = node.inputs[0]
-        index = self._index(node, source.shape, False)
-        reduction = self.reductions[node] = Reduction(
-            node.attrs["kind"], self.elements.at(source, index)
-        )
-        kept = tuple(0 if axis in node.attrs["axes"] else i for axis, i in enumerate(index))
+    def _concat(self, node: ops.Concat, space: IterationSpace, only: int | None) -> None:
+        per_row = node.parts[only or 0].numel != space.numel
+        index = self._index(node, node.parts[only or 0].shape, per_row)
+        shifted = list(index)
+        for number, piece in enumerate(node.parts):
+            if only in (None, number):
+                self._store(node.output, tuple(shifted), self.elements.at(piece, index), per_row)
+            shifted[node.axis] += piece.shape[node.axis]
+
+    def _reduce(self, node: ops.Reduce) -> None:
+        index = self._index(node, node.input.shape, False)
+        reduction = Reduction(node.kind, self.elements.at(node.input, index))
+        self.reductions[node] = reduction
+        kept = tuple(0 if axis in node.axes else i for axis, i in enumerate(index))
         for value in node.outputs:
-            if "partial" in node.attrs:
+            if node.partial:
                 if value not in self.buffers:
                     raise Refusal("every result of a partial reduction must be stored")
                 offset = self._offset(value, (sizes.symbol(PART), *kept))
@@ -245,8 +239,8 @@ class _NestBuilder:
 
     def _reduced(self, value: Value, index: Shape) -> Scalar:
         node = value.node
-        assert node is not None
-        if "partial" in node.attrs:
+        assert isinstance(node, ops.Reduce)
+        if node.partial:
             raise Refusal("the producer's result is complete only when its kernel ends")
         own = self._index(node, value.shape, True)
         if index != own and not self._agree(index, own):
@@ -256,21 +250,20 @@ class _NestBuilder:
 
     def _agree(self, left: Shape, right: Shape) -> bool:
         """The fuser's proof may be beyond the simplifier, so try the far end of each axis."""
-        hints = self.body.attrs.get("hints", {})
         ends = {name: max(self.body.estimate(n) - 1, 0) for name, n in self.ranges.items()}
         points = [ends, *(dict.fromkeys(ends, 0) | {name: end} for name, end in ends.items())]
         return all(
-            sizes.estimate(a - b, hints | point) == 0
+            sizes.estimate(a - b, self.body.hints | point) == 0
             for point in points
             for a, b in zip(left, right, strict=True)
         )
 
-    def scatter(self, node: Node) -> Nest:
-        source = node.inputs[1]
+    def scatter(self, node: ops.Scatter) -> Nest:
+        source = node.source
         index = tuple(0 if n == 1 else sizes.symbol(f"v{a}") for a, n in enumerate(source.shape))
-        target = self.elements.run(self.elements.look_up(node, node.inputs[2:], index, None))
+        target = self.elements.run(self.elements.look_up(node, index, None))
         self._store(node.output, target, self.elements.at(source, index), False)
-        self.stores[0].combine = node.attrs["combine"]
+        self.stores[0].combine = node.combine
         return _finished(self._nest())
 
 
@@ -291,7 +284,7 @@ def _finished(nest: Nest) -> Nest:
         own = sizes.symbols(*scalar.exprs) & names
         scalar.axes = own.union(*(need.axes for need in scalar.needs))
         scalar.stage = max((need.stage for need in scalar.needs), default=0)
-        if scalar.op == "reduced":
+        if scalar.kind == "reduced":
             scalar.axes, scalar.stage = outside_row, scalar.data[0].input.stage + 1
     return nest
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...dialects import sizes
+from ...dialects import ops, sizes
 from ...dialects.diagnostics import Diagnostic
-from ...dialects.graph import Graph, Node, Value
-from ...dialects.target import Target
+from ...dialects.graph import Graph, Value
+from ...dialects.sizes import Size
 from . import from_fusion
 from .nest import Nest
 
@@ -27,7 +27,7 @@ class Kernel:
     nests: tuple[Nest, ...]
     wirings: tuple[Wiring, ...]  # one for each nest; equal fusions have equal ones
     operands: int  # how many the launch has
-    streams: dict[str, int]  # the random stream that each of these size symbols stands for
+    streams: dict[str, Size]  # the random stream that each of these size symbols stands for
     hints: dict[str, int]
 
     @property
@@ -36,28 +36,24 @@ class Kernel:
         return sorted({symbol for nest in self.nests for symbol in nest.symbols})
 
 
-def kernel_of(graph: Graph, fusion: Node) -> Kernel:
+def kernel_of(graph: Graph, fusion: ops.Fusion) -> Kernel:
     """The fusion's body is left with symbols for its random streams, and must not be written."""
     body = fusion.body
-    assert body is not None
-    if len(fusion.inputs) != len(body.inputs) + len(body.outputs) or not body.outputs:
+    if not fusion.destinations:
         raise Diagnostic("a fusion has no destinations: run 'plan-memory' first", fusion.loc)
-    numbers = fusion.attrs.get("nests", (0,) * len(body.outputs))
-    if type(numbers) is not tuple or len(numbers) != len(body.outputs):
-        raise Diagnostic("'nests' needs an entry for each result", fusion.loc)
+    numbers = fusion.nests or (0,) * len(body.outputs)
     streams = _streams_as_sizes(body)
     nests, wirings = [], []
     for number in dict.fromkeys(numbers):
         results = [i for i, own in enumerate(numbers) if own == number]
         part = _part(graph, fusion, [body.outputs[i] for i in results])
-        in_place = [k for k, i in enumerate(results) if i in fusion.attrs.get("in_place", ())]
+        in_place = [k for k, i in enumerate(results) if i in fusion.in_place]
         operands = (*map(body.inputs.index, part.inputs), *(len(body.inputs) + i for i in results))
         fingerprint = _fingerprint(part, in_place)
         for position, nest in enumerate(_nests(part, in_place, fingerprint)):
             nests.append(nest)
             wirings.append(Wiring((fingerprint, position), operands))
-    hints = graph.attrs.get("hints", {})
-    return Kernel(tuple(nests), tuple(wirings), len(fusion.inputs), streams, hints)
+    return Kernel(tuple(nests), tuple(wirings), len(fusion.inputs), streams, graph.hints)
 
 
 def _nests(part: Graph, in_place: Sequence[int], fingerprint: str) -> list[Nest]:
@@ -68,19 +64,18 @@ def _nests(part: Graph, in_place: Sequence[int], fingerprint: str) -> list[Nest]
     return found
 
 
-def _streams_as_sizes(body: Graph) -> dict[str, int]:
+def _streams_as_sizes(body: Graph) -> dict[str, Size]:
     """Have the launch say which random streams to use, so that layers can share a kernel."""
-    names: dict[int, str] = {}
+    names: dict[Size, str] = {}
     for node in body.nodes:
-        if node.op == "random":
-            name = names.setdefault(node.attrs["stream"], f"stream{len(names)}")
-            node.attrs["stream"] = sizes.symbol(name)
+        if isinstance(node, ops.Random):
+            name = names.setdefault(node.stream, f"stream{len(names)}")
+            node.stream = sizes.symbol(name)
     return {name: stream for stream, name in names.items()}
 
 
-def _part(graph: Graph, fusion: Node, outputs: list[Value]) -> Graph:
+def _part(graph: Graph, fusion: ops.Fusion, outputs: list[Value]) -> Graph:
     """What a fusion's body needs for some of its results."""
-    assert fusion.body is not None
     needed = fusion.body.needed(outputs)
     nodes = [node for node in fusion.body.nodes if node in needed]
     inputs = dict.fromkeys(x for node in nodes for x in node.inputs if x.node is None)
@@ -97,9 +92,8 @@ def _fingerprint(part: Graph, in_place: Sequence[int]) -> str:
             [(node.op, node.attrs, [numbers[x] for x in node.inputs]) for node in part.nodes],
             [numbers.get(value) for value in part.outputs],
             in_place,
-            Target.of(part.attrs),
+            part.target,
         )
     )
-    hints = part.attrs.get("hints", {})
-    used = hints.keys() & re.findall(r"\w+", text) if hints else ()
-    return text + repr([(name, hints[name]) for name in sorted(used)])
+    used = part.hints.keys() & re.findall(r"\w+", text) if part.hints else ()
+    return text + repr([(name, part.hints[name]) for name in sorted(used)])

@@ -19,6 +19,10 @@ from ...dialects.sizes import Size
 PART = "part"  # the index by which the offset of a partial result names its part
 
 Role = Literal["parallel", "row", "split"]
+ScalarKind = Literal[
+    "constant", "index", "within", "checked", "load", "bit",
+    "elementwise", "cast", "bitcast", "random", "reduced",
+]  # fmt: skip
 _T = TypeVar("_T")
 
 
@@ -61,7 +65,7 @@ class Scalar:
     report an error. Expressions name axes, size symbols, and the `lookups` of the nest.
     """
 
-    op: str
+    kind: ScalarKind
     dtype: DType
     args: tuple["Scalar", ...] = ()
     exprs: tuple[Size, ...] = ()
@@ -154,9 +158,9 @@ class Nest:
         """As a schedule names them: a load by its buffer, and any other by what it computes."""
 
         def stem(scalar: Scalar) -> str:
-            if scalar.op in ("load", "bit"):
+            if scalar.kind in ("load", "bit"):
                 return str(scalar.data.name)
-            return str(scalar.data) if scalar.op == "elementwise" else scalar.op
+            return str(scalar.data) if scalar.kind == "elementwise" else scalar.kind
 
         return _numbered((stem(scalar), scalar) for scalar in self.scalars())
 

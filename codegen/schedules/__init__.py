@@ -133,7 +133,7 @@ def _tilings(nest: Nest) -> list[Tiling]:
     if nest.reductions or len(nest.having("parallel")) < len(nest.axes):
         return []
     *outer, last = nest.axes
-    loads = [s for s in nest.scalars() if s.op == "load" and not s.needs]
+    loads = [s for s in nest.scalars() if s.kind == "load" and not s.needs]
     strided = [s for s in loads if sizes.slope(s.exprs[0], last.name) not in (0, 1, None)]
     found = (
         Tiling(axis, [s for s in strided if sizes.slope(s.exprs[0], axis.name) == 1])

@@ -10,7 +10,7 @@ import typing
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ...dialects import encoding
+from ...dialects import schema
 from ...dialects.sizes import Expr, Size
 
 _ABSENT = object()
@@ -24,7 +24,7 @@ class FieldError(Exception):
         self.path, self.value, self.problem = path, value, problem
 
     def __str__(self) -> str:
-        subject = f"schedule field '{self.path}'" if self.path else "the schedule"
+        subject = f"schedule field '{self.path}'"
         if self.value is _ABSENT:
             return f"{subject} {self.problem}"
         shown = list(self.value) if type(self.value) is tuple else self.value
@@ -89,7 +89,7 @@ def from_data(type_: Any, data: Any, kinds: Mapping[str, type]) -> Any:
     """`kinds` gives the subclass to read, wherever a dataclass has the field `kind`."""
     if type_ == Size:
         try:
-            return encoding.to_size(data)
+            return schema.to_size(data)
         except ValueError:
             raise FieldError("", data, "must be an integer or a size expression") from None
     if type_ in _DESCRIPTIONS:

@@ -12,7 +12,6 @@ from ..schema import (
     SIZES,
     STRING,
     STRINGS,
-    AttributeType,
     Operands,
     attribute,
     integer,
@@ -136,10 +135,8 @@ class Fusion(Node, name="fusion", role="host", results=None, is_unique=True, has
     in_place: tuple[int, ...] = attribute(
         POSITIONS, "the results that are written over an operand", default=()
     )
-    schedule: Any = attribute(
-        AttributeType("a schedule", lambda data: True),  # `lower-kernels` knows what it can obey
-        "how its loops map onto the target: see `choose-schedules`",
-        default=None,
+    schedule: dict[str, Any] | None = attribute(
+        DICTIONARY, "how its loops map onto the target: see `choose-schedules`", default=None
     )
     refusals: tuple[str, ...] = attribute(
         STRINGS, "why it was not merged with its neighbours", default=()
