@@ -22,6 +22,7 @@ from ..schedules.fields import (
     require_among,
     require_between,
     require_each_among,
+    require_length,
     require_power_of_two,
 )
 from .scratch import ScratchLayout
@@ -72,9 +73,7 @@ class Vectorised(NestSchedule):
         stores = [s for sweep in sweeps for s in sweep.stores if can_stream(nest, s)]
         results = dict.fromkeys(store.buffer.name for store in stores if self.width > 1)
         require_each_among("streaming", self.streaming, results)
-        if len(self.sweeps) != len(sweeps):
-            needed = f"needs {len(sweeps)}: one for each sweep"
-            raise refusal("sweeps", f"has {len(self.sweeps)} entries, but {needed}")
+        require_length("sweeps", self.sweeps, len(sweeps), "sweep")
         for number, (own, sweep) in enumerate(zip(self.sweeps, sweeps, strict=True)):
             with inside(f"sweeps[{number}]"):
                 require_among("unroll", own.unroll, (0, 1, 2, 4, 8))

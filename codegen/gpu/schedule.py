@@ -69,7 +69,8 @@ class Blockwise(NestSchedule):
         super().verify(nest)
         require_power_of_two("threads", self.threads, WARP, MOST_THREADS)
         widest = accesses.widest_vectors(nest, self.tiles(nest))
-        require_power_of_two("width", self.width, 1, widest)
+        require_power_of_two("width", self.width, 1, accesses.MOST_LANES)
+        require(self.width <= widest, "width", self.width, f"the nest's accesses allow {widest}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from ...dialects.machines import Machine
 from ...dialects.sizes import Size
 from ..nests import sweeps
 from ..nests.nest import Axis, Nest, Scalar
-from .fields import FieldError, inside, refusal, require, require_among, require_each_among
+from .fields import FieldError, inside, require, require_among, require_each_among, require_length
 
 INDEX_MARGIN = 1 << 22  # how far past a tensor's end the index of a masked lane may lie
 
@@ -83,10 +83,7 @@ class KernelSchedule:
 
 
 def apply_all(field: str, schedules: Sequence[NestSchedule], nests: Sequence[Nest]) -> list[Nest]:
-    if len(schedules) != len(nests):
-        raise refusal(
-            field, f"has {len(schedules)} entries, but needs {len(nests)}: one for each nest"
-        )
+    require_length(field, schedules, len(nests), "nest")
     applied = []
     for number, (schedule, nest) in enumerate(zip(schedules, nests, strict=True)):
         with inside(f"{field}[{number}]"):

@@ -64,16 +64,20 @@ def require_power_of_two(field: str, value: int, least: int, most: int) -> None:
 
 def require_among(field: str, value: Any, allowed: Iterable[Any]) -> None:
     options = list(allowed)
-    problem = f"must be one of {options}" if options else "nothing can stand there"
+    problem = f"must be one of {options}" if options else "nothing in the nest allows that"
     require(value in options, field, value, problem)
 
 
 def require_each_among(field: str, names: Sequence[str], allowed: Iterable[str]) -> None:
-    """None may come twice."""
-    left = list(allowed)
+    options = list(allowed)
     for number, name in enumerate(names):
-        require_among(f"{field}[{number}]", name, left)
-        left.remove(name)
+        require_among(f"{field}[{number}]", name, options)
+        require(name not in names[:number], f"{field}[{number}]", name, "it is named before")
+
+
+def require_length(field: str, items: Sequence[Any], count: int, each: str) -> None:
+    if len(items) != count:
+        raise refusal(field, f"needs one entry for each {each}: {count}, not {len(items)}")
 
 
 def to_data(value: Any) -> Any:

@@ -5,6 +5,23 @@
 // RUN: not remelt-opt %s --fuse --plan-memory --lower-kernels=index-width=16 2>&1 | filecheck %s --check-prefix=ODD
 // RUN: not remelt-opt %s --fuse --lower-kernels 2>&1 | filecheck %s --check-prefix=UNPLANNED
 
+// A fusion without a schedule gets the one that `choose-schedules` would give it.
+// RUN: remelt-opt %s --fuse --plan-memory --choose-schedules -o %t.scheduled.mlir
+// RUN: remelt-opt %t.scheduled.mlir --lower-kernels -o %t.obeyed.mlir
+// RUN: remelt-opt %s --fuse --plan-memory --lower-kernels | diff - %t.obeyed.mlir
+// RUN: not remelt-opt %t.scheduled.mlir --lower-kernels=index-width=64 2>&1 | filecheck %s --check-prefix=CONTRARY
+// RUN: not remelt-opt %s --fuse --plan-memory --choose-schedules=index-width=32 2>&1 | filecheck %s --check-prefix=NARROW
+// CONTRARY: error: index width is 64, but the schedule says 32
+
+// Only the first fusion is edited. Choosing again leaves that alone, and it gets a kernel of its own.
+// RUN: sed '0,/width = 16 : i64}/s//width = 4 : i64}/' %t.scheduled.mlir | remelt-opt --choose-schedules --lower-kernels | filecheck %s --check-prefix=EDITED
+// EDITED: kernel = "pointwise_0"
+// EDITED: kernel = "pointwise_1"
+// EDITED-LABEL: func.func @pointwise_0.nest0
+// EDITED: arith.mulf {{.*}} vector<4xf32>
+// EDITED-LABEL: func.func @pointwise_1.nest0
+// EDITED: arith.mulf {{.*}} vector<16xf32>
+
 // WIDE-NOT: limits
 // KERNELS-NOT: melt.launch
 // KERNELS: func.func @pointwise_0(

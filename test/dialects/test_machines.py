@@ -1,10 +1,14 @@
 """The machine model."""
 
+import sys
+
 import llvmlite.binding as llvm
+import machine as benchmark
 import pytest
 
 from remelt.codegen import targets
 from remelt.dialects import machines
+from remelt.dialects.machines.cpus import Core
 from remelt.dialects.target import Target
 
 DOT_PRODUCTS = {False: ("avxvnni", "avx512vnni", "avx512bf16"), True: ("dotprod", "i8mm", "bf16")}
@@ -72,3 +76,11 @@ def test_a_host_goes_by_a_name_that_it_can_run(monkeypatch, name, hidden, expect
     monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: present)
     monkeypatch.setattr(llvm, "get_process_triple", lambda: "x86_64-unknown-linux-gnu")
     assert targets.host.__wrapped__().machine == machines.CPUS[expected]
+
+
+def test_the_benchmark_prints_a_row_of_the_model(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["machine.py", "--quick"])
+    benchmark.main()
+    core = eval(capsys.readouterr().out.splitlines()[-1], {"Core": Core})
+    assert len(core.bandwidths) == len(core.cache_kib) + 1
+    assert min(core.gflops, core.launch_us, *core.bandwidths) > 0

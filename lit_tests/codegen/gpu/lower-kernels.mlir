@@ -1,5 +1,5 @@
-// RUN: sed 's/{TARGET}/{melt.target = "cuda:sm_90"}/' %S/Inputs/schedules.mlir > %t.mlir
-// RUN: remelt-opt %t.mlir --fuse --plan-memory --lower-kernels -o %t.kernels.mlir
+// RUN: sed 's/{TARGET}/{melt.target = "cuda:sm_90"}/' %S/../Inputs/schedules.mlir > %t.mlir
+// RUN: remelt-opt %t.mlir --fuse --plan-memory --choose-schedules --lower-kernels -o %t.kernels.mlir
 // RUN: filecheck %s < %t.kernels.mlir
 // RUN: not grep f64 %t.kernels.mlir
 // RUN: remelt-opt %t.kernels.mlir --kernels-to-nvvm | filecheck %s --check-prefix=NVVM

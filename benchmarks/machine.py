@@ -1,0 +1,211 @@
+"""Measures one core of this machine, and prints that beside the model's figures.
+
+    python benchmarks/machine.py
+
+The last line is the `Core` that describes this machine in dialects/machines/cpus.py. Run it on a
+quiet machine: each figure is the best of a few short samples. `--quick` only shows that it works.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import itertools
+import mmap
+import time
+from pathlib import Path
+
+import llvmlite.binding as binding
+import torch
+from torch_mlir import ir
+from torch_mlir.dialects import func
+from torch_mlir.passmanager import PassManager
+
+from remelt.codegen import targets
+from remelt.codegen.cpu.memory import CpuMemory
+from remelt.codegen.emission import llvm
+from remelt.codegen.emitter import casts, control, functions
+from remelt.codegen.emitter.lanes import Emitter
+from remelt.dialects.dtypes import F32, I32, I64
+from remelt.dialects.machines.cpus import Core
+from remelt.pipelines import registry
+from remelt.runtime.launchers import native
+
+HOST = targets.host()
+MODEL = HOST.machine
+READ_VECTORS = 8  # in each trip, with a sum of its own
+DOT_PRODUCTS = ("avxvnni", "avx512vnni", "avx512bf16", "dotprod", "i8mm", "bf16")
+
+
+def kernel(body):
+    """Compile `body(memory, data, size, repeats)` to a function of an address and two integers."""
+    with ir.Context() as context, ir.Location.unknown():
+        for dialect in ("arith", "func", "llvm", "scf", "vector"):
+            context.dialects[dialect]
+        module, pointer = ir.Module.create(), control.pointer_type()
+        i32, i64 = (ir.IntegerType.get_signless(bits) for bits in (32, 64))
+        with ir.InsertionPoint(module.body):
+            team = ir.FunctionType.get([pointer], [])
+            func.FuncOp("GOMP_parallel", ([team, pointer, i32, i32], []), visibility="private")
+            with ir.InsertionPoint(func.FuncOp("idle", team).add_entry_block()):
+                func.ReturnOp([])
+            entry = func.FuncOp("run", ([pointer, i64, i64], [])).add_entry_block()
+        with ir.InsertionPoint(entry):
+            emit, (data, *integers) = Emitter(HOST, entry), entry.arguments
+            body(CpuMemory(emit, {}, data), data, *(emit.wrap(n, I64) for n in integers))
+            func.ReturnOp([])
+        PassManager.parse(f"builtin.module({registry.CPU_LOWERING})").run(module.operation)
+        text = llvm.to_llvm_ir(module.operation)
+    library = native.load(llvm.emit_object(text, HOST), ["run"])
+    function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(library.address("run"))
+    function.library = library  # the code lives as long as this
+    return function
+
+
+def _vector(memory, data, dtype, offset):
+    """The address of a whole vector, and what it holds."""
+    emit = memory.emit
+    address = memory.address(data, dtype, emit.constant(0, I64) + offset)
+    return address, emit.wrap(memory.read(address, dtype, MODEL.lanes), dtype, MODEL.lanes)
+
+
+def multiply_adds(chains):
+    """Each repeat takes one step of every chain, and touches no memory."""
+    is_fused = MODEL.is_arm or "fma" in MODEL.features
+
+    def body(memory, data, _, repeats):
+        found = [_vector(memory, data, F32, k * MODEL.lanes) for k in range(chains + 1)]
+        addresses, (factor, *sums) = zip(*found, strict=True)
+
+        def step(_, xs):
+            if is_fused:
+                return [functions.apply("fma", factor, factor, x) for x in xs]
+            return [x * factor + factor for x in xs]
+
+        sums = control.loop(memory.emit, I64, (0, repeats, 1), step, sums)
+        for address, x in zip(addresses, sums, strict=False):
+            memory.write(address, x)
+
+    return kernel(body)
+
+
+def reading(memory, data, size, repeats):
+    """Each repeat adds up `size` bytes."""
+    emit, lanes = memory.emit, MODEL.lanes
+
+    def step(first, sums):
+        return [x + _vector(memory, data, I32, first + k * lanes)[1] for k, x in enumerate(sums)]
+
+    def sweep(_, sums):
+        return control.loop(emit, I64, (0, size >> 2, READ_VECTORS * lanes), step, sums)
+
+    zeros = [emit.constant(0, I32, lanes)] * READ_VECTORS
+    first, *others = control.loop(emit, I64, (0, repeats, 1), sweep, zeros)
+    memory.write(data, sum(others, first))
+
+
+def launching(memory, data, threads, repeats):
+    """Each repeat has `threads` threads run an empty function."""
+    emit = memory.emit
+    idle = func.ConstantOp(ir.FunctionType.get([data.type], []), "idle").result
+    operands = [idle, data, casts.cast(threads, I32).ir, emit.constant(0, I32).ir]
+
+    def launch(*_):
+        control.call(emit, "GOMP_parallel", operands)
+
+    control.loop(emit, I64, (0, repeats, 1), launch)
+
+
+class Clock:
+    def __init__(self, size, sample_seconds, samples):
+        self.sample_seconds, self.samples = sample_seconds, samples
+        self.memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):  # or misses of the TLB count too
+            self.memory.madvise(mmap.MADV_HUGEPAGE)
+        self.address = torch.frombuffer(self.memory, dtype=torch.uint8).zero_().data_ptr()
+
+    def seconds(self, function, size=0):
+        """Of one repeat."""
+
+        def sample(repeats):
+            start = time.perf_counter()
+            function(self.address, size, repeats)
+            return time.perf_counter() - start
+
+        repeats = 1
+        while sample(repeats) < self.sample_seconds:
+            repeats *= 2
+        return min(sample(repeats) for _ in range(self.samples)) / repeats
+
+
+def listed_caches():
+    """The KiB of each level of data cache, as Linux lists them; else as the model has them."""
+    folders = sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"))
+    of_data = (f for f in folders if (f / "type").read_text().strip() != "Instruction")
+    sizes = (f / "size" for f in of_data)
+    found = tuple(int(path.read_text().strip().rstrip("K")) for path in sizes if path.exists())
+    return found or MODEL.core.cache_kib
+
+
+def measure(is_quick):
+    """The core, and for each cache the most KiB that were read at nearer its rate than the next."""
+    caches = listed_caches()
+    beyond = min((2 if is_quick else 16) * caches[-1], 1 << 20)
+    clock = Clock(beyond << 10, *((1e-4, 1) if is_quick else (0.02, 7)))
+
+    def gflops(chains):
+        return 2 * chains * MODEL.lanes / clock.seconds(multiply_adds(chains)) / 1e9
+
+    # One chain runs at the latency, and as many as the registers hold run at the full rate.
+    alone, peak = gflops(1), gflops(min(MODEL.vector_registers - 4, 24))
+    read = kernel(reading)
+
+    def bandwidth(kib):
+        return (kib << 10) / clock.seconds(read, kib << 10) / 1e9
+
+    # A size within each level that is well beyond the level before.
+    levels = itertools.pairwise((beyond, *caches))
+    inside = [min(size // 2, 4 * before) for before, size in levels]
+    rates = [bandwidth(kib) for kib in (*inside, beyond)]
+    reaches = []
+    for level, kib in enumerate(inside):
+        between = (rates[level] + rates[level + 1]) / 2
+        while (larger := kib + kib // 4) <= beyond and bandwidth(larger) >= between:
+            kib = larger
+        reaches.append(kib)
+    launch = clock.seconds(kernel(launching), torch.get_num_threads()) * 1e6
+    bandwidths = tuple(round(rate, 1) for rate in rates)
+    return Core(round(peak, 1), round(peak / alone), caches, bandwidths, round(launch, 2)), reaches
+
+
+def rows(core):
+    levels = [f"L{level + 1}" for level in range(len(core.cache_kib))]
+    return {
+        "f32 GFLOP/s": core.gflops,
+        "chains of multiply-adds": core.fma_chains,
+        **{f"{level}, KiB": kib for level, kib in zip(levels, core.cache_kib, strict=True)},
+        **{f"{level}, GB/s": rate for level, rate in zip(levels, core.bandwidths, strict=False)},
+        "memory, GB/s": core.bandwidths[-1],
+        "parallel launch, µs": core.launch_us,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--quick", action="store_true", help="take samples too short to trust")
+    core, reaches = measure(parser.parse_args().quick)
+    print(f"{binding.get_host_cpu_name()}, modelled as cpu:{HOST.arch}, ", end="")
+    print(f"{MODEL.vector_bits}-bit vectors, {torch.get_num_threads()} threads\n")
+    print("| one core | this machine | model |\n|---|---|---|")
+    model = rows(MODEL.core)
+    for name, figure in rows(core).items():
+        print(f"| {name} | {figure} | {model.get(name, '')} |")
+    for level, kib in enumerate(reaches):
+        print(f"| L{level + 1} keeps its rate up to KiB | {kib} | |")
+    present = binding.get_host_cpu_features()
+    found = " ".join(sorted(filter(present.get, DOT_PRODUCTS)))
+    print(f"| dot products | {found} | {' '.join(sorted(MODEL.dot_products))} |\n")
+    print(f"Core{tuple(core)}")
+
+
+if __name__ == "__main__":
+    main()
