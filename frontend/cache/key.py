@@ -103,8 +103,9 @@ def _require_stock_compiler() -> None:
     registry = sys.modules.get(f"{_PACKAGE}.pipelines.registry")
     if registry and registry.is_altered():
         raise Unkeyable("the pipeline has been changed")
-    rules = sys.modules.get(f"{_PACKAGE}.transforms.torch_to_melt.rules")
-    for name, rule in rules.RULES.items() if rules else ():
+    if not (rules := sys.modules.get(f"{_PACKAGE}.transforms.torch_to_melt.rules")):
+        return
+    for name, rule in rules.RULES.items():
         if not str(getattr(rule, "func", rule).__module__).startswith(f"{_PACKAGE}."):
             raise Unkeyable(f"the rule for '{name}' is not Remelt's own")
 

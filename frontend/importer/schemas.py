@@ -108,8 +108,9 @@ def pure_form(op: OpOverload) -> OpOverload | None:
 
     name = op.overloadpacket.__name__
     stem = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-    for packet in (getattr(torch.ops.aten, n, None) for n in (f"{stem}_functional", stem)):
-        for overload in packet.overloads() if packet else ():
+    packets = (getattr(torch.ops.aten, n, None) for n in (f"{stem}_functional", stem))
+    for packet in filter(None, packets):
+        for overload in packet.overloads():
             other: OpOverload = getattr(packet, overload)
             found = schema_of(other)
             is_pure = not found.is_mutable and len(found.returns) == len(written)

@@ -87,13 +87,17 @@ class StoreLog:
         self._written: dict[int, Array] = {}  # by span, a flag for each byte
 
     def add(self, address: Array, size: int) -> None:
-        for span, offset in self._spans.split(address) if self._is_needed else ():
+        if not self._is_needed:
+            return
+        for span, offset in self._spans.split(address):
             if span not in self._written:
                 self._written[span] = np.zeros(self._spans.room(span), "?")
             self._written[span].view(f"V{size}")[offset // size] = b"\1" * size
 
     def require_untouched(self, address: Array, size: int) -> None:
-        for span, offset in self._spans.split(address) if self._written else ():
+        if not self._written:
+            return
+        for span, offset in self._spans.split(address):
             written = self._written.get(span)
             if written is not None and written.reshape(-1, size).take(offset // size, 0).any():
                 raise Violation("non-coherent load of what this kernel has written")

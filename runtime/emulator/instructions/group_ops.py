@@ -55,8 +55,10 @@ def _shuffle(shape: Shape, mode: str) -> Semantics:
         last = first | c & 31 & ~segment
         if mode == "idx":
             source = first | b & ~segment
+        elif mode == "bfly":
+            source = lane ^ b
         else:
-            source = lane ^ b if mode == "bfly" else lane - b if mode == "up" else lane + b
+            source = lane - b if mode == "up" else lane + b
         in_range = source >= last if mode == "up" else source <= last
         return np.where(in_range, source, lane), in_range
 
