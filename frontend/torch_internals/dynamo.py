@@ -27,6 +27,7 @@ from torch.utils._sympy.singleton_int import SingletonInt
 
 from ...runtime import forks
 from ...runtime.torch_internals import pytree, version_of
+from .patching import replaced
 
 TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)  # none is a subclass of the user's
 _functions: Any = torch._C._functions
@@ -274,7 +275,7 @@ def watching_breaks(
         note(reason, [(frame.filename, frame.lineno or 0) for frame in stack])
         log(self, *args, **kwargs)
 
-    return mock.patch.object(translator, "log_graph_break", logged)
+    return replaced(translator, "log_graph_break", logged)
 
 
 def hide(function: Callable[..., Any]) -> None:

@@ -6,17 +6,18 @@ We record the maker's call, so that a warm start can repeat it.
 """
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
-from unittest import mock
 
 import torch
 from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta
 
 from ...runtime.plans.plan import Function
+from .patching import replaced
 
 _MAKERS = ("_aot_stage2c_make_inference_function", "_aot_stage2c_make_autograd_function")
 _FORWARDS = ("compiled_fw", "compiled_fw_func")
@@ -134,21 +135,20 @@ def boxed(forward: Function, backward: Function | None) -> tuple[Function, Funct
     return forward, backward
 
 
-def around_makers(around: Callable[[MakerCall], contextlib.AbstractContextManager[Any]]) -> Any:
-    """A patch, under which each maker runs in the context that `around` gives for its call."""
+@contextlib.contextmanager
+def around_makers(around: Callable[[MakerCall], Any]) -> Iterator[None]:
+    """Have each maker run in the context manager that `around` gives for its call."""
 
-    def watched(name: str) -> Callable[..., Any]:
-        make = getattr(graph_compile, name)
+    def maker(name: str, make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        arguments = inspect.signature(make).bind(*args, **kwargs).arguments
+        with around(MakerCall(name, dict(arguments))):
+            return make(*args, **kwargs)
 
-        def maker(*args: Any, **kwargs: Any) -> Any:
-            arguments = inspect.signature(make).bind(*args, **kwargs).arguments
-            with around(MakerCall(name, dict(arguments))):
-                return make(*args, **kwargs)
-
-        return maker
-
-    makers: dict[str, Any] = {name: watched(name) for name in _MAKERS}
-    return mock.patch.multiple(graph_compile, **makers)
+    with contextlib.ExitStack() as stack:
+        for name in _MAKERS:
+            ours = functools.partial(maker, name, getattr(graph_compile, name))
+            stack.enter_context(replaced(graph_compile, name, ours))
+        yield
 
 
 @contextlib.contextmanager
@@ -162,7 +162,7 @@ def subclassing(subclass: Callable[[Any], type]) -> Iterator[None]:
         self._is_first = False
 
     with (
-        mock.patch.object(factory, "build", lambda self: subclass(build(self))),
-        mock.patch.object(runtime_wrappers._FirstInvocationContext, "__init__", skip_analysis),
+        replaced(factory, "build", lambda self: subclass(build(self))),
+        replaced(runtime_wrappers._FirstInvocationContext, "__init__", skip_analysis),
     ):
         yield

@@ -2,10 +2,12 @@
 
 import contextlib
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch._functorch.aot_autograd import aot_function
+from torch._functorch.compilers import nop
 from torch._functorch.partitioners import default_partition
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -122,6 +124,16 @@ def test_the_first_call_runs_under_a_dispatch_mode_unless_we_subclass():
             with patch:
                 made(torch.sin, leaf(), on_call=on_call)
     assert counts == [1, 0]
+
+
+def test_another_thread_gets_torchs_own_wrappers():
+    def elsewhere():
+        return aot_function(torch.sin, nop, partition_fn=default_partition)(leaf()).requires_grad
+
+    seen = []
+    with wrappers.around_makers(seen.append), wrappers.subclassing(seen.append):
+        assert ThreadPoolExecutor(1).submit(elsewhere).result()
+    assert seen == []
 
 
 def test_a_marked_axis_is_symbolic_in_the_next_graph():
