@@ -21,7 +21,8 @@ class ChooseSchedules(Pass):
 
     It needs planned memory, and leaves a fusion alone that has a schedule. The choices come from
     the machine model. Indices have 32 bits if that is enough at the sizes that were traced, unless
-    `index-width` says 32 or 64. You may edit a schedule before `lower-kernels` obeys it.
+    `index-width` says 32 or 64. You may edit a schedule before `lower-kernels` obeys it. Its
+    fields are declared in `codegen/cpu/schedule.py` and `codegen/gpu/schedule.py`.
 
         %y = "melt.fusion"(%x, %destination) ({ ... })
     becomes

@@ -33,13 +33,15 @@ def _bits(literal: str, kind: str) -> int:
     if literal.startswith("f0x"):
         return int(literal[3:], 16)
     if literal[1] in "iqsn":
-        sign = (literal[0] == "-") << exponent + mantissa
-        quiet = (literal[1] in "qn") << mantissa - 1
+        sign = 1 << exponent + mantissa if literal[0] == "-" else 0
+        quiet = 1 << mantissa - 1 if literal[1] in "qn" else 0
         payload = int(literal[literal.index("(") + 1 : -1], 16) if "(" in literal else 0
         return sign | (1 << exponent) - 1 << mantissa | quiet | payload
     code = {"half": ">e", "double": ">d"}.get(kind, ">f")
     bits = int.from_bytes(struct.pack(code, float(literal)))
-    return bits + 0x7FFF + (bits >> 16 & 1) >> 16 if kind == "bfloat" else bits
+    if kind == "bfloat":  # the upper half of a float, rounded to even
+        return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return bits
 
 
 @functools.lru_cache(maxsize=1024)

@@ -82,7 +82,7 @@ def test_a_row_too_long_for_registers_waits_in_shared_memory():
 
 def test_a_device_error_raises_at_the_next_call():
     kernels = GpuKernels(b"", torch.device("cpu"), "cuda:sm_90")
-    kernels.driver._fault[0] = 1
+    kernels.driver._error_word[0] = 1
     with pytest.raises(IndexError, match="a GPU kernel of an earlier call"):
         kernels.begin()
     kernels.begin()
