@@ -1,6 +1,6 @@
 """Expands ATen operators into the primitives of `melt`."""
 
-from . import draws, factories, memory, nn, pointwise, reductions, special  # noqa: F401 (the rules)
+from . import factories, memory, nn, philox, pointwise, reductions, special  # noqa: F401 (rules)
 from .convert import ConvertTorchToMelt
 
 __all__ = ["ConvertTorchToMelt"]

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any
 
 from torch_mlir import ir
@@ -20,7 +19,7 @@ from ...dialects.torch_ir import serialize as torch_serialize
 from .. import functionalize, writes
 from ..analysis import layout
 from ..base import Pass
-from . import draws, rules
+from . import draws, philox, rules
 from .rejections import RunTimeChecks, is_rejected
 from .tensor import Decline, Tensor
 
@@ -185,9 +184,11 @@ class _Converter:
         return self.b.alias(memory, view.shape, view.strides, offset)
 
     def expand(self, op: Op) -> Sequence[Tensor | None]:
-        rule, wanted = rules.find(op), len(op.results)
+        wanted = len(op.results)
         if op.attrs.get("effects") == "random":
             op, rule = self.random_rule(op)
+        else:
+            rule = rules.find(op)
         is_covered = "updates" not in op.attrs or op.base_name.startswith(_UPDATING)
         is_covered &= not is_rejected(op)
         is_covered &= all(var.is_generated for var in op.results if var)
@@ -220,13 +221,10 @@ class _Converter:
             attrs = {key: data for key, data in op.attrs.items() if key != "updates"}
             op = Op(op.attrs["pure"], op.args, op.results[1:], attrs, op.loc)
         self.b.marks |= {key: data for key, data in op.attrs.items() if key == "phase"}
-        general = rules.find(op)
-        is_users = isinstance(general, FunctionType) and not general.__module__.startswith(
-            "remelt."
-        )
-        if is_users or Target.of(self.graph.attrs).is_gpu:
-            return op, general
-        return op, draws.RULES.get(op.name.removeprefix("aten."))
+        rule = rules.find(op)
+        if rule in philox.GPU_ONLY and not Target.of(self.graph.attrs).is_gpu:
+            rule = draws.RULES.get(op.name.removeprefix("aten."))
+        return op, rule
 
     def tensor(self, var: Var) -> Any:
         """An operand as rules see it."""
@@ -293,7 +291,8 @@ class _Converter:
             if type(data) is tuple:
                 return tuple(encode(item, is_written) for item in data)
             if isinstance(data, Var):
-                writes.extend([len(inputs)] * is_written)
+                if is_written:
+                    writes.append(len(inputs))
                 inputs.append(self.memory(data))
                 return Tagged("operand", len(inputs) - 1)
             return Tagged("size", str(data)) if isinstance(data, Expr) else data

@@ -12,7 +12,7 @@ from ...dialects.dtypes import DType
 from ...dialects.sizes import Size
 from ..analysis import layout
 from . import rules
-from .factories import dropout_backward
+from .philox import dropout_backward
 from .rules import Context, Results, Rule
 from .tensor import Decline, Operand, Tensor, dim, fn, where
 

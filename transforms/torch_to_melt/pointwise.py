@@ -65,7 +65,7 @@ def _integer_power(x: Tensor, y: Operand) -> Tensor:
     if x.known == 2:
         return where(y < 0, 0, fn("shl", 1, y))
     result, square = lift(x.b, 1, x.dtype), x
-    for bit in range(x.dtype.bits - (x.dtype.kind == "signed")):
+    for bit in range(int(x.dtype.highest).bit_length()):
         result, square = where((y & (1 << bit)).ne(0), result * square, result), square * square
     return where((y < 0) & abs(x).ne(1), 0, result)
 
@@ -96,8 +96,9 @@ def sign(x: Tensor) -> Tensor:
 
 def _lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
     if weight.known is not None:
-        is_near = abs(weight.known) < 0.5
-        return fma(end - start, weight.known - (not is_near), start if is_near else end)
+        if abs(weight.known) < 0.5:
+            return fma(end - start, weight.known, start)
+        return fma(end - start, weight.known - 1, end)
     near = abs(weight) < 0.5
     return fma(end - start, where(near, weight, weight - 1), where(near, start, end))
 

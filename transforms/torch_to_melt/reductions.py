@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...dialects import dtypes, ops, sizes
+from ...dialects.machines import Machine
 from ...dialects.target import Target
 from . import scalars
 from .pointwise import power
@@ -13,11 +14,8 @@ from .rules import Context, Results, rule
 from .tensor import INF, NAN, Decline, Operand, Tensor, dim, exp, fma, fn, log, positions, where
 
 Axes = int | Sequence[int] | None
-_LARGEST_SCAN = 1 << 16  # elements; beyond that, ATen's sequential scan is quicker
-_SHORT_SCAN = 16  # an axis along which each element can afford to fold all those before it
-_SCAN_BLOCK = 32
+_NEUTRAL = {"sum": 0, "prod": 1}
 _SEQUENTIAL_PRODUCT = 15  # factors; eager spreads more over the lanes of its vectors
-_LARGEST_SQUARE = 1 << 18  # elements that a scan of any length may be spread over
 
 
 def _factors(x: Tensor, axis: int, limit: int) -> list[Tensor]:
@@ -38,23 +36,23 @@ def _product(x: Tensor, axes: Sequence[int]) -> Tensor:
     return functools.reduce(operator.mul, _factors(x, axes[0], _SEQUENTIAL_PRODUCT)) if axes else x
 
 
-def _register_fold(whole: str, along: str, kind: str) -> None:
-    def fold(c: Context, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
+def _register_reduction(whole: str, along: str, kind: str) -> None:
+    def apply(c: Context, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
         x = x.to(c.dtype).widen()
         if kind == "prod" and x.dtype.is_float and 0 not in x.shape:
             return _product(x, x.axes(axes))
         total = x.reduce("sum" if kind == "mean" else kind, x.axes(axes))
         return total / x.count(x.axes(axes)) if kind == "mean" else total
 
-    rule(whole)(lambda c, x, *_: fold(c, x))
-    rule(along)(fold)
+    rule(whole)(lambda c, x, *_: apply(c, x))
+    rule(along)(apply)
 
 
-_register_fold("sum.default", "sum.dim_IntList prims.sum", "sum")
-_register_fold("prod.default", "prod.dim_int", "prod")
-_register_fold("mean.default", "mean.dim", "mean")
-_register_fold("max.default", "amax", "max")
-_register_fold("min.default", "amin", "min")
+_register_reduction("sum.default", "sum.dim_IntList prims.sum", "sum")
+_register_reduction("prod.default", "prod.dim_int", "prod")
+_register_reduction("mean.default", "mean.dim", "mean")
+_register_reduction("max.default", "amax", "max")
+_register_reduction("min.default", "amin", "min")
 
 
 @rule("nansum")
@@ -150,29 +148,27 @@ def _addmv(c: Context, y: Tensor, matrix: Tensor, x: Tensor, beta: Any, alpha: A
 
 
 def _masked_scan(x: Tensor, kind: str, axis: int) -> Tensor:
-    """Each element folds, along a new last axis, those that do not come after it."""
+    """Each element reduces, along a new last axis, those that do not come after it."""
     shape = (*x.shape, x.shape[axis])
     spread = x.view(shape, x.index({axis: dim(x.rank)}))
     is_earlier = positions(x.b, dim(axis) - dim(x.rank), shape) >= 0
-    return where(is_earlier, spread, int(kind == "prod")).reduce(kind, [x.rank]).reshape(x.shape)
+    return where(is_earlier, spread, _NEUTRAL[kind]).reduce(kind, [x.rank]).reshape(x.shape)
 
 
-def _blocked_scan(x: Tensor, kind: str, axis: int, levels: int = 2) -> Tensor:
+def _blocked_scan(x: Tensor, kind: str, axis: int, machine: Machine, levels: int = 2) -> Tensor:
     """Scan within blocks, scan the blocks' totals, and combine the two."""
-    length, work = x.shape[axis], x.value.numel * x.shape[axis]
-    is_short = isinstance(length, int) and length <= _SCAN_BLOCK
-    if is_short or not levels or (isinstance(work, int) and work <= _LARGEST_SQUARE):
+    length, work, width = x.shape[axis], x.value.numel * x.shape[axis], machine.scan_block
+    is_short = isinstance(length, int) and length <= width
+    if is_short or not levels or (isinstance(work, int) and work <= machine.largest_square):
         return _masked_scan(x, kind, axis)
-    outer, neutral = x.resized({axis: sizes.ceildiv(length, _SCAN_BLOCK)}), int(kind == "prod")
-    position = dim(axis) * _SCAN_BLOCK + dim(x.rank)
-    blocks = x.pad((*outer, _SCAN_BLOCK), x.index({axis: position}), neutral)
+    outer, neutral = x.resized({axis: sizes.ceildiv(length, width)}), _NEUTRAL[kind]
+    blocks = x.pad((*outer, width), x.index({axis: dim(axis) * width + dim(x.rank)}), neutral)
     within = _masked_scan(blocks, kind, x.rank)
-    totals = _blocked_scan(
-        within.view(outer, (*x.index({}), _SCAN_BLOCK - 1)), kind, axis, levels - 1
-    )
-    block = dim(axis) // _SCAN_BLOCK
+    lasts = within.view(outer, (*x.index({}), width - 1))
+    totals = _blocked_scan(lasts, kind, axis, machine, levels - 1)
+    block = dim(axis) // width
     before = totals.pad(x.shape, x.index({axis: block - 1}), neutral)
-    own = within.view(x.shape, (*x.index({axis: block}), dim(axis) % _SCAN_BLOCK))
+    own = within.view(x.shape, (*x.index({axis: block}), dim(axis) % width))
     return before * own if kind == "prod" else before + own
 
 
@@ -186,13 +182,13 @@ def _scan(c: Context, x: Tensor, axis: int, dtype: Any = None) -> Tensor:
         x = x.to(dtypes.F64)  # as in eager, whose running total may leave f32's range and return
     if kind == "prod" and x.dtype.is_float:
         position = positions(c.b, dim(axis), x.shape)
-        factors = enumerate(_factors(x, axis, _SHORT_SCAN))
+        factors = enumerate(_factors(x, axis, c.machine.short_scan))
         return functools.reduce(operator.mul, (where(position >= k, y, 1) for k, y in factors))
     length = x.shape[axis]
-    is_short = isinstance(length, int) and length <= _SHORT_SCAN
-    if not is_short and c.b.graph.estimate(x.value.numel) > _LARGEST_SCAN:
+    is_short = isinstance(length, int) and length <= c.machine.short_scan
+    if not is_short and c.b.graph.estimate(x.value.numel) > c.machine.largest_scan:
         raise Decline
-    return _blocked_scan(x, kind, axis)
+    return _blocked_scan(x, kind, axis, c.machine)
 
 
 def _exponentials(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:

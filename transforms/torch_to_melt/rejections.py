@@ -111,7 +111,7 @@ _NORMS = ("linalg_vector_norm", "norm", "_foreach_norm")
 
 
 def _reduced_counts(op: Op) -> Iterator[tuple[Size, bool]]:
-    """How many elements a reduction without an identity folds; and if none are an IndexError."""
+    """How many elements a reduction without an identity takes in; and if none are an IndexError."""
     name, rest = op.base_name, [*op.args[1:], None, None]
     if name in _NORMS and (rest[0] == math.inf or _is_below(rest[0], 0)):
         axes = rest[1]

@@ -13,7 +13,9 @@ from typing import Any, TypeVar
 from ...dialects.builder import Builder
 from ...dialects.dtypes import DType
 from ...dialects.graph import Value
+from ...dialects.machines import Machine
 from ...dialects.sizes import Shape
+from ...dialects.target import Target
 from ...dialects.torch_ir import Op, Var
 from .tensor import Decline, Operand, Tensor, lift
 
@@ -66,6 +68,10 @@ class Context:
     @property
     def dtype(self) -> DType:
         return self.result.dtype
+
+    @property
+    def machine(self) -> Machine:
+        return Target.of(self.b.graph.attrs).machine
 
     def wrap(self, value: Value) -> Tensor:
         return Tensor(self.b, value)

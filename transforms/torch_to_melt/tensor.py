@@ -125,7 +125,7 @@ class Tensor:
         return sizes.product(self.shape[axis] for axis in axes)
 
     def reduce(self, kind: str, axes: Sequence[int]) -> "Tensor":
-        """Fold `axes` to size 1. Over no elements, that gives the reduction's neutral value."""
+        """Reduce `axes` to size 1. Over no elements, that gives the reduction's neutral value."""
         if self.count(axes) == 0 or 0 in self.shape:
             neutral = {"sum": 0, "prod": 1, "max": self.dtype.lowest, "min": self.dtype.highest}
             shape = self.resized(dict.fromkeys(axes, 1))
@@ -234,7 +234,7 @@ def broadcast_shape(tensors: Iterable[Tensor]) -> Shape:
 
 def fn(name: str, *operands: Operand) -> Tensor:
     """A row of `table.FUNCTIONS`. Numbers take the type of the tensors beside them."""
-    skipped = int(name == "where")
+    skipped = 1 if name == "where" else 0  # its condition
     first = next(x for x in operands[skipped:] if isinstance(x, Tensor))
     b, dtype = first.b, first.dtype
     name = _ON_BOOLS.get(name, name) if dtype is dtypes.BOOL else name
@@ -296,7 +296,7 @@ def _join(a: DType, b: DType) -> DType:
     if a is not b and a.is_float and a.bits == b.bits:
         return dtypes.F32
     if a.kind != b.kind:
-        bits = max(dtype.bits * (1 + (dtype.kind == "unsigned")) for dtype in (a, b))
+        bits = max(2 * x.bits if x.kind == "unsigned" else x.bits for x in (a, b))
         return dtypes.BY_NAME[f"i{min(bits, 64)}"]
     return max(a, b, key=lambda dtype: dtype.bits)
 
@@ -306,7 +306,9 @@ def promote(*operands: Operand) -> DType:
     tiers: dict[int, DType] = {}
     for x in operands:
         if isinstance(x, Tensor):
-            tier = 2 if x.weak else int(x.rank == 0)
+            tier = 1 if x.rank == 0 else 0
+            if x.weak:
+                tier = 2
             dtype = dtypes.F32 if x.weak and x.dtype.is_float else x.dtype
         else:
             tier, dtype = 2, _NUMBERS.get(type(x), dtypes.I64)

@@ -15,8 +15,6 @@ from ....dialects.sizes import Shape, Size
 from ..rules import Context, Results, rule
 from ..tensor import Decline, Tensor, add_up, dim, fn, positions, where
 
-_LARGEST_WINDOW = 64  # elements that are worth unrolling
-
 
 @dataclass(frozen=True)
 class _Window:
@@ -59,8 +57,8 @@ def _windows(
     return [_Window(a, *(data[i % len(data)] for data in lists)) for i, a in enumerate(axes)]
 
 
-def _check_unrolled(counts: Iterable[int]) -> None:
-    if math.prod(counts) > _LARGEST_WINDOW:
+def _check_unrolled(c: Context, counts: Iterable[int]) -> None:
+    if math.prod(counts) > c.machine.largest_window:
         raise Decline
 
 
@@ -74,7 +72,7 @@ def _max_pool(
     c: Context, x: Tensor, size: Shape, stride: Shape, padding: Shape, dilation: Shape, *_: Any
 ) -> Results:
     windows = _windows(c, x, size, stride, padding, dilation)
-    _check_unrolled(window.size for window in windows)
+    _check_unrolled(c, [window.size for window in windows])
     x, radices = x.widen(), _radices(windows)
     first = [
         sizes.maximum(sizes.ceildiv(-w.start, w.dilation), 0) if w.padding else 0 for w in windows
@@ -143,7 +141,7 @@ def _divide(c: Context, y: Tensor, x: Tensor, windows: list[_Window], *args: Any
 def _avg_pool(c: Context, x: Tensor, *args: Any) -> Tensor:
     windows, x = _windows(c, x, *args[:3]), x.widen()
     extent = tuple(window.size for window in windows)
-    if math.prod(extent) <= _LARGEST_WINDOW:
+    if math.prod(extent) <= c.machine.largest_window:
         shifts = itertools.product(
             *([(w.axis, w.start + k) for k in range(w.size)] for w in windows)
         )
@@ -158,7 +156,7 @@ def _avg_pool(c: Context, x: Tensor, *args: Any) -> Tensor:
 @rule("avg_pool2d_backward avg_pool3d_backward")
 def _avg_pool_backward(c: Context, grad: Tensor, x: Tensor, *args: Any) -> Tensor:
     windows = _windows(c, x, *args[:3])
-    _check_unrolled(window.overlap for window in windows)
+    _check_unrolled(c, [window.overlap for window in windows])
     grad, terms = _divide(c, grad.widen(), x, windows, *args[3:]), []
     for backs in itertools.product(*(range(w.overlap) for w in windows)):
         held = [(w, *w.holder(back)) for w, back in zip(windows, backs, strict=True)]
@@ -196,7 +194,7 @@ def _spans(c: Context, source: Tensor, axis: int, length: Size) -> tuple[Tensor,
     if not isinstance(size, int) or not isinstance(length, int):
         raise Decline
     longest = max(-(-(i + 1) * size // length) - i * size // length for i in range(length))
-    if longest**2 > _LARGEST_WINDOW:
+    if longest**2 > c.machine.largest_window:
         raise Decline
     shape, start = source.resized({axis: length}), dim(axis) * size // length
     count = _along(c, sizes.ceildiv((dim(axis) + 1) * size, length) - start, axis, shape)

@@ -77,7 +77,7 @@ def _spread(c: Context, grad: Tensor, a: _Axis, taps: Sequence[_Tap]) -> Tensor:
 def _candidates(a: _Axis, old: int, new: int, is_exact: bool, is_f64: bool) -> list[Any]:
     """The nearest pixels by each of eager's ways to round. The first is the one that we compute."""
     ratio = 1 / a.scale if a.scale else old / new
-    centres = np.arange(new) + 0.5 * is_exact
+    centres = np.arange(new) + (0.5 if is_exact else 0.0)
     product = centres * float(np.float32(ratio))  # exact, as inside a fused multiply-add
     found = [product, centres * ratio] if is_f64 else [product]
     if is_exact:

@@ -30,7 +30,7 @@ def _cotangent(x: Tensor) -> Tensor:
 def _lgamma_between_roots(f: float) -> float:
     """lgamma(1 + f) / (f (f - 1)), by Weierstrass's product with Stirling's series for its tail."""
     g, n = (f if f < 0.5 else f - 1), 20
-    terms = [-math.log1p(g / k) for k in range(1 + (f >= 0.5), n)]
+    terms = [-math.log1p(g / k) for k in range(1 if f < 0.5 else 2, n)]
     terms += [(n - 0.5 + g) * math.log1p(g / n), g * math.log(n), -g]
     for k, b in enumerate(_BERNOULLI):
         odd = 2 * k + 1

@@ -32,7 +32,8 @@ def _fit(function: Callable[..., float], low: float, high: float, *args: int) ->
     # The angles are reduced as integers, or their rounding would drown the last coefficients.
     cosines = np.cos(np.outer(orders, 2 * orders + 1) % (4 * _NODES) * (np.pi / (2 * _NODES)))
     values = [function(float(low + (high - low) * (t + 1) / 2), *args) for t in cosines[1]]
-    return [float(c) / (1 + (k == 0)) for k, c in enumerate(cosines @ values * (2 / _NODES))]
+    first, *others = map(float, cosines @ values * (2 / _NODES))
+    return [first / 2, *others]
 
 
 def fitted(
