@@ -4,6 +4,7 @@ A pass reads a function into a `Graph` and writes a new one back (see `serialize
 holds a handle to an operation that might be erased.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar, dataclass_transform
@@ -345,6 +346,14 @@ class Graph(FunctionAttributes):
                 found[value].append(node)
             for value in node.outputs:
                 found[value] = []
+        return found
+
+    def buffers(self) -> dict[Value, Value]:
+        """For each value, the argument or the result that brought its memory into the function."""
+        found = {value: value for value in self.inputs}
+        for node in self.nodes:
+            for value, holder in itertools.zip_longest(node.outputs, node.holders):
+                found[value] = found[holder] if holder else value
         return found
 
     def size_sources(self) -> dict[Node, list[Value]]:

@@ -7,12 +7,12 @@ from .graph import Graph, Node, Value
 
 def verify(graph: Graph) -> None:
     """Each start has one wait. Until then nothing writes its memory, or reads what it writes."""
-    memory: dict[Value, Value] = {}
     pending: dict[Value, Node] = {}  # the starts, by their tokens
     waits = ops.waits(graph)
+    buffers = graph.buffers() if graph.all(ops.Start) else {}
 
     def under(values: list[Value]) -> set[Value]:
-        return {memory.get(value, value) for value in values}
+        return {buffers[value] for value in values}
 
     for node in graph.nodes:
         if isinstance(node, ops.Wait):
@@ -31,8 +31,6 @@ def verify(graph: Graph) -> None:
                     raise Diagnostic(f"'melt.{node.op}' {message}", node.loc)
         if isinstance(node, ops.Start):
             pending[node.output] = node
-        for value, holder in zip(node.outputs, node.holders, strict=False):
-            memory[value] = memory.get(holder, holder)
     for start in pending.values():
         raise Diagnostic("'melt.start' has no wait", start.loc)
 

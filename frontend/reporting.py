@@ -12,8 +12,7 @@ from ..dialects.graph import Graph, Node, Value
 from ..pipelines.compiler import Compiled
 from ..pipelines.plans import source_of
 from ..runtime.plans.program import launches
-from ..transforms.analysis import peak
-from ..transforms.analysis.layout import under_aliases
+from ..transforms.analysis import aliases, peak
 from .report import (
     Collective,
     Details,
@@ -85,7 +84,7 @@ def _launch(
     operands = tuple((x.dtype.torch, numbers(x.shape), numbers(x.strides)) for x in node.inputs)
     symbols = node.symbols | sizes.symbols(*(n for x in node.inputs for n in x.type_sizes))
     has_sizes = all(name.startswith("s") for name in symbols)
-    makers = [x.node for x in map(under_aliases, node.inputs[: -len(node.outputs)]) if x.node]
+    makers = [x.node for x in map(aliases.base, node.inputs[: -len(node.outputs)]) if x.node]
     producers = tuple(earlier[n].kernel if n in earlier else _label(n) for n in makers if _label(n))
     return Launch(kernel, step, operands, numbers(node.sizes), has_sizes, producers)
 

@@ -8,7 +8,7 @@ from torch_mlir import ir
 from ..dialects import ops
 from ..dialects.graph import Graph, Node, Tagged, Value
 from ..dialects.sizes import Expr, Size
-from ..transforms.analysis.layout import under_aliases
+from ..transforms.analysis import aliases
 
 Data = dict[str, Any]
 
@@ -73,7 +73,7 @@ class _Planner:
     def plan(self, checks_arguments: bool) -> Data:
         graph = self.graph
         inputs = [self.define(value) | {"is_checked": checks_arguments} for value in graph.inputs]
-        returned = {self.numbers[x] for x in map(under_aliases, graph.outputs) if x.node is None}
+        returned = {self.numbers[x] for x in map(aliases.base, graph.outputs) if x.node is None}
         for number in returned:
             self.holders[number] += 1
         for node in graph.nodes:

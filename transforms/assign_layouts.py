@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..dialects import dtypes, ops, sizes, table
+from ..dialects import ops, sizes, table
 from ..dialects.builder import Builder, rewrite
 from ..dialects.diagnostics import Diagnostic
 from ..dialects.graph import Graph, Node, Value
 from ..dialects.sizes import Shape
-from ..dialects.target import Target
 from .analysis import layout
+from .analysis.costs import CostModel
 from .analysis.layout import Layout, Order
 from .base import GraphPass
 
@@ -22,13 +22,15 @@ CHANNELS_LAST = (0, 2, 3, 1)
 class AssignLayouts(GraphPass):
     """Choose the strides of every tensor inside the graph; those at its boundary stay.
 
-    A computed tensor follows the largest tensor that it reads, and convolutions run
-    channels-last, but for weight gradients on AVX2. A result marked `melt.stride_order` gets
-    that order: entry i is the rank of axis i from the fastest, as in [3, 0, 2, 1] for NHWC.
+    It takes any `melt` function that is not fused yet.
 
         %r = "melt.elementwise"(%t) : (tensor<4x8xf32, {strides = [1, 4]}>) -> tensor<4x8xf32>
     becomes
         %r = "melt.elementwise"(%t) : (...) -> tensor<4x8xf32, {strides = [1, 4]}>
+
+    A computed tensor follows the largest tensor that it reads. Convolutions run channels-last, but
+    for weight gradients on AVX2. A result marked `melt.stride_order` gets that order: entry i is
+    the rank of axis i from the fastest, as in [3, 0, 2, 1] for NHWC.
     """
 
     name = "assign-layouts"
@@ -40,13 +42,13 @@ class AssignLayouts(GraphPass):
         propagate(graph)
 
         def pin(b: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
-            if node.op == "scatter":  # it writes into the memory of its base
+            if isinstance(node, ops.Scatter):  # it writes into the memory of its base
                 return b.copy(node, [b.place(inputs[0], node.output.strides), *inputs[1:]])
-            if node.op == "store":
+            if isinstance(node, ops.Store):
                 argument, value = inputs
                 order = layout.order_of(graph, argument.strides, argument.shape)
                 strides = sizes.dense_strides(argument.shape, order)
-                if value.op == "scatter" and value.strides == argument.strides:
+                if value.made_by(ops.Scatter) and value.strides == argument.strides:
                     strides = value.strides
                 return b.copy(node, [argument, b.place(value, strides, next(owners))])
             return None
@@ -55,13 +57,13 @@ class AssignLayouts(GraphPass):
 
 
 def unused_owners(graph: Graph) -> Iterator[int]:
-    return itertools.count(1 + max((n.attrs.get("owner", 0) for n in graph.nodes), default=0))
+    return itertools.count(1 + max((place.owner or 0 for place in graph.all(ops.Place)), default=0))
 
 
 def _channels_last(b: Builder, node: Node, inputs: list[Value]) -> list[Value] | None:
-    if node.attrs.get("target") not in table.CONVOLUTIONS or max(x.rank for x in inputs) != 4:
+    if not (isinstance(node, ops.Call) and node.target in table.CONVOLUTIONS):
         return None
-    if not all(x.dtype.is_float for x in inputs):
+    if max(x.rank for x in inputs) != 4 or not all(x.dtype.is_float for x in inputs):
         return None
 
     def strides(x: Value) -> Shape:
@@ -70,31 +72,21 @@ def _channels_last(b: Builder, node: Node, inputs: list[Value]) -> list[Value] |
     sources = [x.under(ops.Place) for x in inputs]
     operands = [b.place(x, strides(old)) for x, old in zip(sources, inputs, strict=True)]
     results = [x.like(strides(x)) for x in node.outputs]
-    if not _wants_planar_weight_gradient(b.graph, node):
-        return b.add(ops.Call.of(operands, results, node.attrs))
+    if not CostModel(b.graph).prefers_planar_weight_gradient(node):
+        return b.add(node.clone(operands, results))
 
-    *args, wanted = node.attrs["args"]
+    *args, wanted = node.args
     found = []
-    if wanted[0]:  # this half needs only the shape of the image
+    if wanted[0]:  # the image's gradient needs only its shape
         operands[1] = b.place(b.constant(0, inputs[1].shape, inputs[1].dtype), (0, 0, 0, 0))
-        attrs = node.attrs | {"args": (*args, (True, False, False)), "results": (0,)}
-        found += b.add(ops.Call.of(operands, results[:1], attrs))
+        for_image = node.clone(operands, results[:1])
+        for_image.args, for_image.results = (*args, (True, False, False)), (0,)
+        found += b.add(for_image)
     planar = [b.place(x, sizes.row_major(x.shape)) for x in sources]
-    types = [x.like(sizes.row_major(x.shape)) for x in results[len(found) :]]
-    positions = node.attrs.get("results", (0, 1, 2))[len(found) :]
-    attrs = node.attrs | {"args": (*args, (False, *wanted[1:])), "results": positions}
-    return found + b.add(ops.Call.of(planar, types, attrs))
-
-
-def _wants_planar_weight_gradient(graph: Graph, node: Node) -> bool:
-    """With AVX2, oneDNN is up to a third faster at a dense filter's gradient in NCHW."""
-    if Target.of(graph.attrs).vector_bits != 256 or "backward" not in node.attrs["target"]:
-        return False
-    *_, is_transposed, _, groups, wanted = node.attrs["args"]
-    weight = node.inputs[-1]
-    is_dense = not is_transposed and groups == 1 and weight.shape[2:] != (1, 1)
-    is_plain = len(node.inputs) == 3 and len(node.outputs) == sum(wanted)
-    return bool(is_dense and is_plain and wanted[1] and weight.dtype is dtypes.F32)
+    rest = node.clone(planar, [x.like(sizes.row_major(x.shape)) for x in results[len(found) :]])
+    rest.args = (*args, (False, *wanted[1:]))
+    rest.results = (node.results or (0, 1, 2))[len(found) :]
+    return found + b.add(rest)
 
 
 def _order_results(graph: Graph, owners: Iterator[int]) -> None:
@@ -108,8 +100,8 @@ def _order_results(graph: Graph, owners: Iterator[int]) -> None:
             shown = list(ranks) if is_list else ranks
             message = f"stride_order {shown!r} of result {position} is not a permutation of its"
             raise Diagnostic(f"{message} {result.rank} axes", graph.loc)
-        if result.node and result.op == "place":
-            b.loc, result = result.node.loc, result.node.inputs[0]
+        if place := result.made_by(ops.Place):
+            b.loc, result = place.loc, place.input
         order = sorted(range(result.rank), key=lambda axis: -ranks[axis])
         strides = sizes.dense_strides(result.shape, order)
         graph.outputs[position] = b.place(result, strides, next(owners))
@@ -127,44 +119,43 @@ def propagate(graph: Graph) -> None:
     """Give computed values their strides, and reductions and scatters their loop `order`."""
     guides = {x: _held(graph, x) for x in graph.inputs}
     for node in graph.nodes:
-        if node.role in ("memory", "host") or node.op in ("pack_bits", "unpack_bits"):
+        if node.role in ("memory", "host") or isinstance(node, ops.PackBits | ops.UnpackBits):
             guides.update((x, _held(graph, x)) for x in node.outputs)
             continue
-        known = [guides[x] for x in node.inputs if node.op != "random"]
-        if node.op in ("reshape", "view", "pad", "gather"):
+        known = [] if isinstance(node, ops.Random) else [guides[x] for x in node.inputs]
+        if isinstance(node, ops.Scatter):
+            known = known[:1]
+        elif isinstance(node, ops.Indexed | ops.Reshape):
             known[0] = _moved(graph, node, known[0])
         if node.role == "view":
             guides[node.output] = known[0]
             continue
-        if node.role == "root":
-            walked = node.inputs[node.op == "scatter"]
-            order = layout.order_of(graph, guides[walked].strides, walked.shape)
-            node.attrs.pop("order", None)
-            if order != tuple(range(walked.rank)):
-                node.attrs["order"] = order
-        shape = node.inputs[0].shape if node.role == "root" else node.output.shape
-        if node.op == "scatter":
-            known = known[:1]
+        shape = node.output.shape
+        if isinstance(node, ops.HasLoopOrder):
+            order = layout.order_of(graph, guides[node.iterated].strides, node.iterated.shape)
+            node.order = None if order == tuple(range(len(order))) else order
+            shape = node.inputs[0].shape
         best = max(known, key=lambda guide: guide.weight, default=_Guide((0,) * len(shape), 0))
         order = layout.order_of(graph, best.strides, shape)
         for x in node.outputs:
             x.strides = sizes.dense_strides(x.shape, _in_front(order, x.rank))
             guide = _Guide(x.strides, min(best.weight, graph.estimate(x.numel)))
             guides[x] = _held(graph, x) if node.role == "root" else guide
-    for store in (node for node in graph.nodes if node.op == "store"):
-        _keep_gaps(*store.inputs)
+    for store in graph.all(ops.Store):
+        _keep_gaps(store.argument, store.value)
 
 
 def _keep_gaps(argument: Value, value: Value) -> None:
     """Scatters into an argument take its strides, gaps and all, so that they can run in place."""
     chain = []
-    while value.node and (
-        value.op == "scatter" or (value.op == "place" and value.strides == argument.strides)
+    while isinstance(value.node, ops.Scatter) or (
+        isinstance(value.node, ops.Place) and value.strides == argument.strides
     ):
         chain.append(value)
         value = value.node.inputs[0]
-    for x in chain if value is argument else ():
-        x.strides = argument.strides
+    if value is argument:
+        for x in chain:
+            x.strides = argument.strides
 
 
 def _in_front(order: Order, rank: int) -> Order:
@@ -176,16 +167,16 @@ def _held(graph: Graph, x: Value) -> _Guide:
     return _Guide(x.strides, graph.estimate(Layout.of(x).distinct))
 
 
-def _moved(graph: Graph, node: Node, guide: _Guide) -> _Guide:
+def _moved(graph: Graph, node: ops.Indexed | ops.Reshape, guide: _Guide) -> _Guide:
     source, shape = node.inputs[0], node.output.shape
     weight = min(guide.weight, graph.estimate(node.output.numel))
-    if node.op == "reshape":
+    if isinstance(node, ops.Reshape):
         found = Layout.of(source.like(guide.strides)).reshape(shape)
         if found is None:
             return _Guide(sizes.row_major(shape), weight)
         return _Guide(tuple(runs[-1][1] if runs else 0 for runs in found.axes), weight)
     strides = [0] * len(shape)
-    for entry, stride in zip(node.attrs["map"], guide.strides, strict=True):
+    for entry, stride in zip(node.map, guide.strides, strict=True):
         for name in sizes.symbols(entry) & sizes.dim_ranges(shape).keys():
             step = sizes.slope(entry, name)
             strides[int(name[1:])] += abs(graph.estimate(stride * (step or 1)))

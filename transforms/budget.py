@@ -16,6 +16,10 @@ _UNITS = {"b": 1} | {
 _T = TypeVar("_T")
 
 
+class BudgetError(ValueError):
+    """A budget is malformed, or cannot be met."""
+
+
 def spell(count: int) -> str:
     unit = min(max(count.bit_length() - 1, 0) // 10, 3)
     return f"{count / 1024**unit:.{min(unit, 1)}f} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
@@ -37,41 +41,45 @@ class Budget:
                 return Budget(int(number * _UNITS[unit]))
             if not unit and number <= 1:
                 return Budget(fraction=number)
-        raise ValueError(
+        raise BudgetError(
             f"memory budget {given!r} is neither a fraction from 0 to 1 nor a size such as '2GiB'"
         )
 
     def require(self, least: int) -> int | None:
         """The limit for a program that has no choice but to need `least` bytes, if any."""
         if self.bytes is not None and self.bytes < least:
-            raise ValueError(
+            raise BudgetError(
                 f"a memory budget of {spell(self.bytes)} cannot be met: "
                 f"the least that can is '{least}B' ({spell(least)})"
             )
         return least if self.fraction < 1 else self.bytes
 
     def choose(
-        self, fastest: _T, ladder: Callable[[], Sequence[_T]], peak: Callable[[_T], int]
+        self, fastest: _T, slower: Callable[[], Sequence[_T]], peak: Callable[[_T], int]
     ) -> tuple[_T, int | None]:
-        """A candidate and the limit. It bisects a `ladder` of ever slower ones with falling peaks.
+        """A candidate and the limit. It bisects the ever `slower` ones, whose peaks fall.
 
         Two budgets visit the same candidates until one fits the higher budget alone. Taking the
         highest peak that fits, among those visited, therefore never gives the lower one more.
         """
         most = peak(fastest)
-        if self.fraction == 1 if self.bytes is None else most <= self.bytes:
+        is_enough = self.fraction == 1 if self.bytes is None else most <= self.bytes
+        if is_enough:
             return fastest, self.bytes
-        rungs = ladder()
-        least = min(peak(rungs[-1]), most)
+        candidates = slower()
+        least = min(peak(candidates[-1]), most)
         self.require(least)
         limit = least + int(self.fraction * (most - least)) if self.bytes is None else self.bytes
         if most <= limit:
             return fastest, limit
-        best, low, high = (least, -(len(rungs) - 1)), -1, len(rungs) - 1
+        best, best_peak = len(candidates) - 1, least
+        low, high = -1, best
         while high - low > 1:
             middle = (low + high) // 2
-            if (found := peak(rungs[middle])) <= limit:
-                best, high = max(best, (found, -middle)), middle
-            else:
+            if (found := peak(candidates[middle])) > limit:
                 low = middle
-        return rungs[-best[1]], limit
+                continue
+            high = middle
+            if found >= best_peak:
+                best, best_peak = middle, found
+        return candidates[best], limit

@@ -1,6 +1,5 @@
 """The `plan-reductions` pass."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,94 +7,51 @@ from ..dialects import dtypes, ops, sizes
 from ..dialects.builder import Builder, rewrite
 from ..dialects.graph import Graph, Node, Value
 from ..dialects.sizes import Size
-from ..dialects.target import Target
 from . import assign_layouts
-from .analysis import layout
+from .analysis.costs import CostModel
 from .base import GraphPass
-
-
-@dataclass(frozen=True)
-class _Limits:
-    """The sizes at which one way of reducing overtakes another."""
-
-    two_pass_row: int  # a row this short is still at hand for a second sweep
-    few_rows: int  # fewer rows than this do not fill the machine
-    row_share: int  # a row is cut into parts of about this many elements
-    few_columns: int  # a reduction across fewer rows than this walks down each column
-    column_share: int  # otherwise each part takes about this many rows ...
-    parts: int  # ... until there are this many parts
-
-
-_CPU = _Limits(
-    two_pass_row=4096, few_rows=8, row_share=16384, few_columns=32, column_share=32, parts=64
-)
-_GPU = _Limits(
-    two_pass_row=8192, few_rows=128, row_share=8192, few_columns=32, column_share=16, parts=256
-)
-_LONGEST_CHAIN = 512  # additions in a row, beyond which a column's f32 sum visibly drifts
 
 
 @dataclass(frozen=True)
 class PlanReductions(GraphPass):
     """Decide how many sweeps and stages each reduction takes.
 
-    It needs layouts. Welford's variance and the online softmax stay for long rows; over a short
-    row they become two plain sweeps. A reduction with few results, or across the slow axes
-    of its operand, is split into a `partial` one that runs in parallel and a small one that
-    finishes it:
+    It needs layouts. A reduction with few results, or across the slow axes of its operand, is split
+    into a `partial` one that runs in parallel and a small one that finishes it:
 
         %s = "melt.reduce"(%x) {axes = [0]} : (tensor<4096x768xf32>) -> tensor<1x768xf32>
     becomes
         %p = "melt.reduce"(%x) {axes = [0], partial} : (...) -> tensor<64x1x768xf32>
         %s = "melt.reduce"(%p) {axes = [0]} : (...) -> tensor<1x1x768xf32>
+
+    Welford's variance and the online softmax take one sweep over a row, and stay for long rows.
+    Over a short one, which is still in the cache the second time, they become two plain sweeps.
     """
 
     name = "plan-reductions"
 
     def transform(self, graph: Graph) -> Graph:
-        limits = _GPU if Target.of(graph.attrs).is_gpu else _CPU
+        costs = CostModel(graph)
 
         def rule(b: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
-            if node.op != "reduce" or "partial" in node.attrs:
+            if not isinstance(node, ops.Reduce) or node.partial:
                 return None
-            (x,), kind, axes = inputs, node.attrs["kind"], node.attrs["axes"]
+            (x,), kind, axes = inputs, node.kind, node.axes
             length = sizes.product(x.shape[axis] for axis in axes)
-            parts = None if _is_partial(x) or 0 in x.shape else _parts(graph, node, limits)
+            is_second_stage = isinstance(x.node, ops.Reduce) and x.node.partial
+            parts = None if is_second_stage or 0 in x.shape else costs.reduction_parts(node)
             if parts is not None:
                 types = [Value((parts, *y.shape), y.dtype) for y in node.outputs]
                 partial = b.add(ops.Reduce([x], types, kind=kind, axes=axes, partial=True))
                 finished = _FINISH.get(kind, _finish_alike)(b, kind, partial, length)
                 return [b.reshape(y, node.output.shape) for y in finished]
-            if kind in _TWO_PASS and graph.estimate(length) <= limits.two_pass_row:
+            if kind in _TWO_PASS and graph.estimate(length) <= costs.machine.two_pass_row:
                 return _TWO_PASS[kind](b, x, axes, length)
             return b.reduce(kind, x, axes)
 
         result = rewrite(graph, rule)
         assign_layouts.propagate(result)
         return result
-
-
-def _is_partial(x: Value) -> bool:
-    return x.node is not None and "partial" in x.node.attrs
-
-
-def _parts(graph: Graph, node: Node, limits: _Limits) -> Size | None:
-    """Into how many parts a reduction is split, if at all."""
-    shape, order = layout.iteration(graph, node)
-    axes = node.attrs["axes"]
-    reduced = [key for key, _ in itertools.groupby(a in axes for a in order if shape[a] != 1)]
-    if not any(reduced):
-        return None
-    length = sizes.product(shape[axis] for axis in axes)
-    rows, expected = graph.estimate(node.output.numel), graph.estimate(length)
-    if reduced[-1]:
-        if rows >= limits.few_rows or expected < 4 * limits.row_share:
-            return None
-        return min(expected // limits.row_share, max(limits.parts, expected >> 20))
-    if sum(reduced) > 1 or expected < limits.few_columns:
-        return None
-    parts = sizes.minimum(sizes.ceildiv(length, limits.column_share), limits.parts)
-    return sizes.maximum(sizes.maximum(parts, sizes.ceildiv(length, _LONGEST_CHAIN)), 1)
 
 
 def _count(b: Builder, length: Size, like: Value) -> Value:

@@ -1,31 +1,26 @@
 """The `simplify` pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..dialects import dtypes, ops, sizes
 from ..dialects.builder import Builder, constant_of, rewrite
 from ..dialects.graph import Graph, Node, Tagged, Value, is_index
-from ..dialects.target import Target
 from .base import GraphPass
-
-_REFOLD: dict[str, Callable[[Builder, Node, list[Value]], Value]] = {
-    "view": lambda b, node, x: b.view(x[0], node.output.shape, node.attrs["map"]),
-    "reshape": lambda b, node, x: b.reshape(x[0], node.output.shape),
-    "pad": lambda b, node, x: b.pad(
-        x[0], node.output.shape, node.attrs["map"], node.attrs["value"]
-    ),
-    "concat": lambda b, node, x: _as_view(b, node, x) or b.concat(x, node.attrs["axis"]),
-    "cast": lambda b, node, x: b.cast(x[0], node.output.dtype),
-    "elementwise": lambda b, node, x: b.elementwise(node.attrs["fn"], *x),
-}
 
 
 @dataclass(frozen=True)
 class Simplify(GraphPass):
     """Fold views and casts, merge duplicates, drop dead code and expose work to fusion.
 
-    It runs before layouts are assigned. Besides what `Builder` folds:
+    It runs before layouts are assigned, and builds each operation anew, so that `Builder` folds it:
+
+        %t = "melt.view"(%x) {map = ["d1", "d0"]}
+        %y = "melt.view"(%t) {map = [3, "d0"]}
+    becomes
+        %y = "melt.view"(%x) {map = ["d0", 3]}
+
+    It also knows these identities:
 
         x + scatter_add(0, y)   ->  scatter_add(x, y)     a tied embedding's gradient
         addmm(bias, a, b)       ->  mm(a, b) + bias       if kernels are all that read it
@@ -45,28 +40,45 @@ class Simplify(GraphPass):
             )
 
         def rule(b: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
-            if node.attrs.get("fn") == "add":
+            if isinstance(node, ops.Elementwise) and node.fn == "add":
                 for side in (0, 1):
                     is_private = len(users[node.inputs[side]]) == 1 and inputs[0] is not inputs[1]
                     if is_private and (merged := _accumulate(b, inputs[side], inputs[1 - side])):
                         return [merged]
-            if node.attrs.get("target") == "aten.addmm.default" and only_kernels_read(node.output):
-                return _split_bias(b, node, inputs)
-            return [_REFOLD[node.op](b, node, inputs)] if node.op in _REFOLD else None
+            if isinstance(node, ops.Call) and node.target == "aten.addmm.default":
+                return _split_bias(b, node, inputs) if only_kernels_read(node.output) else None
+            return [folded] if (folded := _refold(b, node, inputs)) else None
 
         return rewrite(graph, rule)
 
 
-def _as_view(b: Builder, node: Node, parts: list[Value]) -> Value | None:
+def _refold(b: Builder, node: Node, inputs: list[Value]) -> Value | None:
+    match node:
+        case ops.View():
+            return b.view(inputs[0], node.output.shape, node.map)
+        case ops.Reshape():
+            return b.reshape(inputs[0], node.output.shape)
+        case ops.Pad():
+            return b.pad(inputs[0], node.output.shape, node.map, node.value)
+        case ops.Concat():
+            return _as_view(b, node, inputs) or b.concat(inputs, node.axis)
+        case ops.Cast():
+            return b.cast(inputs[0], node.output.dtype)
+        case ops.Elementwise():
+            return b.elementwise(node.fn, *inputs)
+    return None
+
+
+def _as_view(b: Builder, node: ops.Concat, parts: list[Value]) -> Value | None:
     """Equal chunks of one tensor, joined along another axis, are a view with an axis more."""
-    views = [x.node for x in parts if x.node and x.op == "view"]
-    if len(views) < max(len(parts), 2) or len({(v.inputs[0], v.output.shape) for v in views}) > 1:
+    views = [x.node for x in parts if isinstance(x.node, ops.View)]
+    if len(views) < max(len(parts), 2) or len({(v.input, v.output.shape) for v in views}) > 1:
         return None
-    (source,), shape, axis = views[0].inputs, parts[0].shape, node.attrs["axis"]
-    first, second = views[0].attrs["map"], views[1].attrs["map"]
+    source, shape, axis = views[0].input, parts[0].shape, node.axis
+    first, second = views[0].map, views[1].map
     steps = [late - early for early, late in zip(first, second, strict=True)]
     is_even = all(
-        view.attrs["map"] == tuple(a + k * step for a, step in zip(first, steps, strict=True))
+        view.map == tuple(a + k * step for a, step in zip(first, steps, strict=True))
         for k, view in enumerate(views)
     )
     is_forward = all(sizes.is_nonnegative(step) for step in steps)
@@ -83,21 +95,21 @@ def _as_view(b: Builder, node: Node, parts: list[Value]) -> Value | None:
 
 
 def _accumulate(b: Builder, sparse: Value, dense: Value) -> Value | None:
-    node = sparse.node
-    if not node or node.attrs.get("combine") != "add" or constant_of(node.inputs[0]) != 0:
+    node = sparse.made_by(ops.Scatter)
+    if not node or node.combine != "add" or constant_of(node.base) != 0:
         return None
     if node.may_fail:  # it has to stay where it is
         return None
-    return b.scatter(dense, node.inputs[1], node.inputs[2:], node.attrs["map"], "add")
+    return b.scatter(dense, node.source, node.indices, node.map, "add")
 
 
-def _split_bias(b: Builder, node: Node, inputs: list[Value]) -> list[Value] | None:
+def _split_bias(b: Builder, node: ops.Call, inputs: list[Value]) -> list[Value] | None:
     """On the CPU, `addmm` first copies the bias into every row. On the GPU it costs nothing."""
-    args, result = node.attrs["args"], node.output
+    args, result = node.args, node.output
     operands = [inputs[a.value] for a in args if isinstance(a, Tagged) and a.tag == "operand"]
-    scales = [*args[3:], *node.attrs.get("kwargs", {}).values()]
+    scales = [*args[3:], *node.kwargs.values()]
     is_plain = len(operands) == 3 and all(scale == 1 for scale in scales)
-    if Target.of(b.graph.attrs).is_gpu or not is_plain:
+    if b.graph.target.is_gpu or not is_plain:
         return None
     if result.dtype not in (dtypes.F32, dtypes.F64):  # 16-bit products would round twice
         return None

@@ -1,11 +1,10 @@
 """Puts a function's writes where they are cheapest, among the places where they are right."""
 
 from dataclasses import replace
-from typing import Any
 
 from ..dialects import ops, table
 from ..dialects.graph import Graph, Node, Tagged, Value
-from .analysis import effects, layout
+from .analysis import aliases, effects, layout
 
 
 def sink(graph: Graph) -> Graph:
@@ -14,10 +13,10 @@ def sink(graph: Graph) -> Graph:
     The caller sees it when the function ends or raises. Until then the function has the value.
     """
     nodes: list[Node] = []
-    pending: dict[tuple[Value | int, Any], Node] = {}
+    pending: dict[tuple[Value | int, str | None], Node] = {}
     for node in graph.nodes:
         if (place := effects.written_place(node)) is not None:
-            pending[place, node.attrs.get("phase")] = node
+            pending[place, node.phase] = node
             continue
         if effects.may_raise(node):
             nodes += pending.values()
@@ -33,7 +32,7 @@ def keep_old_values(graph: Graph) -> Graph:
     made of. So in `y = x * 2; store x; use y`, `y` has to be put into memory before the store.
     A fence may change any argument. The graph's places must be resolved, and stay so.
     """
-    changing = [node for node in graph.nodes if effects.overwritten(node) or effects.is_fence(node)]
+    changing = [node for node in graph.nodes if effects.overwritten(node) or node.is_fence]
     return _OldValues(graph).run() if changing else graph
 
 
@@ -51,14 +50,12 @@ class _OldValues:
 
     def run(self) -> Graph:
         for node in self.graph.nodes:
-            if node.role == "view" or node.op == "alias":
+            if _is_view(node):
                 self._note_view(node)
-            else:
+            elif not isinstance(node, ops.Wait):
                 first = len(node.inputs) - len(effects.operands_read(node))
-                if node.role == "host" and node.op != "wait":
-                    node.inputs[first:] = map(self._in_memory, node.inputs[first:])
-                elif node.op != "wait":
-                    node.inputs[first:] = map(self._intact, node.inputs[first:])
+                protect = self._in_memory if node.role == "host" else self._intact
+                node.inputs[first:] = map(protect, node.inputs[first:])
                 if node.role == "compute":
                     self._note(node)
                     self.computed.append(node.output)
@@ -78,7 +75,7 @@ class _OldValues:
 
     def _note_view(self, node: Node) -> None:
         """An alias is of memory, which only an argument shares with an argument."""
-        if node.op == "alias" and layout.under_aliases(node.output).node:
+        if isinstance(node, ops.Alias) and aliases.base(node.output).node:
             return
         (base,) = node.inputs
         self._note(node)
@@ -91,7 +88,7 @@ class _OldValues:
         spoilt: list[Value] = []
         if argument := effects.overwritten(node):
             spoilt, self.dependents[argument] = self.dependents.get(argument, []), []
-        elif effects.is_fence(node):  # a view of an argument is to show what the fence has written
+        elif node.is_fence:  # a view of an argument is to show what the fence has written
             spoilt, self.computed = [x for x in self.computed if x in self.reads], []
         for value in spoilt:
             self.spoilers.setdefault(value, node)
@@ -105,24 +102,31 @@ class _OldValues:
         spoiler, node = self.spoilers.get(value), value.node
         if spoiler is None:
             return value
-        if node and (node.op == "alias" or node.role == "view") and not self._is_part(node):
+        if node and _is_view(node) and not self._is_part(node):
             view = node.clone([self._intact(node.inputs[0])])
             self.nodes.append(view)
             return view.output
         copies = self.copies.setdefault(spoiler, {})
         if value not in copies:
-            copies[value] = _copy(value, node.loc if node else spoiler.loc)
+            if value.dtype.is_generated:
+                copies[value] = ops.Place([value], [value.like()])
+            else:
+                copies[value] = copy_by_aten(value, value)
+            copies[value].loc = (node or spoiler).loc
         return copies[value].output
 
     def _is_part(self, view: Node) -> bool:
         """Whether it is smaller than its operand, and was there in time to be copied."""
-        if view.op == "alias" or self.graph.bytes(view.output) >= self.graph.bytes(view.inputs[0]):
-            return False
-        return self.positions[view] < self.positions[self.spoilers[view.output]]
+        is_smaller = self.graph.bytes(view.output) < self.graph.bytes(view.inputs[0])
+        is_in_time = self.positions[view] < self.positions[self.spoilers[view.output]]
+        return view.role == "view" and is_smaller and is_in_time
 
 
-def _copy(value: Value, loc: Any) -> Node:
-    if value.dtype.is_generated:
-        return ops.Place([value], [value.like()], loc)
-    args = (Tagged("operand", 0), tuple(Tagged("size", str(n)) for n in value.strides))
-    return ops.Call([value], [value.like()], loc, target=table.COPY, args=args)
+def _is_view(node: Node) -> bool:
+    return node.role == "view" or isinstance(node, ops.Alias)
+
+
+def copy_by_aten(value: Value, like: Value) -> Node:
+    """A copy with the strides of `like`, for a type that no kernel handles."""
+    args = (Tagged("operand", 0), tuple(Tagged("size", str(n)) for n in like.strides))
+    return ops.Call([value], [like.like()], target=table.COPY, args=args)

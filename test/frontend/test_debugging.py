@@ -48,7 +48,7 @@ def scratch(monkeypatch, tmp_path):
 
 def test_a_failed_pass_is_named_and_replayed(monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr(horizontal, "pack", broken)
+        patch.setattr(horizontal, "launches", broken)
         error = failure(memory_budget="1GiB")
         assert str(error).startswith("pass 'partition' failed: KeyError: 'oops'\n")
         assert "partition{memory-budget=1GiB})" in error.path.read_text()
@@ -119,11 +119,11 @@ class Terminal(io.StringIO):
 
 
 def test_a_terminal_is_shown_the_pass_and_then_wiped(monkeypatch):
-    terminal, pack = Terminal(), horizontal.pack
+    terminal, launches = Terminal(), horizontal.launches
     monkeypatch.setattr(sys, "stderr", terminal)
     monkeypatch.setattr(progress, "DELAY", 0.01)
     monkeypatch.setattr(
-        horizontal, "pack", lambda *args: terminal.has_shown.wait(60) and pack(*args)
+        horizontal, "launches", lambda *args: terminal.has_shown.wait(60) and launches(*args)
     )
     Compiled(torch.tanh)(torch.ones(9))
     *lines, wiped, rest = terminal.getvalue().split("\r")

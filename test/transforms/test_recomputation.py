@@ -17,8 +17,8 @@ from remelt.dialects.builder import Builder
 from remelt.dialects.graph import Graph, Tagged, Value
 from remelt.transforms.budget import Budget
 from remelt.transforms.partition.cut import Problem
+from remelt.transforms.partition.cut_costs import CutCosts
 from remelt.transforms.partition.phases import find_phases
-from remelt.transforms.partition.prices import Prices
 
 from support import lanewise
 from support.compiled import Compiled, agree, check, leaf
@@ -300,14 +300,14 @@ def random_joint_graph(rng):
     return graph
 
 
-@pytest.mark.parametrize("memory_price", [0, 4])
+@pytest.mark.parametrize("memory_weight", [0, 4])
 @pytest.mark.parametrize("seed", range(12))
-def test_the_cut_is_as_cheap_as_any(seed, memory_price):
-    problem = Problem(Prices(find_phases(random_joint_graph(random.Random(seed)))))
+def test_the_cut_is_as_cheap_as_any(seed, memory_weight):
+    problem = Problem(CutCosts(find_phases(random_joint_graph(random.Random(seed)))))
     free = [node for node in problem.nodes if problem.recomputing[node] is not None]
     subsets = itertools.chain(*(itertools.combinations(free, n) for n in range(len(free) + 1)))
     costs = [
-        cut.time + memory_price * cut.memory
-        for cut in (problem.solve(memory_price), *(problem.cut(set(nodes)) for nodes in subsets))
+        cut.time + memory_weight * cut.memory
+        for cut in (problem.solve(memory_weight), *(problem.cut(set(nodes)) for nodes in subsets))
     ]
     assert costs[0] == pytest.approx(min(costs[1:]), abs=10)

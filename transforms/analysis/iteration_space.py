@@ -17,7 +17,7 @@ import operator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ...dialects import sizes
+from ...dialects import ops, sizes
 from ...dialects.graph import Graph, Node
 from ...dialects.sizes import Shape, Size
 from . import layout
@@ -51,17 +51,17 @@ class IterationSpace:
         shape = own_shape if shape is None else shape
         extents = [shape[axis] for axis in order]
         space = IterationSpace(sizes.product(extents), _cuts(extents))
-        if node.op != "reduce":
-            return replace(space, packs_bits=node.op == "pack_bits")
+        if not isinstance(node, ops.Reduce):
+            return replace(space, packs_bits=isinstance(node, ops.PackBits))
         bands: list[tuple[Size, bool]] = []
         for axis in order:
-            extent, is_reduced = shape[axis], axis in node.attrs["axes"]
+            extent, is_reduced = shape[axis], axis in node.axes
             if extent == 1:
                 continue
             if bands and bands[-1][1] == is_reduced:
                 extent *= bands.pop()[0]
             bands.append((extent, is_reduced))
-        if "partial" in node.attrs:
+        if node.partial:
             return replace(space, split=Split(tuple(bands), node.output.shape[0]))
         return replace(space, rows=tuple(bands))
 
@@ -115,7 +115,7 @@ class IterationSpace:
             raise Refusal("they reduce different axes")
 
     def _across_rows(self, cut: Size) -> Size:
-        """Where a cut in the walk over rows falls in the walk over all elements."""
+        """Where a cut among the rows falls among all elements."""
         inside: Size = 1
         for extent, is_reduced in reversed(self.rows or ()):
             if not is_reduced:

@@ -8,7 +8,7 @@ tensor through any permutation, broadcast and reshape, and most slices.
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ...dialects import sizes
+from ...dialects import ops, sizes
 from ...dialects.graph import Graph, Node, Value
 from ...dialects.sizes import Shape, Size
 
@@ -38,9 +38,9 @@ class Layout(NamedTuple):
 
     def through(self, view: Node) -> "Layout | None":
         """The layout of a view or reshape of this tensor, unless runs cannot express it."""
-        if view.op == "reshape":
-            return self.reshape(view.output.shape)
-        return self.view(view.attrs["map"], view.output.shape)
+        if isinstance(view, ops.View):
+            return self.view(view.map, view.output.shape)
+        return self.reshape(view.output.shape)
 
     def view(self, index: Sequence[Size], shape: Shape) -> "Layout | None":
         names = {d: axis for axis, d in enumerate(sizes.dims(len(shape)))}
@@ -92,7 +92,7 @@ class Layout(NamedTuple):
         return Layout(tuple(reversed(axes)), self.offset)
 
     def flat(self, order: Iterable[int]) -> Runs:
-        """The runs that one meets walking all elements with the axes nested in `order`."""
+        """The runs that one meets in visiting all elements with the axes nested in `order`."""
         return coalesce(run for axis in order for run in self.axes[axis])
 
     def matches(self, value: Value) -> bool:
@@ -130,22 +130,10 @@ def under_views(value: Value) -> tuple[Value, Layout | None]:
     return value, layout
 
 
-def under_aliases(value: Value) -> Value:
-    while value.node and value.op == "alias":
-        value = value.node.inputs[0]
-    return value
-
-
-def starts_at_base(value: Value) -> bool:
-    while value.node and value.op == "alias" and value.node.attrs["offset"] == 0:
-        value = value.node.inputs[0]
-    return value.op != "alias"
-
-
 def iteration(graph: Graph, node: Node) -> tuple[Shape, Order]:
     """The elements that a node visits, and how it nests their axes."""
-    if node.role == "root":
-        shape = node.inputs[node.op == "scatter"].shape
-        return shape, node.attrs.get("order", tuple(range(len(shape))))
-    order = node.attrs.get("order") or order_of(graph, node.output.strides, node.output.shape)
-    return node.output.shape, order
+    if isinstance(node, ops.HasLoopOrder):
+        shape = node.iterated.shape
+        if node.order or node.role == "root":
+            return shape, node.order or tuple(range(len(shape)))
+    return node.output.shape, order_of(graph, node.output.strides, node.output.shape)

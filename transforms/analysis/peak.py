@@ -1,9 +1,19 @@
-"""Predicts the most memory that a step adds to its weights and inputs."""
+"""The most memory that a training step adds to its weights and inputs. With 1 MiB in each tensor:
 
-from collections import Counter
+    @forward    %h = call %x      1          @backward   %d = call %h, %tangent    3
+                %y = call %h      2                      free %h                   2
+                return %y, %h                            return %d
 
-from ...dialects import table
+The peak is 3 MiB. The caller is taken to hold the forward's results to the end, and to own the
+tangents. The backward takes over what is saved for it.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from ...dialects import ops
 from ...dialects.graph import Graph, Node, Tagged, Value
+from .costs import CostModel
+from .liveness import Liveness, live_bytes
 
 
 def of_step(*functions: Graph) -> int:
@@ -14,72 +24,52 @@ def timeline(*functions: Graph) -> list[list[int]]:
     """The bytes that are live on entry to each function, and at each of its nodes.
 
     It takes a function whose memory is planned, or such a forward and its backward, and the
-    branches that they call. The caller is taken to hold the forward's results to the end, and to
-    own the tangents.
+    branches that they call.
     """
-    branches = {g.name: _Heap({}).run(g) for g in functions if "branch" in g.attrs}
-    heap, curves, passed = _Heap(branches), [], list[Value]()
+    branches = {graph.name: _curve(Liveness(graph), [], {}) for graph in functions if graph.branch}
+    curves, forward = [], None
     for graph in functions:
-        if graph.name in branches:
+        if graph.branch:
             curves.append(branches[graph.name])
-            continue
-        for value, same in zip((x for x in graph.inputs if x.is_tensor), passed, strict=False):
-            heap.share(value, same)
-        for value in passed:
-            heap.release(value)
-        curves.append(heap.run(graph))
-        passed = [value for value in graph.saved if value.is_tensor]
-        for value in graph.outputs:
-            heap.share(value, value)
-        for value in dict.fromkeys(graph.outputs):
-            heap.release(value)
+        else:
+            live = Liveness(graph)
+            curves.append(_curve(live, _left_by(forward, live) if forward else [], branches))
+            forward = live
     return curves
 
 
-class _Heap:
-    """Counts references to each allocation, which goes by the value that made it."""
-
-    def __init__(self, branches: dict[str, list[int]]) -> None:
-        self.branches = branches  # their curves
-        self.owners: dict[Value, Value] = {}
-        self.sizes: dict[Value, int] = {}
-        self.references = Counter[Value]()
-        self.live = 0
-
-    def share(self, value: Value, same: Value) -> None:
-        if owner := self.owners.get(same):
-            self.owners[value] = owner
-            self.references[owner] += 1
-
-    def release(self, value: Value) -> None:
-        if owner := self.owners.get(value):
-            self.references[owner] -= 1
-            self.live -= 0 if self.references[owner] else self.sizes[owner]
-
-    def run(self, graph: Graph) -> list[int]:
-        curve = [self.live]
-        for node in graph.nodes:
-            before = self.live
-            for value in node.inputs if node.op == "free" else ():
-                self.release(value)
-            if holders := node.holders:
-                for value, holder in zip(node.outputs, holders, strict=True):
-                    self.share(value, holder)
-            elif node.op != "global":
-                for value in node.outputs:
-                    self.owners[value], self.references[value] = value, 1
-                    self.sizes[value] = graph.estimate(value.span) * value.dtype.bytes
-                    self.live += self.sizes[value]
-            tags = (x for x in node.attrs.get("args", ()) if isinstance(x, Tagged))
-            called = (self.branches.get(x.value, []) for x in tags if x.tag == "function")
-            during = max((before + held for own in called for held in own), default=0)
-            curve.append(max(self.live + _scratch(graph, node), during))
-        return curve
+def _left_by(forward: Liveness, backward: Liveness) -> list[tuple[int, int, int]]:
+    """The live ranges in the backward of the buffers that the forward returns."""
+    graph, end = forward.graph, len(backward.graph.nodes)
+    results = graph.outputs[: len(graph.outputs) - graph.saved_count]
+    lasts = {forward.buffers[value]: end for value in results}
+    saved = [forward.buffers[value] for value in graph.saved if value.is_tensor]
+    arguments = [backward[value] for value in backward.graph.inputs if value.is_tensor]
+    for buffer, live in zip(saved, arguments, strict=False):
+        lasts[buffer] = max(lasts.get(buffer, -1), end if live.is_returned else live.last)
+    return [(-1, last, _allocated(graph, buffer)) for buffer, last in lasts.items()]
 
 
-def _scratch(graph: Graph, node: Node) -> int:
-    """A convolution's library rearranges the weight, and builds its gradient in that form."""
-    if node.attrs.get("target") not in table.CONVOLUTIONS:
+def _curve(
+    live: Liveness, inherited: Iterable[tuple[int, int, int]], branches: Mapping[str, list[int]]
+) -> list[int]:
+    graph, costs = live.graph, CostModel(live.graph)
+    own = ((r.first, r.last, _allocated(graph, buffer)) for buffer, r in live.ranges.items())
+    from_entry = ((first + 1, last + 1, size) for first, last, size in (*inherited, *own))
+    held = live_bytes(from_entry, len(graph.nodes) + 1)
+    curve = held[:1]
+    for node, before, during in zip(graph.nodes, held, held[1:], strict=False):
+        in_branches = (before + max(branches[name]) for name in _callees(node) if name in branches)
+        curve.append(max([during + costs.scratch_bytes(node), *in_branches]))
+    return curve
+
+
+def _allocated(graph: Graph, buffer: Value) -> int:
+    if buffer.node is None or isinstance(buffer.node, ops.Global):
         return 0
-    weight = max((x for x in node.inputs if x.rank > 2), key=node.inputs.index)
-    return graph.bytes(weight)
+    return graph.estimate(buffer.span) * buffer.dtype.bytes
+
+
+def _callees(node: Node) -> Iterator[str]:
+    if isinstance(node, ops.Call):
+        yield from (x.value for x in node.args if isinstance(x, Tagged) and x.tag == "function")

@@ -3,34 +3,32 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from ...dialects import dtypes, ops, sizes, table
+from ...dialects import dtypes, ops, sizes
 from ...dialects.builder import Builder, rewrite
 from ...dialects.diagnostics import Diagnostic
 from ...dialects.graph import Graph, Node, Value
 from ...dialects.sizes import Shape
-from ...dialects.target import Target
 from .. import assign_layouts
 from ..analysis import effects, layout, ordering
 from ..base import GraphPass
 from . import buckets
 
-_DROPPED = ("number", "needs", "phase", "recompute")  # attributes that a start does not keep
-
 
 @dataclass(frozen=True)
 class LowerCollectives(GraphPass):
-    """Turn collectives into starts and waits, each the message that eager would send.
+    """Turn each collective into a start and a wait, so that other work can run between them.
 
     It runs after `partition` and before `fuse`. The messages and their order are final afterwards.
-    With `bucket`, small ones of one sort share a message, and gloo's gathers and scatters may be
-    direct exchanges. Then all ranks must have compiled the same collectives.
 
         %y = "melt.collective"(%x) {kind = "all_reduce"}
     becomes
         %token = "melt.start"(%x) {kind = "all_reduce"}
         %y = "melt.wait"(%token)
+
+    Each message is one that eager would send, unless `bucket` is set. Then small collectives of one
+    kind share a message, gloo's gathers and scatters may be direct exchanges, and all ranks must
+    have compiled the same collectives.
     """
 
     name = "lower-collectives"
@@ -38,16 +36,15 @@ class LowerCollectives(GraphPass):
     bucket: bool = False
 
     def transform(self, graph: Graph) -> Graph:
-        collectives = [node for node in graph.nodes if node.op == "collective"]
+        collectives = sorted(graph.all(ops.Collective), key=lambda node: node.number)
         if not collectives:
             return graph
-        if "forward_outputs" in graph.attrs:
+        if graph.forward_outputs is not None:
             raise Diagnostic("the function is joint: run 'partition' first", graph.loc)
-        collectives.sort(key=lambda node: node.attrs["number"])
         messages = buckets.Messages([[node] for node in collectives])
         if self.bucket:
             messages = buckets.choose(graph, collectives)
-        graph = replace(graph, nodes=_ordered(graph, messages.buckets))
+        graph = replace(graph, nodes=_in_sending_order(graph, messages.buckets))
         if messages.assumptions:
             graph.nodes.insert(0, ops.Assume([], [], sizes=tuple(messages.assumptions)))
 
@@ -55,53 +52,71 @@ class LowerCollectives(GraphPass):
         new: dict[Value, Value] = {}
         results: dict[Node, Value] = {}
         owners = assign_layouts.unused_owners(graph)
-        is_direct = self.bucket and not Target.of(graph.attrs).is_gpu
 
         def rule(b: Builder, node: Node, _: list[Value]) -> Sequence[Value] | None:
+            if not isinstance(node, ops.Collective):
+                return None
             if members := firsts.get(node):
-                payloads = [_unplaced(new[member.inputs[0]]) for member in members]
-                attrs = {k: v for k, v in node.attrs.items() if k not in _DROPPED}
-                if self.bucket:  # the members of one may be for other results
-                    attrs.pop("only_for", None)
-                if is_direct and table.COLLECTIVES[attrs["kind"]].may_be_direct:
-                    attrs["direct"] = None
+                payloads = [_unplaced(new[member.input]) for member in members]
                 b.marks = {}
                 if len(members) == 1:
-                    results[node] = _send(b, _on_the_wire(b, payloads[0]), node.output.shape, attrs)
+                    payload = _in_row_major(b, payloads[0])
+                    results[node] = self._send(b, payload, node.output.shape, members)
                 else:
-                    received = _send_together(b, payloads, members, attrs, owners)
+                    received = self._send_together(b, payloads, members, owners)
                     results.update(zip(members, received, strict=True))
-            return [results[node]] if node.op == "collective" else None
+            return [results[node]]
 
         return rewrite(graph, rule, new)
 
+    def _send(self, b: Builder, x: Value, shape: Shape, members: list[ops.Collective]) -> Value:
+        first = members[0]
+        start = ops.Start(
+            [x],
+            [Value((), dtypes.OBJECT)],
+            kind=first.kind,
+            group=first.group,
+            reduction=first.reduction,
+            ranks=first.ranks,
+            root=first.root,
+            sends=first.sends,
+            receives=first.receives,
+            only_for=None if self.bucket else first.only_for,  # which members need not agree on
+            bucket=len(members),
+            direct=self.bucket and first.collective.may_be_direct and not b.graph.target.is_gpu,
+        )
+        return b.add(ops.Wait(b.add(start), [Value(shape, x.dtype)]))[0]
 
-def _ordered(graph: Graph, messages: list[list[Node]]) -> list[Node]:
-    """The nodes, with each bucket's first member behind the operands of all.
+    def _send_together(
+        self, b: Builder, xs: list[Value], members: list[ops.Collective], owners: Iterator[int]
+    ) -> Iterator[Value]:
+        """The bucket has a row for each rank's share, and each member has some of its columns."""
+        kind, ranks = members[0].kind, members[0].ranks or 1
+        rows = ranks if kind == "reduce_scatter" else 1
+        widths = [(member.output if rows > 1 else member.input).numel for member in members]
+        *offsets, total = itertools.accumulate(widths, initial=0)
+        pieces = [
+            b.place(b.reshape(x, (rows, width)), (total, 1), next(owners))
+            for x, width in zip(xs, widths, strict=True)
+        ]
+        whole = Value((rows, total), pieces[0].dtype)
+        (bucket,) = b.add(ops.Bucket(pieces, [whole], offsets=tuple(offsets)))
+        received = self._send(b, bucket, (ranks if kind == "all_gather" else 1, total), members)
+        for member, offset, width in zip(members, offsets, widths, strict=True):
+            b.loc = member.loc
+            yield b.reshape(b.slice(received, 1, offset, width), member.output.shape)
 
-    That may take an operation that can fail ahead of a write which waits for the bucket.
-    """
-    later = ordering.readers(graph)
+
+def _in_sending_order(graph: Graph, messages: list[list[ops.Collective]]) -> list[Node]:
+    """The nodes, with each bucket's first member behind the operands of all."""
+    earlier = ordering.producers(graph)
+    for node, others in effects.predecessors_for_buckets(graph.nodes).items():
+        earlier[node] += others
     for first, second in itertools.pairwise(itertools.chain(*messages)):
-        later[first].append(second)
+        earlier[second].append(first)
     for first, *rest in messages:
-        for maker in filter(None, (member.inputs[0].node for member in rest)):
-            later[maker].append(first)
-    others = [node for node in graph.nodes if node.op != "collective"]
-    writing = [node for node in others if effects.written_place(node) is not None]
-    for first, second in itertools.pairwise(writing):
-        later[first].append(second)
-    ordered = (node for node in others if node.has_effects or node.may_fail)
-    for node, earlier in effects.predecessors(ordered).items():
-        for other in earlier:
-            if effects.written_place(other) is None or effects.is_fence(node):
-                later[other].append(node)
-    position = {node: i for i, node in enumerate(graph.nodes)}
-    for fence in filter(effects.is_fence, others):
-        for first, *_ in messages:
-            a, b = sorted((first, fence), key=position.__getitem__)
-            later[a].append(b)
-    order = ordering.sort(graph.nodes, later)
+        earlier[first] += (member.input.node for member in rest if member.input.node)
+    order = ordering.sort(graph.nodes, ordering.reverse(earlier))
     if len(order) < len(graph.nodes):
         stuck = next(first for first, *_ in messages if first not in order)
         raise Diagnostic("a collective depends on one that its 'needs' leave out", stuck.loc)
@@ -109,15 +124,15 @@ def _ordered(graph: Graph, messages: list[list[Node]]) -> list[Node]:
 
 
 def _unplaced(x: Value) -> Value:
-    return x.node.inputs[0] if x.node and x.op == "place" and "owner" not in x.node.attrs else x
+    return x.node.input if isinstance(x.node, ops.Place) and x.node.owner is None else x
 
 
-def _on_the_wire(b: Builder, x: Value) -> Value:
+def _in_row_major(b: Builder, x: Value) -> Value:
     """`x` in row-major memory.
 
     If it rearranges a computed tensor, it is written in that tensor's order, so that the kernel
     which computes the one can store the other. Chunks of 8x6 along its second axis, stacked to
-    16x3, are a 2x8x3 view with the strides [3, 6, 1]: that is walked as 8, 2, 3.
+    16x3, are a 2x8x3 view with the strides [3, 6, 1]: its loops are nested as 8, 2, 3.
     """
     view = x.under(ops.Reshape)
     base, where = layout.under_views(view)
@@ -126,35 +141,6 @@ def _on_the_wire(b: Builder, x: Value) -> Value:
         strides = tuple(runs[0][1] if runs else 0 for runs in where.axes)
         order = layout.order_of(b.graph, strides, view.shape)
         if where.flat(order) == ((base.numel, 1),) and order != tuple(range(view.rank)):
-            (wire,) = b.add(ops.Place([view], [Value(view.shape, x.dtype)], order=order))
-            return b.alias(wire, x.shape, sizes.row_major(x.shape))
+            (copy,) = b.add(ops.Place([view], [Value(view.shape, x.dtype)], order=order))
+            return b.alias(copy, x.shape, sizes.row_major(x.shape))
     return b.place(x, sizes.row_major(x.shape))
-
-
-def _send(b: Builder, payload: Value, shape: Shape, attrs: dict[str, Any]) -> Value:
-    (token,) = b.add(ops.Start.of([payload], [Value((), dtypes.OBJECT)], attrs))
-    return b.add(ops.Wait([token], [Value(shape, payload.dtype)]))[0]
-
-
-def _send_together(
-    b: Builder,
-    payloads: list[Value],
-    members: list[Node],
-    attrs: dict[str, Any],
-    owners: Iterator[int],
-) -> Iterator[Value]:
-    """The bucket has a row for each rank's share, and each member has some of its columns."""
-    rows = attrs["ranks"] if attrs["kind"] == "reduce_scatter" else 1
-    rows_after = attrs["ranks"] if attrs["kind"] == "all_gather" else 1
-    widths = [(m.output if rows > 1 else m.inputs[0]).numel for m in members]
-    *offsets, total = itertools.accumulate(widths, initial=0)
-    pieces = [
-        b.place(b.reshape(x, (rows, width)), (total, 1), next(owners))
-        for x, width in zip(payloads, widths, strict=True)
-    ]
-    type_ = Value((rows, total), pieces[0].dtype)
-    (bucket,) = b.add(ops.Bucket(pieces, [type_], offsets=tuple(offsets)))
-    received = _send(b, bucket, (rows_after, total), attrs | {"bucket": len(members)})
-    for member, offset, width in zip(members, offsets, widths, strict=True):
-        b.loc = member.loc
-        yield b.reshape(b.slice(received, 1, offset, width), member.output.shape)

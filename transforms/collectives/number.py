@@ -1,6 +1,6 @@
 """The `number-collectives` pass."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from ...dialects import table, torch_ir
 from ...dialects.sizes import Expr
 from ...dialects.torch_ir import COLLECTIVE, Function, Op, Var, serialize, vars_in
 from .. import functionalize
-from ..analysis import ordering
+from ..analysis import effects, ordering
 from ..base import Pass
 
 _SPACES = ("_c10d_functional.", "_c10d_functional_autograd.")
@@ -30,17 +30,21 @@ _OPERATORS = {
 class NumberCollectives(Pass):
     """Fix which collectives run, in what order, and which depend on which.
 
-    It needs a functionalized function, and runs before any folding: a rank whose shard is empty
-    loses dependences that the others keep. At a `remelt.recompute`, the backward repeats the
-    collectives of a checkpoint, and from then on what it needs of all that follows from them. An
-    operator that might communicate on its own, such as a custom one, counts as depending on all
-    collectives before it, and all later ones on it. A coalesced collective is one message, and so
-    stays a call, unless `bucket` lets it be split.
+    It needs a functionalized function in the `torch` dialect. It runs before anything is folded,
+    since a rank whose shard is empty would lose dependences that the others keep.
 
-        %a = all_reduce %x, "sum", "0"         %b = remelt.collective %x {number = 0, needs = []}
-        %b = wait_tensor %a              =>    %d = remelt.collective %b {number = 1, needs = [0]}
+        %a = all_reduce %x, "sum", "0"
+        %b = wait_tensor %a
         %c = all_reduce %b, "max", "0"
         %d = wait_tensor %c
+    becomes
+        %b = remelt.collective %x {number = 0, needs = []}
+        %d = remelt.collective %b {number = 1, needs = [0]}
+
+    An operator that might communicate on its own, such as a custom one, counts as depending on all
+    collectives before it, and all later ones on it. At a `remelt.recompute`, the backward repeats
+    the collectives of a checkpoint, and then whatever it needs of what follows from them. A
+    coalesced collective is one message, and so stays a call, unless `bucket` lets it be split.
     """
 
     name = "number-collectives"
@@ -55,9 +59,10 @@ class NumberCollectives(Pass):
             _recognise(graph, self.bucket)
             backward = _backward(graph)
             for op in graph.ops:
-                if table.is_unknown(op.name) and "aliases" not in op.attrs:
-                    phase = {"phase": "backward"} if op in backward else {}
-                    op.attrs = {"effects": "ordered"} | phase | op.attrs
+                if table.is_unknown(op.name) and op.aliases is None:
+                    op.effects = op.effects or "ordered"
+                    if op in backward:
+                        op.phase = op.phase or "backward"
             _repeat_checkpointed(graph, backward)
             _number(graph)
             serialize.replace(function, graph)
@@ -75,9 +80,10 @@ def _recognise(graph: Function, splits_coalesced: bool) -> None:
             same.update(dict.fromkeys(filter(None, op.results), op.args[0]))
             continue
         is_whole = "_coalesced" in op.name and not splits_coalesced
-        for new in [op] if is_whole else list(_split(op)) or [op]:
+        parts = [] if is_whole else list(_split(op))
+        for new in parts or [op]:
             ops.append(new)
-            if owner := maker if "aliases" in new.attrs else new:
+            if owner := maker if new.aliases is not None else new:
                 makers.update(dict.fromkeys(filter(None, new.results), owner))
     graph.ops = ops
     graph.outputs = list(torch_ir.map_vars(tuple(graph.outputs), lambda v: same.get(v, v)))
@@ -86,13 +92,14 @@ def _recognise(graph: Function, splits_coalesced: bool) -> None:
 def _split(op: Op) -> Iterator[Op]:
     """Nothing, for an operation that is to run through ATen."""
     name = op.name.partition(".")[2].removesuffix(".default").removesuffix("_coalesced")
-    if not op.name.startswith(_SPACES) or name not in _OPERATORS or "reveals" in op.attrs:
+    if not op.name.startswith(_SPACES) or name not in _OPERATORS or op.reveals:
         return
     kind, names = _OPERATORS[name]
     attrs: dict[str, Any] = dict(zip(names.split(), op.args[1:], strict=False))
     tensors = list(vars_in(op.args[:1]))
-    is_plain = not list(vars_in(op.args[1:])) and isinstance(attrs.get("group"), str)
-    is_plain &= attrs.get("op", "sum") in table.REDUCE_OPS and Expr not in map(type, attrs.values())
+    is_static = not list(vars_in(op.args[1:])) and Expr not in map(type, attrs.values())
+    is_known = isinstance(attrs.get("group"), str) and attrs.get("op", "sum") in table.REDUCE_OPS
+    is_plain = is_static and is_known
     if is_plain and len(tensors) == len(op.results) and all(x.is_generated for x in tensors):
         attrs |= {key: data for key, data in op.attrs.items() if key in _INHERITED}
         for x, result in zip(tensors, op.results, strict=True):
@@ -100,21 +107,21 @@ def _split(op: Op) -> Iterator[Op]:
 
 
 def _has_effects(op: Op) -> bool:
-    return op.name == COLLECTIVE or "effects" in op.attrs or "writes" in op.attrs
+    return op.name == COLLECTIVE or bool(op.effects or op.writes)
 
 
 def _backward(graph: Function) -> set[Op]:
     """The operations that neither the forward's results nor its effects need."""
-    if "forward_outputs" not in graph.attrs:
+    if graph.forward_outputs is None:
         return set()
-    needed, found = set(vars_in(tuple(graph.outputs[: graph.attrs["forward_outputs"]]))), set()
-    for op in reversed(graph.ops):
-        is_pinned = _has_effects(op) and op.attrs.get("phase") != "backward"
-        if is_pinned or "reveals" in op.attrs or not needed.isdisjoint(op.results):
-            needed.update(vars_in(op.args))
-        else:
-            found.add(op)
-    return found
+    makers = {var: op for op in graph.ops for var in op.results}
+
+    def producers(args: Sequence[Any]) -> list[Op]:
+        return [makers[var] for var in vars_in(tuple(args)) if var in makers]
+
+    pinned = [op for op in graph.ops if op.reveals or (_has_effects(op) and op.phase != "backward")]
+    pinned += producers(graph.outputs[: graph.forward_outputs])
+    return set(graph.ops) - ordering.reachable(pinned, lambda op: producers(op.args))
 
 
 def _repeat_checkpointed(graph: Function, backward: set[Op]) -> None:
@@ -147,7 +154,7 @@ def _repeat_checkpointed(graph: Function, backward: set[Op]) -> None:
                 again.update((var, replace(var)) for var in old.results if var)
                 ops[-1].results = [var and again[var] for var in old.results]
             op.args = redirect(op.args)
-        elif op.attrs.get("recompute") == "must" and "reveals" not in op.attrs:
+        elif op.recompute == "must" and not op.reveals:
             behind = set[Op]().union(*(awaited.get(x, ()) for x in vars_in(op.args)))
             if _communicates(op):
                 behind.add(op)
@@ -164,26 +171,21 @@ def _communicates(op: Op) -> bool:
 
 
 def _number(graph: Function) -> None:
-    """Sets of collectives are bit masks. `needs` leaves out what follows from the rest of it."""
-    sources: dict[Var, int] = {}
-    ancestors: list[int] = []
-    before_all = before_effects = 0  # what every later operation waits for, or every effect
+    """`needs` leaves out what follows from the rest of it."""
+    dag, makers = ordering.Dag[Op](), dict[Var | None, Op]()
+    mask = 0  # of the collectives so far
+    barrier: list[Op] = []  # what every later operation waits for
+    last_effect: list[Op] = []
     for op in graph.ops:
-        found = before_all
-        for var in vars_in(op.args):
-            found |= sources.get(var, 0)
+        earlier = barrier + [makers[var] for var in vars_in(op.args) if var in makers]
+        if op.effects and op.name != COLLECTIVE:
+            earlier += last_effect + (dag.frontier(mask) if effects.is_fence(op) else [])
+            last_effect = [op]
+        dag.add(op, earlier)
         if op.name == COLLECTIVE:
-            needs, left = [], found
-            while left:
-                needs.append(left.bit_length() - 1)
-                left &= ~(1 << needs[-1] | ancestors[needs[-1]])
-            op.attrs |= {"number": len(ancestors), "needs": tuple(reversed(needs))}
-            ancestors.append(found)
-            found |= 1 << op.attrs["number"]
-        elif "effects" in op.attrs:
-            if table.is_unknown(op.name):
-                found = before_all = (1 << len(ancestors)) - 1
-            found = before_effects = found | before_effects
-        if "reveals" in op.attrs:
-            before_all = found
-        sources.update(dict.fromkeys(filter(None, op.results), found))
+            needs = sorted(x.attrs["number"] for x in dag.frontier(dag.ancestors[op] & mask))
+            op.attrs |= {"number": mask.bit_count(), "needs": tuple(needs)}
+            mask |= dag.bits[op]
+        elif op.reveals or effects.is_fence(op):
+            barrier = [op]
+        makers.update(dict.fromkeys(op.results, op))

@@ -17,10 +17,15 @@ _OF_MEMORY = (ALIAS, table.ASSIGN_DATA, table.RESIZE_STORAGE)  # these read no e
 class Functionalize(Pass):
     """Replace writes to tensors, through any view, by operations that return new values.
 
-        %row = aten.select %x, 0, 1            %row = aten.select %x, 0, 1
-        aten.add_ %row, %y               =>    %new = aten.add %row, %y
-        return %x                              %all = aten.select_scatter %x, %new, 0, 1
-                                               aten.copy_ %x, %all
+    It takes a function in the `torch` dialect, as the importer leaves it.
+
+        %row = aten.select %x, 0, 1
+        aten.add_ %row, %y
+    becomes
+        %row = aten.select %x, 0, 1
+        %new = aten.add %row, %y
+        %all = aten.select_scatter %x, %new, 0, 1
+        aten.copy_ %x, %all
 
     The only writes left copy back into arguments, each where eager writes. A result that shares
     memory with an argument or another result becomes a `remelt.alias` of the tensor that owns it.
@@ -41,7 +46,7 @@ def verify(function: Function) -> None:
     """Check that the only writes copy into an argument, which is then not computed from."""
     arguments, overwritten = set(function.inputs), set[Var]()
     for op in function.ops:
-        if "writes" in op.attrs:
+        if op.writes:
             is_copy = op.name == WRITE_BACK and len(op.args) >= 2 and not op.results
             if not is_copy or not isinstance(op.args[0], Var) or op.args[0] not in arguments:
                 message = f"'{op.name}' writes to its operand: run 'functionalize' first"

@@ -57,7 +57,7 @@ def assertions(tensors: Tensors, op: Op, targets: Sequence[Eager], hints: Hints)
         if a.root is b.root and _collide(a.var, b.var):
             message = f"'{op.name}' writes to two operands that share memory"
             raise Unsupported(message, op.loc)
-    read = tuple(arg for i, arg in enumerate(op.args) if i not in op.attrs["writes"])
+    read = tuple(arg for i, arg in enumerate(op.args) if i not in op.writes)
     for target in targets:
         yield from _of_operands(tensors, op, target, read, hints)
 
@@ -70,8 +70,8 @@ def _of_operands(
     What any other does then is its own affair, so it is left to eager, but for an `out=` that
     is an operand element for element.
     """
-    is_pointwise = "pointwise" in op.attrs or op.base_name.startswith(("copy_", "_foreach_"))
-    may_be_alike = "pure" in op.attrs and not op.base_name.startswith((*INDEXED, "cat"))
+    is_pointwise = op.pointwise or op.base_name.startswith(("copy_", "_foreach_"))
+    may_be_alike = bool(op.pure) and not op.base_name.startswith((*INDEXED, "cat"))
     for read in (tensors[var] for var in torch_ir.vars_in(operands)):
         if read.root is not target.root or (read is target and is_pointwise):
             continue
@@ -185,5 +185,6 @@ def _compatibility(a: Var, b: Var) -> Size:
     if 0 in a.shape or 0 in b.shape or a.order is None or b.order is None:
         return 1
     shift = sum((sizes.maximum(x - y, y - x) for x, y in zip(a.bytes, b.bytes, strict=True)), 0)
-    is_permuted = a.shape == b.shape and a.order != b.order
-    return sizes.maximum(1 - sizes.minimum(_common_bytes(a, b), shift + is_permuted), 0)
+    if a.shape == b.shape and a.order != b.order:
+        shift += 1  # the same bytes hold other elements
+    return sizes.maximum(1 - sizes.minimum(_common_bytes(a, b), shift), 0)

@@ -1,4 +1,4 @@
-"""The tensors of the program as eager runs it: roots, and chains of views on them."""
+"""The tensors of the program as eager runs it: *roots*, which own memory, and views of them."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""Replays a function with each write as a new value, which is carried up to its root."""
+"""Replays a function with each write as a new value, which is carried up through the views."""
 
 import functools
 from collections import Counter
@@ -97,12 +97,12 @@ class Rewriter:
         That is harmless for a type that kernels index, but a view of any other must then copy.
         """
         op.name = _CANONICAL.get(op.name, op.name)
-        op.attrs["aliases"] = (0,) * len(op.results)
+        op.aliases = (0,) * len(op.results)
         if op.name.startswith("aten."):
             stem = op.base_name.removesuffix("_")  # `t_` changes only the tensor's metadata
             if self.remove_views or not (is_eager or op.args[0].is_generated):
                 stem += "_copy"
-                del op.attrs["aliases"]
+                op.aliases = None
                 for var in filter(None, op.results):
                     var.strides, var.offset = sizes.row_major(var.shape), 0
             op.name = f"aten.{stem}.{op.name.rpartition('.')[2]}"
@@ -132,7 +132,7 @@ class Rewriter:
         return results
 
     def computation(self, op: Op) -> None:
-        aliases = set(op.attrs.get("aliases", [-1]))
+        aliases = set(op.aliases or [-1])
         if op.base_name == "set_" and aliases == {1}:
             op, aliases = Op("aten.alias.default", op.args[1:], op.results, {}, op.loc), {0}
         if aliases == {0}:
@@ -157,13 +157,13 @@ class Rewriter:
             if op.base_name.startswith("resize") and _grows(parent.var, var):
                 grown = (self.read(parent), var.shape, None)
                 self.tensors[var] = Eager(var, self.emit("aten.resize.default", grown, var))
-                self.ops[-1].attrs["keywords"] = ("memory_format",)
+                self.ops[-1].keywords = ("memory_format",)
                 return
             args = (parent.var, var.shape, var.strides, var.offset)
             if var.dtype is parent.var.dtype:
                 op = Op("aten.as_strided.default", args, op.results, op.attrs, op.loc)
         is_plain = parent.is_plain and op.base_name not in _REINTERPRETING
-        is_plain &= var.dtype is parent.var.dtype
+        is_plain = is_plain and var.dtype is parent.var.dtype
         is_lazy = parent.is_lazy or op.base_name in ("_conj", "_neg_view")
         version = parent.root.version
         for i, value in enumerate(self.take_view(op, self.read(parent))):
@@ -178,48 +178,48 @@ class Rewriter:
                 args = tuple(arg[i : i + 1] if type(arg) is tuple else arg for arg in op.args)
                 self.mutation(replace(op, args=args))
             return
-        aliases = op.attrs.get("aliases", (-1,) * len(op.results))
+        aliases = (-1,) * len(op.results) if op.aliases is None else op.aliases
         for var, i in zip(op.results, aliases, strict=True):
             if var and i >= 0:
                 tensor = self.tensors[var] = self.tensors[op.args[i]]
                 if var.shape != tensor.var.shape and i > 0 and tensor in targets:
                     self.tensors[var] = Eager(var, var)  # `out=` has resized its operand
                     targets[targets.index(tensor)] = self.tensors[var]
-        hints = self.source.attrs.get("hints", {})
+        hints = self.source.hints
         self.ops += collisions.assertions(self.tensors, op, targets, hints)
         new = [_dense(t.var) if t.parent else replace(t.var) for t in targets]
-        is_draw = op.attrs.get("effects") == "random"
+        is_draw = op.effects == "random"
         if is_draw:  # which numbers an element gets depends on the layout, gaps included
             new = [replace(t.var, offset=0) if t.parent else replace(t.var) for t in targets]
         if op.name == WRITE_BACK:
             new = [self.copy(self.read(targets[0]), self.values(op.args[1]), new[0])]
-        elif "pure" in op.attrs and not is_draw and len(new) <= max(len(op.results), 1):
-            new = self.pure(op, new)  # with fewer results, it would hide some writes
+        elif op.pure and not is_draw and len(new) <= max(len(op.results), 1):
+            new = self.pure(op, op.pure, new)  # with fewer results, it would hide some writes
         else:
             kept = [var if i < 0 else None for var, i in zip(op.results, aliases, strict=True)]
             attrs = {k: v for k, v in op.attrs.items() if k not in ("writes", "aliases")}
-            attrs["updates"] = op.attrs["writes"]
-            if "pointwise" in attrs:  # it has no pure form if eager rejects it, so ATen is to raise
+            attrs["updates"] = op.writes
+            if op.pointwise:  # it has no pure form if eager rejects it, so ATen is to raise
                 attrs.setdefault("effects", "ordered")
             self.ops.append(Op(op.name, self.values(op.args), [*kept, *new], attrs, op.loc))
             self.tensors.update({var: Eager(var, var) for var in kept if var})
         for target, value in zip(targets, new, strict=True):
             self.assign(target, value)
 
-    def pure(self, op: Op, new: list[Var]) -> list[Var]:
-        keywords = op.attrs.get("keywords", ())
-        outs = [i for i in op.attrs["writes"] if i >= len(op.args) - len(keywords)]
+    def pure(self, op: Op, name: str, new: list[Var]) -> list[Var]:
+        keywords = op.keywords
+        outs = [i for i in op.writes if i >= len(op.args) - len(keywords)]
         args = self.values(tuple(arg for i, arg in enumerate(op.args) if i not in outs))
         attrs = {k: v for k, v in op.attrs.items() if k in ("effects", "recompute", "reveals")}
-        if "effects" in attrs and "phase" in op.attrs:
-            attrs["phase"] = op.attrs["phase"]
+        if op.effects and op.phase:
+            attrs["phase"] = op.phase
         if len(keywords) > len(outs):
             attrs["keywords"] = keywords[: len(keywords) - len(outs)]
-        if "pure_type" not in op.attrs:
-            self.ops.append(Op(op.attrs["pure"], args, [*new], attrs, op.loc))
+        if not op.pure_type:
+            self.ops.append(Op(name, args, [*new], attrs, op.loc))
             return new
-        wide = replace(new[0], dtype=dtypes.BY_NAME[op.attrs["pure_type"]])
-        self.ops.append(Op(op.attrs["pure"], args, [wide], attrs, op.loc))
+        wide = replace(new[0], dtype=dtypes.BY_NAME[op.pure_type])
+        self.ops.append(Op(name, args, [wide], attrs, op.loc))
         narrow = (wide, Tagged("dtype", new[0].dtype.torch))
         return [self.emit("prims.convert_element_type.default", narrow, new[0])]
 
@@ -327,7 +327,7 @@ class Rewriter:
                 return value
             return self.emit(_COPY, (value, value, False), _dense(var))
         result = self.emit(ALIAS, (root.var if is_argument else root.value,), var)
-        self.ops[-1].attrs["aliases"] = (0,)
+        self.ops[-1].aliases = (0,)
         return result
 
 

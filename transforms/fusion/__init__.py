@@ -1,12 +1,11 @@
 """The `fuse` pass."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ...dialects import ops
 from ...dialects.graph import Graph, Node, Value
 from .. import writes
-from ..analysis import layout, ordering
+from ..analysis import aliases, layout, ordering
 from ..base import GraphPass
 from . import destinations, groups, horizontal, materialised, updates
 from .groups import Group
@@ -14,16 +13,19 @@ from .groups import Group
 
 @dataclass(frozen=True)
 class Fuse(GraphPass):
-    """Cut the graph into kernels: `melt.fusion` regions that some schedule accepts.
+    """Cut the graph into kernels, each a `melt.fusion` with the operations that it computes.
 
-    It needs layouts. Cheap values are repeated in each kernel that reads them; the others, the
-    roots, share a kernel if they walk their elements alike. Afterwards only fusions, calls and
-    aliases are left. A fusion says, where it applies:
+    It needs layouts. Afterwards only fusions, aliases and operations of the host are left.
 
-        nests       for each result, which of its independent loop nests computes it
-        overwrites  [result, operand] pairs that may share memory
-        may_fail    that one of its operations does
-        refusals    why it did not merge with a producer
+        %e = "melt.elementwise"(%x) {fn = "exp"}
+        %s = "melt.reduce"(%e) {kind = "sum"}
+    becomes
+        %s = "melt.fusion"(%x) ({ exp, reduce, yield })
+
+    Views and cheap values are repeated in each kernel that reads them. Every other value is
+    *materialised*: it is computed in one place. Two of those share a nest of loops if they visit
+    their elements alike, and `refusals` says why a fusion did not join its producer. Small nests
+    that are independent then share a launch.
     """
 
     name = "fuse"
@@ -35,7 +37,7 @@ class Fuse(GraphPass):
         position = {node: i for i, node in enumerate(graph.nodes)}
         new = {value: value.like() for value in graph.inputs}
         result = replace(graph, inputs=list(new.values()), nodes=[])
-        for nests in horizontal.pack(graph, _without_empty(found), stored):
+        for nests in horizontal.launches(graph, _without_empty(found), stored):
             if nests[0].members:
                 result.nodes.append(_fusion(graph, nests, stored, position, new))
             else:
@@ -54,11 +56,11 @@ def _without_empty(found: list[Group]) -> list[Group]:
     return found
 
 
-def _clone(node: Node, new: dict[Value, Value]) -> Node:
-    outputs = [value.like() for value in node.outputs]
-    clone = node.clone([new[value] for value in node.inputs], outputs)
+def _clone(node: Node, new: dict[Value, Value], tied: Value | None = None) -> Node:
+    inputs = [new[value] for value in aliases.untied_operands(node)]
+    clone = node.clone([tied, *inputs] if tied else inputs)
     clone.phase = clone.recompute = None
-    new.update(zip(node.outputs, outputs, strict=True))
+    new.update(zip(node.outputs, clone.outputs, strict=True))
     return clone
 
 
@@ -74,23 +76,19 @@ def _fusion(
     numbers: list[int] = []
     overwrites: list[tuple[int, int]] = []
     arguments: dict[Value, Value] = {}
+
+    def argument_for(operand: Value) -> Value:
+        operands.append(operand)
+        body.inputs.append(operand.like())
+        return body.inputs[-1]
+
     for number, group in enumerate(nests):
-        for source in group.sources:
-            if source not in arguments:
-                arguments[source] = source.like()
-                operands.append(source)
-                body.inputs.append(arguments[source])
+        arguments |= {x: argument_for(x) for x in group.sources if x not in arguments}
         inner = {source: arguments[source] for source in group.sources}
         for node in sorted(_inlined_nodes(group), key=position.__getitem__):
-            if node.op == "scatter":  # its base is written, so it has an argument of its own
-                operands.append(node.inputs[0])
-                body.inputs.append(node.inputs[0].like())
-                inputs = [body.inputs[-1], *(inner[x] for x in node.inputs[1:])]
-                inner[node.output] = node.output.like()
-                body.nodes.append(node.clone(inputs, [inner[node.output]]))
-            else:
-                body.nodes.append(_clone(node, inner))
-                body.nodes[-1].attrs.pop("owner", None)
+            # A scatter's base is written, so it has an argument of its own.
+            tied = argument_for(node.base) if isinstance(node, ops.Scatter) else None
+            body.nodes.append(_clone(node, inner, tied))
         for member in group.members:
             for value in (value for value in member.node.outputs if value in stored):
                 others = {x for other in nests if other is not group for x in other.sources}
@@ -99,34 +97,35 @@ def _fusion(
                 results.append(value)
                 numbers.append(number)
                 body.outputs.append(inner[value])
-    notes: dict[str, Any] = {
-        "nests": tuple(numbers) if len(nests) > 1 else (),
-        "overwrites": tuple(overwrites),
-        "refusals": tuple(dict.fromkeys(why for group in nests for why in group.refusals)),
-    }
+    for place in body.all(ops.Place):
+        place.owner = None
     inputs = [new[value] for value in operands]
     new.update((value, value.like()) for value in results)
-    attrs = {key: data for key, data in notes.items() if data}
-    if any(node.may_fail for node in body.nodes):
-        attrs["may_fail"] = None
-    fusion = ops.Fusion.of(inputs, [new[x] for x in results], attrs, nests[0].nodes[-1].loc)
-    fusion.body = body
-    return fusion
+    return ops.Fusion(
+        inputs,
+        [new[value] for value in results],
+        nests[0].nodes[-1].loc,
+        body=body,
+        nests=tuple(numbers) if len(nests) > 1 else (),
+        overwrites=tuple(overwrites),
+        refusals=tuple(dict.fromkeys(why for group in nests for why in group.refusals)),
+        may_fail=any(node.may_fail for node in body.nodes),
+    )
 
 
 def _inlined_nodes(group: Group) -> set[Node]:
     sources = set(group.sources)
 
     def inlined(node: Node) -> list[Node]:
-        return [x.node for x in node.inputs[node.op == "scatter" :] if x.node and x not in sources]
+        return [x.node for x in aliases.untied_operands(node) if x.node and x not in sources]
 
     return ordering.reachable(group.nodes, inlined)
 
 
 def _overwritable(graph: Graph, group: Group, member: groups.Member) -> list[Value]:
     """The operands of which the nest reads each element only where it writes that of `member`."""
-    node, domain = member.node, group.domain
-    if domain is None or node.op == "reduce" or not materialised.is_readable(graph, node):
+    node = member.node
+    if not group.space or isinstance(node, ops.Reduce) or not materialised.is_readable(graph, node):
         return []
     in_step = {(layout.coalesce([(member.numel, 1)]), 0)}
     return [

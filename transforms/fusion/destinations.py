@@ -1,11 +1,12 @@
-"""Decides which `melt.place` operations are copies, and which only name memory that exists."""
+"""*Resolves* each `melt.place`: into an alias if its memory exists already, or else into a copy."""
 
 from collections.abc import Sequence
 
-from ...dialects import ops, sizes, table
+from ...dialects import ops, sizes
 from ...dialects.builder import Builder, rewrite
-from ...dialects.graph import Graph, Node, Tagged, Value
-from ..analysis import layout
+from ...dialects.graph import Graph, Node, Value
+from .. import writes
+from ..analysis import aliases
 
 
 def resolve(graph: Graph, counterparts: dict[Value, Value] | None = None) -> Graph:
@@ -13,33 +14,26 @@ def resolve(graph: Graph, counterparts: dict[Value, Value] | None = None) -> Gra
     claims: dict[Value, int] = {}
 
     def place(b: Builder, x: Value, wanted: Value, owner: int | None) -> Value:
-        base, where = layout.under_views(x)
-        if (
-            where
-            and where.matches(wanted)
-            and (owner is None or _claim(base, wanted, owner, claims))
-        ):
-            return b.alias(base, wanted.shape, wanted.strides, where.offset)
-        if x.dtype.is_generated:
-            copy = b.place(x, wanted.strides, owner)
-            if owner is not None:
-                claims[copy] = owner
-            return copy
-        # No kernel handles this type, so ATen copies it. Only calls make views of it.
-        args = (Tagged("operand", 0), tuple(Tagged("size", str(s)) for s in wanted.strides))
-        return b.add(ops.Call([x], [wanted.like()], target=table.COPY, args=args))[0]
+        if found := aliases.as_alias(x, wanted):
+            tensor, offset = found
+            if owner is None or _claim(aliases.base(tensor), wanted, owner, claims):
+                return b.alias(tensor, wanted.shape, wanted.strides, offset)
+        if not x.dtype.is_generated:
+            return b.add(writes.copy_by_aten(x, wanted))[0]
+        copy = b.place(x, wanted.strides, owner)
+        if owner is not None:
+            claims[copy] = owner
+        return copy
 
     def in_memory(b: Builder, x: Value) -> Value:
         return place(b, x, x, None) if x.node and x.node.role == "view" else x
 
     def rule(b: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
-        if node.op == "place" and "order" in node.attrs:
-            return None
-        if node.op == "place":
-            return [place(b, inputs[0], node.output, node.attrs.get("owner"))]
-        if node.op == "scatter":
+        if isinstance(node, ops.Place):
+            return [place(b, inputs[0], node.output, node.owner)] if node.order is None else None
+        if isinstance(node, ops.Scatter):
             return b.copy(node, [place(b, inputs[0], node.output, None), *inputs[1:]])
-        if node.role in ("memory", "host") or node.op == "unpack_bits":
+        if node.role in ("memory", "host") or isinstance(node, ops.UnpackBits):
             return b.copy(node, [in_memory(b, x) for x in inputs])
         return None
 
@@ -51,11 +45,9 @@ def resolve(graph: Graph, counterparts: dict[Value, Value] | None = None) -> Gra
 
 def _claim(base: Value, wanted: Value, owner: int, claims: dict[Value, int]) -> bool:
     """Whether `wanted` may take the storage of `base` for its own."""
-    base = layout.under_aliases(base)
-    if base.node is None or base.op == "global":
+    if base.node is None or isinstance(base.node, ops.Global):
         return False
-    # A call on a type that we do not know may be a view.
-    if base.dtype.is_generated and any(x.dtype.kind == "foreign" for x in base.node.inputs):
+    if base.dtype.is_generated and aliases.is_foreign(*base.node.inputs):
         return False
     is_whole = sizes.is_nonnegative(wanted.span - base.span)
     return is_whole and claims.setdefault(base, owner) == owner

@@ -1,44 +1,46 @@
-"""Packs small independent kernels into one launch."""
+"""Horizontal fusion: small loop nests that are independent share one launch."""
 
+from ...dialects import ops
 from ...dialects.graph import Graph, Value
 from .groups import Group
 
-LIGHT_BYTES = 1 << 19  # temporaries that a kernel may keep alive while it waits for company
-MAX_NESTS = 24
-MAX_OPERANDS = 160
 
-
-def pack(graph: Graph, groups: list[Group], stored: set[Value]) -> list[list[Group]]:
-    """Light kernels wait until something needs one of them, and then all run together."""
-    overwritten = {node.inputs[0] for node in graph.nodes if node.op == "store"}
-    arguments = {*graph.inputs, *(node.inputs[1] for node in graph.nodes if node.op == "store")}
-    packs: list[list[Group]] = []
+def launches(graph: Graph, groups: list[Group], stored: set[Value]) -> list[list[Group]]:
+    """Light nests wait until something needs one of them, and then all run together."""
+    machine, stores = graph.target.machine, graph.all(ops.Store)
+    overwritten = {store.argument for store in stores}
+    arguments = {*graph.inputs, *(store.value for store in stores)}
+    found: list[list[Group]] = []
     waiting: list[Group] = []
     aliases: list[Group] = []  # of waiting results: they cost nothing, so they wait as well
     operands: set[Value] = set()
 
     def flush() -> None:
-        packs.extend([waiting.copy()] * bool(waiting) + [[alias] for alias in aliases])
+        if waiting:
+            found.extend([waiting.copy(), *([alias] for alias in aliases)])
         waiting.clear()
         aliases.clear()
         operands.clear()
 
     for group in groups:
-        depends = any(earlier in group.before for earlier in (*waiting, *aliases))
-        if depends and group.nodes[0].op == "alias":
+        depends = not group.before.isdisjoint((*waiting, *aliases))
+        if depends and isinstance(group.nodes[0], ops.Alias):
             aliases.append(group)
             continue
         own = {*group.sources, *(v for node in group.nodes for v in node.outputs if v in stored)}
-        is_light = group.domain and sum(map(graph.bytes, own - arguments)) <= LIGHT_BYTES
-        is_full = len(waiting) == MAX_NESTS or len(operands | own) > MAX_OPERANDS
-        is_full |= any(other.epoch != group.epoch for other in waiting)  # none waits for longer
-        # Nests run side by side, so one cannot write in place what another reads.
-        if depends or (is_light and (is_full or own & operands & overwritten)):
+        is_light = group.space and sum(map(graph.bytes, own - arguments)) <= machine.light_bytes
+        cannot_join = (
+            len(waiting) == machine.most_kernel_nests
+            or len(operands | own) > machine.most_kernel_operands
+            or any(other.last_wait != group.last_wait for other in waiting)  # or one waits longer
+            or own & operands & overwritten  # one cannot write in place what another reads
+        )
+        if depends or (is_light and cannot_join):
             flush()
         if is_light:
             waiting.append(group)
             operands |= own
         else:
-            packs.append([group])
+            found.append([group])
     flush()
-    return packs
+    return found

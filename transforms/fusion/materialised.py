@@ -1,91 +1,103 @@
-"""Chooses the *roots*: the values that are computed in one place, by a loop nest of their shape.
+"""Chooses the values to *materialise*: to compute in one place, by a loop nest of their shape.
 
-Everything else is inlined into each root that needs it. A root is stored only if some reader
-ends up in another kernel.
+Everything else is inlined into each of those that needs it. A materialised value is stored only
+if some reader ends up in another kernel.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ...dialects import sizes
+from ...dialects import ops, sizes
 from ...dialects.graph import Graph, Node, Value
-from ..analysis import layout
+from ..analysis import aliases, layout
+from ..analysis.costs import CostModel
 from ..analysis.layout import Layout
 
-CHEAP = 16  # instructions that are worth repeating to avoid a tensor in memory
-TRIVIAL = 6  # instructions that are worth repeating for every element of a broadcast
-LONG_RUN = 128  # elements over which a broadcast value stays the same and so costs little
+# These bound the time and the stack that compiling one inlined expression takes.
 MAX_READS = 32
 MAX_DEPTH = 48
-MAX_INLINED_PIECES = 4  # an inlined concatenation computes all its pieces for every element
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What computing one element takes: the memory and roots that it reads, and how.
+    """What computing one element takes: which arguments and materialised values it reads, and how.
 
     A read without a layout is one that runs cannot express, such as a gather's.
     """
 
     reads: frozenset[tuple[Value, Layout | None]]
-    cost: int = 0
+    instructions: int = 0
     depth: int = 0
 
     @staticmethod
     def reading(value: Value) -> "Recipe":
         return Recipe(frozenset([(value, Layout.of(value))]))
 
+    def irregular(self) -> "Recipe":
+        return replace(self, reads=frozenset((source, None) for source, _ in self.reads))
 
-def find_roots(graph: Graph) -> dict[Node, Recipe]:
-    """The roots of a graph whose places are resolved, each with the recipe of its elements."""
-    reach = _reach(graph)
-    held = {*graph.outputs}
+
+def may_inline(node: Node) -> bool:
+    return node.role in ("view", "compute")
+
+
+def choose(graph: Graph) -> dict[Node, Recipe]:
+    """The nodes to materialise in a graph whose places are resolved, each with its recipe."""
+    costs, readers = CostModel(graph), _readers(graph)
+    in_memory = {*graph.outputs}
     for node in graph.nodes:
-        if node.op in ("scatter", "unpack_bits"):
-            held.add(node.inputs[0])
-        elif node.role in ("memory", "host") and node.op != "place":
-            held.update(node.inputs)
+        if isinstance(node, ops.Scatter | ops.UnpackBits):
+            in_memory.add(node.inputs[0])
+        elif not _runs_in_kernel(node):
+            in_memory.update(node.inputs)
     recipes = {value: Recipe.reading(value) for value in graph.inputs}
-    roots = {}
+    chosen = {}
     for node in graph.nodes:
-        if node.role in ("view", "compute", "root") or node.op == "place":
+        if _runs_in_kernel(node):
             recipe = _recipe(node, recipes)
             if node.role == "view" or (
                 node.role == "compute"
-                and node.output not in held
+                and node.output not in in_memory
                 and not node.may_fail  # its readers might ask for only some elements, or too late
-                and _is_worth_inlining(graph, node, recipe, reach.get(node.output, []))
+                and _is_worth_inlining(costs, node, recipe, readers.get(node.output, []))
             ):
-                recipes[node.output] = _inlined(node, recipe)
+                # A concatenation's own nest visits its parts. Inlined, it picks among them.
+                recipes[node.output] = (
+                    recipe.irregular() if isinstance(node, ops.Concat) else recipe
+                )
                 continue
-            roots[node] = recipe
+            chosen[node] = recipe
         recipes.update((value, Recipe.reading(value)) for value in node.outputs)
-    return roots
+    return chosen
+
+
+def _runs_in_kernel(node: Node) -> bool:
+    return node.role not in ("memory", "host") or isinstance(node, ops.Place)
 
 
 class _Reader(NamedTuple):
     """A use of a value, with views looked through."""
 
     numel: int  # how many elements it computes
-    fastest: int | None  # the value's axis that it walks along, if it has one
-    run: int  # the length of its innermost loop
+    fastest: int | None  # the value's axis that its innermost loop moves along, if any
+    run: int  # the length of that loop
 
 
-def _reach(graph: Graph) -> dict[Value, list[_Reader]]:
-    reach: dict[Value, list[_Reader]] = {}
+def _readers(graph: Graph) -> dict[Value, list[_Reader]]:
+    readers: dict[Value, list[_Reader]] = {}
     for node in reversed(graph.nodes):
         for value in dict.fromkeys(node.inputs):
             if node.role == "view":
-                found = [_through(node, reader) for reader in reach.get(node.output, [])]
+                found = [_through(node, reader) for reader in readers.get(node.output, [])]
             else:
                 found = [_reader(graph, node, value)]
-            reach.setdefault(value, []).extend(found)
-    return reach
+            readers.setdefault(value, []).extend(found)
+    return readers
 
 
 def _reader(graph: Graph, node: Node, value: Value) -> _Reader:
-    count = max(graph.estimate((node.output if node.op == "gather" else value).numel), 0)
-    if node.op != "elementwise":
+    count = max(graph.estimate((node.output if isinstance(node, ops.Gather) else value).numel), 0)
+    if not isinstance(node, ops.Elementwise):
         return _Reader(count, None, 1)
     shape, order = layout.iteration(graph, node)
     fastest = next((axis for axis in reversed(order) if shape[axis] != 1), None)
@@ -95,59 +107,53 @@ def _reader(graph: Graph, node: Node, value: Value) -> _Reader:
 def _through(view: Node, reader: _Reader) -> _Reader:
     if reader.fastest is None:
         return reader
-    if view.op == "reshape":
+    if not isinstance(view, ops.View):
         return _Reader(reader.numel, None, 1)
-    name, entries = f"d{reader.fastest}", enumerate(view.attrs["map"])
+    name, entries = f"d{reader.fastest}", enumerate(view.map)
     return reader._replace(fastest=next((a for a, e in entries if name in sizes.symbols(e)), None))
 
 
 def _recipe(node: Node, recipes: dict[Value, Recipe]) -> Recipe:
-    parts = [recipes[value] for value in dict.fromkeys(node.inputs[node.op == "scatter" :])]
-    reads = [part.reads for part in parts]
+    parts = [recipes[value] for value in dict.fromkeys(aliases.untied_operands(node))]
     if node.role == "view":
-        reads = [frozenset((x, where and where.through(node)) for x, where in reads[0])]
-    elif node.op in ("pad", "gather", "random", "unpack_bits"):
-        reads.append(frozenset((x, None) for x, _ in reads.pop(0)))
+        moved = frozenset((x, where and where.through(node)) for x, where in parts[0].reads)
+        parts[0] = replace(parts[0], reads=moved)
+    elif isinstance(node, ops.Pad | ops.Gather | ops.Random | ops.UnpackBits):
+        parts[0] = parts[0].irregular()
     return Recipe(
-        frozenset().union(*reads),
-        node.cost + sum(part.cost for part in parts),
+        frozenset().union(*(part.reads for part in parts)),
+        node.cost + sum(part.instructions for part in parts),
         1 + max((part.depth for part in parts), default=0),
     )
 
 
-def _inlined(node: Node, recipe: Recipe) -> Recipe:
-    """As a root, a concatenation walks its pieces. Inlined, it picks among them."""
-    if node.op != "concat":
-        return recipe
-    return Recipe(frozenset((x, None) for x, _ in recipe.reads), recipe.cost, recipe.depth)
-
-
-def _is_worth_inlining(graph: Graph, node: Node, recipe: Recipe, readers: list[_Reader]) -> bool:
+def _is_worth_inlining(
+    costs: CostModel, node: Node, recipe: Recipe, readers: list[_Reader]
+) -> bool:
+    machine, work = costs.machine, recipe.instructions
     if len(recipe.reads) > MAX_READS or recipe.depth > MAX_DEPTH:
         return False
-    if node.op == "concat" and (len(node.inputs) > MAX_INLINED_PIECES or recipe.cost > 2 * CHEAP):
+    if isinstance(node, ops.Concat) and (
+        len(node.parts) > machine.most_inlined_pieces or work > 2 * machine.cheap_instructions
+    ):
         return False
-    if node.op == "unpack_bits" or (not recipe.reads and recipe.cost <= CHEAP):
+    if isinstance(node, ops.UnpackBits) or (
+        not recipe.reads and work <= machine.cheap_instructions
+    ):
         return True
-    numel = graph.estimate(node.output.numel)
-    if spreading := [reader for reader in readers if reader.numel > numel]:
-        is_hoisted = all(reader.fastest is None and reader.run >= LONG_RUN for reader in spreading)
-        if recipe.cost > TRIVIAL or len(recipe.reads) > (2 if is_hoisted else 1):
+    numel = costs.graph.estimate(node.output.numel)
+    if broadcasts := [reader for reader in readers if reader.numel > numel]:
+        is_hoisted = all(x.fastest is None and x.run >= machine.long_run for x in broadcasts)
+        if work > machine.trivial_instructions or len(recipe.reads) > (2 if is_hoisted else 1):
             return False
         if is_hoisted:
             return True
-    if len(readers) <= 1:
-        return True
-    fetched: dict[Value, int] = {}
-    for source, where in recipe.reads:
-        count = graph.estimate(where.distinct) if where else numel
-        total = fetched.get(source, 0) + count * source.dtype.bytes
-        fetched[source] = min(total, graph.bytes(source))
-    return recipe.cost <= CHEAP and sum(fetched.values()) <= 1.25 * graph.bytes(node.output)
+    return len(readers) <= 1 or costs.is_worth_repeating(node.output, work, recipe.reads)
 
 
 def is_readable(graph: Graph, node: Node) -> bool:
-    """Whether other roots of the same kernel can use a root's elements as they are computed."""
-    is_piecewise = node.op in ("concat", "scatter", "pack_bits") or "partial" in node.attrs
-    is_shuffled = node.op == "place" and "order" in node.attrs
-    return not is_piecewise and not is_shuffled and layout.is_dense(graph, node.output)
+    """Whether the rest of its nest can use a materialised value's elements as they are computed."""
+    is_piecewise = isinstance(node, ops.Concat | ops.Scatter | ops.PackBits)
+    is_partial = isinstance(node, ops.Reduce) and node.partial
+    is_shuffled = isinstance(node, ops.Place) and node.order is not None
+    return not (is_piecewise or is_partial or is_shuffled) and layout.is_dense(graph, node.output)

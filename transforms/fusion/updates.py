@@ -8,52 +8,48 @@ the scatter's own kernel would read `cache`, which then had to be copied as a wh
 `cache[j]` is copied before the scatter.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from ...dialects import sizes
+from ...dialects import ops, sizes
 from ...dialects.builder import Builder, rewrite
 from ...dialects.graph import Graph, Node, Value
-from ..analysis.layout import under_aliases
+from ..analysis import aliases, liveness
+from .materialised import may_inline
 
 
 def read_early(graph: Graph) -> Graph:
     """The graph's places must be resolved, and stay so."""
-    scatters = [node for node in graph.nodes if node.op == "scatter"]
+    scatters = graph.all(ops.Scatter)
     if not scatters:
         return graph
     users, position = graph.users(), {node: i for i, node in enumerate(graph.nodes)}
-    stored = {node.inputs[0] for node in graph.nodes if node.op == "store"}
-    needed = dict.fromkeys(graph.outputs, len(graph.nodes))  # the last root that may inline it
-    for node in reversed(graph.nodes):
-        step = position[node]
-        if node.role in ("view", "compute"):  # one that may fail runs even if it goes unused
-            step = needed.setdefault(node.output, step)
-        for value in node.inputs:
-            needed[value] = max(needed.get(value, 0), step)
+    stored = {store.argument for store in graph.all(ops.Store)}
+    inlined = {node.output for node in graph.nodes if may_inline(node)}
+    last = liveness.last_uses(graph.nodes, graph.outputs, inlined.__contains__)
 
-    def late_reads(scatter: Node) -> list[Value]:
+    def late_reads(scatter: ops.Scatter) -> Iterator[Value]:
         """The base, or the parts of it, that something would read once the scatter has begun."""
-        found, pending = [], [scatter.inputs[0]]
+        pending = [scatter.base]
         while pending:
             value = pending.pop()
             for user in users[value]:
-                if user.op == "store" or (user is scatter and value not in user.inputs[1:]):
+                is_only_first = value not in user.inputs[1:]
+                if isinstance(user, ops.Store) or (user is scatter and is_only_first):
                     continue
-                is_inlined = user.role in ("view", "compute")
-                if (needed[user.output] if is_inlined else position[user]) < position[scatter]:
+                step = last.get(user.output, position[user]) if may_inline(user) else position[user]
+                if step < position[scatter]:
                     continue
-                if user.role == "view" or (user.op == "gather" and value not in user.inputs[1:]):
+                if user.role == "view" or (isinstance(user, ops.Gather) and is_only_first):
                     pending.append(user.output)
                 else:
-                    found.append(value)
-        return found
+                    yield value
 
     early: set[Value] = set()
     for scatter in scatters:
-        base = scatter.inputs[0]
-        if under_aliases(base).node or under_aliases(base) in stored:
-            parts = dict.fromkeys(late_reads(scatter))
-            if sum(map(graph.bytes, parts)) < graph.bytes(base):
+        base = aliases.base(scatter.base)
+        if base.node or base in stored:
+            parts = set(late_reads(scatter))
+            if sum(map(graph.bytes, parts)) < graph.bytes(scatter.base):
                 early.update(parts)
 
     def rule(b: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:

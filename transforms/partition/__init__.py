@@ -3,41 +3,41 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...dialects.diagnostics import Diagnostic
+from ...dialects import ops
+from ...dialects.diagnostics import OptionError
 from ...dialects.graph import Graph
 from ..analysis import peak
 from ..base import GraphPass
-from ..budget import Budget
+from ..budget import Budget, BudgetError
 from ..collectives import LowerCollectives
 from ..fusion import Fuse
 from ..plan_memory import PlanMemory
 from . import budget_search, outlining
 from .cut import Problem
+from .cut_costs import CutCosts
 from .phases import find_phases
-from .prices import Prices
 
 
 @dataclass(frozen=True)
 class Partition(GraphPass):
-    """Split a joint graph into its forward and its backward, by a minimum cut.
+    """Split a joint function into its forward and its backward, and choose what is saved.
 
-    It needs layouts, and leaves alone a function without `melt.forward_outputs`.
+    It needs layouts. A function is *joint* if it has `melt.forward_inputs` and
+    `melt.forward_outputs`, and any other stays as it is.
 
         @joint(primals, tangents) -> (results, gradients)
     becomes
         @forward(primals) -> (results, saved tensors, saved objects, saved sizes)
         @backward(saved objects, saved sizes, saved tensors, tangents) -> gradients
 
-    A mask is saved as bits, and an argument that the forward overwrites as a copy. An argument or
-    a result that eager does not save stays the caller's: it is saved as a copy-on-write snapshot.
-    On @forward, `melt.saved` counts the saved values, `melt.reasons` says why each tensor is saved,
-    and `melt.snapshots` lists those that are snapshots of arguments.
+    A minimum cut weighs the cost of saving each value against that of recomputing it in the
+    backward, and `melt.reasons` says why each tensor is saved. A mask is saved as bits, and an
+    argument that the forward overwrites as a copy. The caller may change an argument or a result
+    that eager does not save, so that is saved as a copy-on-write *snapshot*. With
+    `melt.forward_replays`, the arguments on which the gradients depend are saved too, but for
+    weights and large tables.
 
-    With `melt.forward_replays`, the arguments on which the gradients depend are saved too, but for
-    weights and large tables. `melt.replay_needs` lists them all, and `melt.arguments` says of each
-    saved tensor which argument it is, or -1.
-
-    `memory-budget` bounds the predicted peak of the step. It is a size such as 2GiB, or a
+    `memory-budget` bounds the predicted peak of the training step. It is a size such as 2GiB, or a
     fraction: 0 for the least memory and 1 for the most speed. If there are collectives, the
     bound is left in `melt.peak_limit` for `overlap-collectives`.
     """
@@ -49,28 +49,28 @@ class Partition(GraphPass):
     def transform(self, graph: Graph) -> Graph | Sequence[Graph]:
         try:
             budget = None if self.memory_budget is None else Budget.parse(self.memory_budget)
-            if "forward_outputs" in graph.attrs and "forward_inputs" in graph.attrs:
-                functions, limit = self._halves(graph, budget)
+            if graph.is_joint:
+                functions, limit = self._split(graph, budget)
             else:
                 functions = [graph]
                 limit = budget.require(self._peak_of(functions)) if budget else None
-        except ValueError as error:
-            raise Diagnostic(str(error), graph.loc) from error
-        if limit is not None and any(node.op == "collective" for node in graph.nodes):
-            functions[0].attrs |= {"peak_limit": limit}
+        except BudgetError as error:
+            raise OptionError(str(error), graph.loc) from error
+        if limit is not None and graph.all(ops.Collective):
+            functions[0].peak_limit = limit
         return functions
 
-    def _halves(self, graph: Graph, budget: Budget | None) -> tuple[Sequence[Graph], int | None]:
-        prices = Prices(find_phases(graph))
-        problem = Problem(prices)
+    def _split(self, graph: Graph, budget: Budget | None) -> tuple[Sequence[Graph], int | None]:
+        costs = CutCosts(find_phases(graph))
+        problem = Problem(costs)
         if budget is None:
-            return outlining.split(prices, problem.best()), None
+            return outlining.split(costs, problem.best()), None
         cut, limit = budget.choose(
             problem.fastest,
-            lambda: budget_search.build(problem, problem.best()),
-            lambda cut: self._peak_of(outlining.split(prices, cut)),
+            lambda: budget_search.smaller_cuts(problem, problem.best()),
+            lambda cut: self._peak_of(outlining.split(costs, cut)),
         )
-        return outlining.split(prices, cut), limit
+        return outlining.split(costs, cut), limit
 
     def _peak_of(self, functions: Sequence[Graph]) -> int:
         """Run the passes that follow, so that the prediction is of the very program."""

@@ -11,14 +11,15 @@ and the value is available there.
 import functools
 from dataclasses import dataclass
 
+from ...dialects import ops
 from ...dialects.graph import Node, Value
+from .cut_costs import CutCosts
 from .maxflow import INFINITE, SINK, SOURCE, Network
-from .prices import Prices
 
-TIME_ALLOWANCE = 0.02  # the share of a step that we give up to save less
-MEMORY_PRICES = (32.0, 4.0, 1.5, 0.5)  # tried in turn: what holding a byte costs, as time
-TIE_BREAK = 1 / 64
-CHECKPOINT_PRICE = 1e6
+TIME_ALLOWANCE = 0.02  # the share of a training step that we give up to save less
+MEMORY_WEIGHTS = (32.0, 4.0, 1.5, 0.5)  # tried in turn: what holding a byte costs, as time
+TIE_BREAK = 1 / 64  # a weight that only decides between equally fast cuts
+CHECKPOINT_WEIGHT = 1e6  # of a byte that a checkpoint asks not to save
 
 
 @dataclass
@@ -30,21 +31,21 @@ class Cut:
 
 
 class Problem:
-    def __init__(self, prices: Prices) -> None:
-        phases = prices.phases
-        self.prices, self.phases = prices, phases
+    def __init__(self, costs: CutCosts) -> None:
+        phases = costs.phases
+        self.costs, self.phases = costs, phases
         free = phases.wanted - phases.backward
         self.nodes = [node for node in phases.graph.nodes if node in free]
         self.values = [*phases.primals, *(value for node in self.nodes for value in node.outputs)]
-        self.saving = {value: prices.saving(value) for value in self.values}
-        self.recomputing = {node: prices.recomputing(node) for node in self.nodes}
+        self.saving = {value: costs.saving(value) for value in self.values}
+        self.recomputing = {node: costs.recomputing(node) for node in self.nodes}
         # Saving what only the backward derives from a checkpointed value would defeat it too.
         self.checkpointed: set[Node] = set()
         for node in self.nodes:
             is_derived = node not in phases.forward and any(
                 value.node in self.checkpointed for value in node.inputs
             )
-            if is_derived or node.attrs.get("recompute") == "must":
+            if is_derived or node.recompute == "must":
                 self.checkpointed.add(node)
         self.late = phases.backward & phases.wanted
         self.required = {*phases.gradients, *(x for node in self.late for x in node.inputs)}
@@ -56,29 +57,31 @@ class Problem:
     def best(self) -> Cut:
         """The cut that saves least among those within the allowance of the fastest."""
         fastest = self.fastest
-        limit = fastest.time + TIME_ALLOWANCE * self.prices.step_time()
-        for memory_price in MEMORY_PRICES if fastest.memory else ():
-            if (cut := self.solve(memory_price)).time <= limit:
+        if not fastest.memory:
+            return fastest
+        limit = fastest.time + TIME_ALLOWANCE * self.costs.step_time()
+        for memory_weight in MEMORY_WEIGHTS:
+            if (cut := self.solve(memory_weight)).time <= limit:
                 return cut
         return fastest
 
-    def solve(self, memory_price: float) -> Cut:
+    def solve(self, memory_weight: float) -> Cut:
         network = Network()
         things: list[Node | Value] = [*self.nodes, *self.values]
         vertex = {thing: network.vertex() for thing in things}
         for node, time in self.recomputing.items():
             # Only a checkpoint or a budget repeats a call: the cut cannot see what that holds.
-            is_call = node.op == "call" and node in self.phases.forward
-            is_fixed = time is None or (is_call and node.attrs.get("recompute") != "must")
+            is_call = isinstance(node, ops.Call) and node in self.phases.forward
+            is_fixed = time is None or (is_call and node.recompute != "must")
             network.connect(SOURCE, vertex[node], INFINITE if is_fixed else round(time or 0))
             for value in node.inputs:
                 network.connect(vertex[value], vertex[node], INFINITE)
-        for value, price in self.saving.items():
+        for value, cost in self.saving.items():
             maker, capacity = value.node, INFINITE
             # What only the backward calls stays there.
-            if price and not (maker and maker.op == "call" and maker not in self.phases.forward):
-                holding = CHECKPOINT_PRICE if maker in self.checkpointed else memory_price
-                capacity = 1 + round(price.time + holding * price.memory)
+            if cost and not (isinstance(maker, ops.Call) and maker not in self.phases.forward):
+                holding = CHECKPOINT_WEIGHT if maker in self.checkpointed else memory_weight
+                capacity = 1 + round(cost.time + holding * cost.memory)
             network.connect(vertex[maker] if maker else SOURCE, vertex[value], capacity)
             if value in self.required:
                 network.connect(vertex[value], SINK, INFINITE)
@@ -88,6 +91,6 @@ class Problem:
     def cut(self, repeated: set[Node]) -> Cut:
         needed = self.required | {value for node in repeated for value in node.inputs}
         saved = [x for x in self.values if x in needed and x.node not in repeated]
-        prices = [price for value in saved if (price := self.saving[value])]
-        time = sum(p.time for p in prices) + sum(self.recomputing[n] or 0 for n in repeated)
-        return Cut(repeated | self.late, saved, time, sum(price.memory for price in prices))
+        costs = [cost for value in saved if (cost := self.saving[value])]
+        time = sum(cost.time for cost in costs) + sum(self.recomputing[n] or 0 for n in repeated)
+        return Cut(repeated | self.late, saved, time, sum(cost.memory for cost in costs))

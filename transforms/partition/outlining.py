@@ -8,18 +8,15 @@ from ...dialects.builder import Builder
 from ...dialects.graph import Graph, Node, Tagged, Value
 from .. import assign_layouts
 from ..analysis import layout, ordering
-from . import replay_inputs
 from .cut import Cut
+from .cut_costs import CutCosts
 from .phases import Phases
-from .prices import Prices
 
 
-def split(prices: Prices, cut: Cut) -> tuple[Graph, Graph]:
-    phases, graph = prices.phases, prices.graph
-    attrs = {key: data for key, data in graph.attrs.items() if not key.startswith("forward_")}
-    prefix = "" if graph.name == "joint" else f"{graph.name}_"
+def split(costs: CutCosts, cut: Cut) -> tuple[Graph, Graph]:
+    phases, graph = costs.phases, costs.graph
     tensors = [value for value in cut.saved if value.is_tensor]
-    tensors += (x for x in phases.primals if x in prices.kept and x not in cut.saved)
+    tensors += (x for x in phases.primals if x in costs.kept and x not in cut.saved)
     objects = [value for value in cut.saved if not value.is_tensor]
 
     early = graph.needed(cut.saved, phases.forward)
@@ -30,22 +27,19 @@ def split(prices: Prices, cut: Cut) -> tuple[Graph, Graph]:
     _extract(ahead, new, (node for node in graph.nodes if node in early), early)
 
     late = {value: value.like() for value in (*objects, *phases.tangents)}
-    largest_copy = replay_inputs.largest_copy(graph)
     kept, given, owners = [], [], assign_layouts.unused_owners(graph)
     for value in tensors:
         ahead.loc = back.loc = value.node.loc if value.node else graph.loc
         x, order = new[value], layout.order_of(graph, value.strides, value.shape)
-        if prices.is_packed(value):
+        if is_packed := costs.is_packed(value):
             x = ahead.pack_bits(ahead.reshape(ahead.permute(x, order), (value.numel,)))
         elif value in phases.overwritten:
             x = ahead.place(x, sizes.dense_strides(value.shape, order), next(owners))
-        elif value in prices.exposed:
-            x = _snapshot(ahead, x, graph.bytes(value) <= largest_copy, next(owners))
+        elif value in costs.exposed:
+            x = _snapshot(ahead, x, graph.bytes(value) <= costs.largest_copy, next(owners))
         kept.append(x)
         given.append(x.like())
-        late[value] = (
-            _unpacked(back, given[-1], value, order) if prices.is_packed(value) else given[-1]
-        )
+        late[value] = _unpacked(back, given[-1], value, order) if is_packed else given[-1]
     _extract(back, late, _just_in_time(phases, cut), phases.backward)
     backward.outputs = [late[value] for value in phases.gradients]
 
@@ -54,24 +48,28 @@ def split(prices: Prices, cut: Cut) -> tuple[Graph, Graph]:
     backward.inputs = [*numbers, *known, *given, *tangents]
     kept += [*(new[x] for x in objects), *(ahead.add(ops.Size([], [x.like()]))[0] for x in known)]
     forward.outputs = [*(new[value] for value in phases.results), *kept]
-    forward.prune()
-    backward.prune()
-    notes = {"saved": len(kept), "reasons": tuple(_reason(prices, cut, x) for x in tensors)}
-    exposed = (prices.exposed - phases.overwritten).intersection(phases.primals)
-    if snapshots := tuple(i for i, value in enumerate(tensors) if value in exposed):
-        notes["snapshots"] = snapshots
-    if "forward_replays" in graph.attrs:
+    forward, backward = _named(graph, forward, "forward"), _named(graph, backward, "backward")
+    forward.saved_count = len(kept)
+    forward.saved_reasons = tuple(_reason(costs, cut, x) for x in tensors)
+    exposed = (costs.exposed - phases.overwritten).intersection(phases.primals)
+    forward.snapshots = tuple(i for i, value in enumerate(tensors) if value in exposed)
+    if graph.forward_replays:
         positions = {value: i for i, value in enumerate(graph.inputs)}
-        notes["arguments"] = tuple(positions.get(value, -1) for value in tensors)
-        notes["replay_needs"] = tuple(positions[x] for x in replay_inputs.needed_arguments(phases))
-    return (
-        replace(forward, name=f"{prefix}forward", attrs=attrs | notes),
-        replace(backward, name=f"{prefix}backward", attrs=attrs),
-    )
+        forward.saved_arguments = tuple(positions.get(value, -1) for value in tensors)
+        forward.replay_needs = tuple(positions[value] for value in costs.replay_needs)
+    return forward, backward
+
+
+def _named(joint: Graph, function: Graph, phase: str) -> Graph:
+    """The finished function. It keeps the attributes that are not only about a joint one."""
+    function.prune()
+    name = phase if joint.name == "joint" else f"{joint.name}_{phase}"
+    attrs = {key: data for key, data in joint.attrs.items() if not key.startswith("forward_")}
+    return replace(function, name=name, attrs=attrs)
 
 
 def _extract(b: Builder, new: dict[Value, Value], nodes: Iterable[Node], own: set[Node]) -> None:
-    """A node that is not the half's `own` is a repetition, which cannot fail."""
+    """A node that is not the function's `own` is a repetition, which cannot fail."""
     for node in nodes:
         b.loc, b.marks = node.loc, {"may_fail": None} if node.may_fail and node in own else {}
         new.update(zip(node.outputs, b.copy(node, [new[x] for x in node.inputs]), strict=True))
@@ -80,8 +78,8 @@ def _extract(b: Builder, new: dict[Value, Value], nodes: Iterable[Node], own: se
 
 def _snapshot(b: Builder, x: Value, is_small: bool, owner: int) -> Value:
     """The elements that `x` has now, whatever the caller does to it."""
-    is_small &= isinstance(x.numel, int)
-    if is_small and x.node is None and x.dtype.is_generated and layout.is_dense(b.graph, x):
+    is_static_argument = x.node is None and isinstance(x.numel, int)
+    if is_small and is_static_argument and x.dtype.is_generated and layout.is_dense(b.graph, x):
         return b.place(x, x.strides, owner)
     return b.add(ops.Call([x], [x.like()], target=table.SNAPSHOT, args=(Tagged("operand", 0),)))[0]
 
@@ -96,23 +94,27 @@ def _unpacked(b: Builder, bits: Value, mask: Value, order: Sequence[int]) -> Val
 def _sizes_to_pass(forward: Graph, backward: Graph, arguments: list[Value]) -> list[Value]:
     used = sizes.symbols(*(size for value in arguments for size in value.type_sizes))
     used = used.union(*(node.symbols for node in backward.nodes))
-    sources = (*forward.inputs, *(x for n in forward.nodes if n.op == "call" for x in n.outputs))
+    sources = (*forward.inputs, *(x for n in forward.nodes if n.reveals_sizes for x in n.outputs))
     known = {sizes.as_symbol(size) for value in sources for size in value.type_sizes}
     return [Value((), dtypes.OBJECT, expr=sizes.symbol(n)) for n in sorted(used) if n in known]
 
 
-def _reason(prices: Prices, cut: Cut, value: Value) -> str:
+def _reason(costs: CutCosts, cut: Cut, value: Value) -> str:
     if value not in cut.saved:
         return "a second derivative would need it"
     if value.node is None:
-        if value in prices.phases.overwritten:
+        if value in costs.phases.overwritten:
             return "it may be overwritten"
-        return "the caller may change it" if value in prices.exposed else "an argument"
-    cause = prices.obstacle(value.node)
-    if cause is None and value in prices.returned:
-        cause = "it is a result as well"
-    usual = "a library call is dear to repeat" if value.op == "call" else "cheaper than rebuilding"
-    return (cause or usual) + ", as bits" * prices.is_packed(value)
+        return "the caller may change it" if value in costs.exposed else "an argument"
+    if obstacle := costs.obstacle(value.node):
+        reason = obstacle
+    elif value in costs.returned:
+        reason = "it is a result as well"
+    elif isinstance(value.node, ops.Call):
+        reason = "a library call is dear to repeat"
+    else:
+        reason = "cheaper than rebuilding"
+    return f"{reason}, as bits" if costs.is_packed(value) else reason
 
 
 def _just_in_time(phases: Phases, cut: Cut) -> list[Node]:
@@ -124,9 +126,10 @@ def _just_in_time(phases: Phases, cut: Cut) -> list[Node]:
     def producers(node: Node) -> list[Node]:
         return [x.node for x in node.inputs if x.node and x.node in pending]
 
-    own = [node for node in phases.graph.nodes if node in pending and node in phases.backward]
+    own = [node for node in phases.graph.nodes if node in phases.backward]
     for last in (*own, *(value.node for value in phases.gradients if value.node)):
-        found = ordering.reachable([last] * (last in pending), producers)
-        pending -= found
-        order += sorted(found, key=position.__getitem__)
+        if last in pending:
+            found = ordering.reachable([last], producers)
+            pending -= found
+            order += sorted(found, key=position.__getitem__)
     return order

@@ -1,54 +1,44 @@
-"""Which half of a joint graph each operation may run in."""
+"""The *phase* that each operation of a joint graph may run in: the forward or the backward."""
 
 from dataclasses import dataclass
 
 from ...dialects.diagnostics import Diagnostic
 from ...dialects.graph import Graph, Node, Value
-from ..analysis import effects
+from ..analysis import effects, ordering
 
 
 @dataclass
 class Phases:
     graph: Graph
+    primals: list[Value]  # the forward's arguments
+    tangents: list[Value]
+    results: list[Value]
+    gradients: list[Value]
     forward: set[Node]  # what the forward's results and effects need
     backward: set[Node]  # what can only run in the backward
     wanted: set[Node]  # what the gradients and the backward's effects need
     overwritten: set[Value]  # arguments that the forward overwrites, or its caller after it
 
-    @property
-    def primals(self) -> list[Value]:
-        return self.graph.inputs[: self.graph.attrs["forward_inputs"]]
-
-    def listed_arguments(self, key: str) -> list[Value]:
-        return [self.graph.inputs[i] for i in self.graph.attrs.get(key, ())]
-
-    @property
-    def tangents(self) -> list[Value]:
-        return self.graph.inputs[self.graph.attrs["forward_inputs"] :]
-
-    @property
-    def results(self) -> list[Value]:
-        return self.graph.outputs[: self.graph.attrs["forward_outputs"]]
-
-    @property
-    def gradients(self) -> list[Value]:
-        return self.graph.outputs[self.graph.attrs["forward_outputs"] :]
-
 
 def find_phases(graph: Graph) -> Phases:
-    phases = Phases(graph, set(), set(), set(), set())
-    late, hidden = set(phases.tangents), graph.size_sources()
-    for node in graph.nodes:
-        is_late = node.attrs.get("phase") == "backward" and node.has_effects
-        is_late |= node.attrs.get("may_fail") == "backward"
-        if is_late or late.intersection((*node.inputs, *hidden.get(node, ()))):
-            phases.backward.add(node)
-            late.update(node.outputs)
-    if late.intersection(phases.results):
+    primals, tangents = graph.inputs[: graph.forward_inputs], graph.inputs[graph.forward_inputs :]
+    results = graph.outputs[: graph.forward_outputs]
+    gradients = graph.outputs[graph.forward_outputs :]
+    late = set(tangents)
+
+    def is_late(node: Node) -> bool:
+        is_marked = (node.phase == "backward" and node.has_effects) or node.may_fail_in_backward
+        return is_marked or not late.isdisjoint(node.inputs)
+
+    consumers = ordering.reverse(ordering.producers(graph))
+    backward = ordering.reachable(filter(is_late, graph.nodes), consumers.__getitem__)
+    if any(value in late or value.node in backward for value in results):
         raise Diagnostic("a result of the forward depends on a tangent", graph.loc)
-    kept = [node for node in graph.nodes if node.has_effects or node.may_fail]
-    phases.forward = graph.needed(phases.results, (n for n in kept if n not in phases.backward))
-    phases.wanted = graph.needed(phases.gradients, (n for n in kept if n in phases.backward))
-    phases.overwritten = set(filter(None, map(effects.overwritten, phases.forward)))
-    phases.overwritten.update(phases.listed_arguments("forward_overwrites"))
-    return phases
+    pinned = set(filter(effects.must_run, graph.nodes))
+    forward = graph.needed(results, pinned - backward)
+    wanted = graph.needed(gradients, pinned & backward)
+    overwritten = set(filter(None, map(effects.overwritten, forward)))
+    overwritten.update(graph.inputs[i] for i in graph.forward_overwrites)
+    return Phases(
+        graph, primals, tangents, results, gradients, forward, backward, wanted, overwritten
+    )

@@ -13,17 +13,19 @@ from ...dialects.diagnostics import Diagnostic
 from ...dialects.dtypes import DType
 from ...dialects.graph import Graph, Tagged, Value
 from ...dialects.sizes import Expr, Shape
-from ...dialects.target import Target
 from ...dialects.torch_ir import Function, Op, Var
 from ...dialects.torch_ir import serialize as torch_serialize
 from .. import functionalize, writes
 from ..analysis import layout
+from ..analysis.effects import is_fence
 from ..base import Pass
 from . import draws, philox, rules
 from .rejections import RunTimeChecks, is_rejected
 from .tensor import Decline, Tensor
 
+_OPERAND = Tagged("operand", 0)
 _TARGET = Tagged("device", "target")
+_ANY_I64 = (-(2**63), 2**63 - 1, ())  # the least, the most and the shape of a seed
 _NUMBERS = {"float": dtypes.F64, "number": dtypes.F64, "int": dtypes.I64, "bool": dtypes.BOOL}
 _ITEMS = ("aten._local_scalar_dense.default", "builtins.float")
 _UPDATING = (
@@ -40,11 +42,15 @@ _UPDATING = (
 class ConvertTorchToMelt(Pass):
     """Expand ATen operators into `melt` primitives; any other becomes a `melt.call`.
 
-        %y = aten.add %x, %bias, 1      =>      %wide = melt.view %bias {map = ["d1"]}
-                                                %y = melt.elementwise "add" %x, %wide
+    It needs a functionalized function in the `torch` dialect.
 
-    The function must have been functionalized. Operands of calls, and the function's results,
-    are placed in memory with the strides that eager gives them.
+        %y = aten.add %x, %bias, 1
+    becomes
+        %wide = "melt.view"(%bias) {map = ["d1"]}
+        %y = "melt.elementwise"(%x, %wide) {fn = "add"}
+
+    The operands of calls, and the function's results, go through a `melt.place`, which puts them in
+    memory with the strides that eager gives them.
     """
 
     name = "convert-torch-to-melt"
@@ -62,14 +68,14 @@ def _marks(function: Function) -> Iterator[dict[str, Any]]:
     A backward's indices have been checked by its forward. Its errors matter only if it has effects
     that they must be in order with.
     """
-    tangents = set(function.inputs[function.attrs.get("forward_inputs", len(function.inputs)) :])
-    has_late_effects = any(op.attrs.get("phase") == "backward" for op in function.ops)
+    tangents = set(function.inputs) - set(function.inputs[: function.forward_inputs])
+    has_late_effects = any(op.phase == "backward" for op in function.ops)
     phase = "forward"
     for op in function.ops:
         if not tangents.isdisjoint(torch_ir.vars_in(op.args)):
             phase = "backward"
-        phase = op.attrs.get("phase", phase)
-        marks = {key: data for key, data in op.attrs.items() if key == "recompute"}
+        phase = op.phase or phase
+        marks: dict[str, Any] = {"recompute": op.recompute} if op.recompute else {}
         is_checked = not op.base_name.startswith("_unsafe_") and op.base_name != "size"
         if is_checked and phase == "forward":
             marks["may_fail"] = None
@@ -78,8 +84,13 @@ def _marks(function: Function) -> Iterator[dict[str, Any]]:
         yield marks
 
 
-def _is_fence(op: Op) -> bool:
-    return "effects" in op.attrs and table.is_unknown(op.name)
+def _is_covered(op: Op) -> bool:
+    """Whether a rule for its name may expand it."""
+    if op.reveals or "out" in op.keywords or is_rejected(op):
+        return False
+    if op.updates and not op.base_name.startswith(_UPDATING):
+        return False
+    return all(var.is_generated for var in op.results if var)
 
 
 class _Converter:
@@ -93,7 +104,7 @@ class _Converter:
         self.arguments = set(source.inputs)
         self.owned: dict[Var, Value] = {}
         self.owners = itertools.count()
-        fences = [i for i, op in enumerate(source.ops) if _is_fence(op)]
+        fences = [i for i, op in enumerate(source.ops) if is_fence(op)]
         self.fenced = set(source.ops[: max(fences, default=0)])  # those that a fence follows
         self.aliases: dict[Var, Var] = {}
         self.holders: dict[Var, Var] = {}  # the 0-d tensor that a number was read from
@@ -125,24 +136,17 @@ class _Converter:
             return self.b.add(ops.Global([], types, key=str(op.args[0])))
         if op.name == torch_ir.COLLECTIVE:
             return self.collective(op)
-        if "writes" in op.attrs:
-            self.b.marks = {key: data for key, data in op.attrs.items() if key == "phase"}
-            return self.b.add(ops.Store([self.values[var] for var in op.args[:2]], []))
-        if op.name == table.ASSIGN_DATA:
-            attrs = {key: data for key, data in op.attrs.items() if key in ("effects", "phase")}
-            args = (op.args[0], Tagged("operand", 0))
+        if op.writes:
             self.b.marks = {}
-            return self.b.add(
-                ops.Call.of(
-                    [self.output(op.args[1])], [], attrs | {"target": op.name, "args": args}
-                )
-            )
-        if (
-            op.name in _ITEMS
-            and isinstance(x := op.args[0], Var)
-            and x.is_generated
-            and not x.shape
-        ):
+            return self.b.add(ops.Store([self.values[x] for x in op.args[:2]], [], phase=op.phase))
+        if op.name == table.ASSIGN_DATA:
+            self.b.marks = {}
+            inputs, args = [self.output(op.args[1])], (op.args[0], _OPERAND)
+            call = ops.Call(inputs, [], target=op.name, args=args)
+            call.effects, call.phase = op.effects, op.phase
+            return self.b.add(call)
+        x = op.args[0] if op.name in _ITEMS else None
+        if isinstance(x, Var) and x.is_generated and not x.shape:
             self.holders.update(dict.fromkeys(filter(None, op.results), x))
         if op.name == torch_ir.ALIAS:
             (result,) = filter(None, op.results)
@@ -151,11 +155,15 @@ class _Converter:
         try:
             results = [x.value if x is not None else None for x in self.expand(op)]
         except Decline:
-            return self.view_in_memory(op) if "aliases" in op.attrs else self.call(op)
-        if op in self.fenced and "aliases" not in op.attrs:
+            return self.view_in_memory(op) if op.aliases is not None else self.call(op)
+        if op in self.fenced and op.aliases is None:
             pairs = zip(results, op.results, strict=True)
             return [self.apart(x, var) if x and var else None for x, var in pairs]
         return results
+
+    def helper(self, target: str, x: Value, result: Value, *args: Any) -> Value:
+        """A call that is no operator of the program's."""
+        return self.b.add(ops.Call([x], [result], target=target, args=(_OPERAND, *args)))[0]
 
     def apart(self, value: Value, var: Var) -> Value:
         """A copy that has folded to its source would show what a fence writes to that."""
@@ -177,32 +185,23 @@ class _Converter:
             unit = max(old.bytes, new.bytes)
             start, end = view.bytes[0] // unit * unit, sizes.ceildiv(view.bytes[1], unit) * unit
             flat = self.b.alias(memory, ((end - start) // old.bytes,), (1,), start // old.bytes)
-            args = (Tagged("operand", 0), Tagged("dtype", new.torch))
             retyped = Value(((end - start) // new.bytes,), new)
-            (memory,) = self.b.add(ops.Call([flat], [retyped], target=table.RETYPE, args=args))
+            memory = self.helper(table.RETYPE, flat, retyped, Tagged("dtype", new.torch))
             offset -= start // new.bytes
         return self.b.alias(memory, view.shape, view.strides, offset)
 
     def expand(self, op: Op) -> Sequence[Tensor | None]:
         wanted = len(op.results)
-        if op.attrs.get("effects") == "random":
+        if op.effects == "random":
             op, rule = self.random_rule(op)
         else:
             rule = rules.find(op)
-        is_covered = "updates" not in op.attrs or op.base_name.startswith(_UPDATING)
-        is_covered &= not is_rejected(op)
-        is_covered &= all(var.is_generated for var in op.results if var)
-        if (
-            rule is None
-            or not is_covered
-            or "reveals" in op.attrs
-            or "out" in op.attrs.get("keywords", ())
-        ):
+        if rule is None or not _is_covered(op):
             raise Decline
 
         def draw(shape: Shape, dtype: DType) -> Value:
             self.streams += 1
-            return self.b.random(self.seed(op.attrs.get("phase")), self.streams - 1, shape, dtype)
+            return self.b.random(self.seed(op.phase), self.streams - 1, shape, dtype)
 
         args = torch_ir.map_vars(op.args, self.tensor)
         count, seeds = len(self.graph.nodes), dict(self.seeds)
@@ -217,12 +216,13 @@ class _Converter:
 
     def random_rule(self, op: Op) -> tuple[Op, rules.Rule | None]:
         """The rule of a pure form also serves the operator that fills its first operand."""
-        if op.attrs.get("updates") == (0,) and "pure" in op.attrs and len(op.results) == 2:
+        if op.updates == (0,) and op.pure and len(op.results) == 2:
             attrs = {key: data for key, data in op.attrs.items() if key != "updates"}
-            op = Op(op.attrs["pure"], op.args, op.results[1:], attrs, op.loc)
-        self.b.marks |= {key: data for key, data in op.attrs.items() if key == "phase"}
+            op = Op(op.pure, op.args, op.results[1:], attrs, op.loc)
+        if op.phase:
+            self.b.marks["phase"] = op.phase
         rule = rules.find(op)
-        if rule in philox.GPU_ONLY and not Target.of(self.graph.attrs).is_gpu:
+        if rule in philox.GPU_ONLY and not self.graph.target.is_gpu:
             rule = draws.RULES.get(op.name.removeprefix("aten."))
         return op, rule
 
@@ -237,25 +237,17 @@ class _Converter:
         dtype = _NUMBERS.get(var.kind, var.dtype)
         if not dtype.is_generated or var.shape or var.device not in ("", "cpu"):
             raise Decline
-        args = (Tagged("operand", 0), Tagged("dtype", dtype.torch), _TARGET)
-        (value,) = self.b.add(
-            ops.Call([self.values[var]], [Value((), dtype)], target=table.SCALAR, args=args)
-        )
+        args = (Tagged("dtype", dtype.torch), _TARGET)
+        value = self.helper(table.SCALAR, self.values[var], Value((), dtype), *args)
         return Tensor(self.b, value, weak=not var.is_tensor)
 
     def seed(self, phase: str | None) -> Value:
         if phase not in self.seeds:
-            marks, self.b.marks = self.b.marks, {"phase": phase} if phase else {}
-            (self.seeds[phase],) = self.b.add(
-                ops.Call(
-                    [],
-                    [Value((), dtypes.I64)],
-                    target=table.SEED,
-                    args=(-(2**63), 2**63 - 1, ()),
-                    kwargs={"dtype": Tagged("dtype", "int64"), "device": _TARGET},
-                    effects="random",
-                )
-            )
+            call = ops.Call([], [Value((), dtypes.I64)], target=table.SEED, args=_ANY_I64)
+            call.kwargs = {"dtype": Tagged("dtype", "int64"), "device": _TARGET}
+            call.effects, call.phase = "random", phase
+            marks, self.b.marks = self.b.marks, {}
+            (self.seeds[phase],) = self.b.add(call)
             self.b.marks = marks
         return self.seeds[phase]
 
@@ -268,9 +260,9 @@ class _Converter:
         """A view that no rule takes. A call must not return memory that it does not own."""
         source, results = op.args[0], [var for var in op.results if var]
         value = self.memory(source)
-        is_plain = op.base_name not in ("_conj", "_neg_view") and "reveals" not in op.attrs
-        is_plain &= value.strides == source.strides and not source.device
-        if is_plain and all(var.dtype is source.dtype for var in results):
+        is_plain = op.base_name not in ("_conj", "_neg_view") and not op.reveals
+        is_laid_out = value.strides == source.strides and not source.device
+        if is_plain and is_laid_out and all(var.dtype is source.dtype for var in results):
             return [
                 self.b.alias(value, v.shape, v.strides, v.offset - source.offset) for v in results
             ]
@@ -278,10 +270,8 @@ class _Converter:
         if op.name.startswith("aten."):
             name = f"aten.{op.base_name}_copy.{op.name.rpartition('.')[2]}"
             return self.call(Op(name, op.args, [*dense], op.attrs))
-        shared = filter(None, self.call(op))
-        attrs = {"target": "aten.clone.default", "args": (Tagged("operand", 0),)}
-        pairs = zip(shared, dense, strict=True)
-        return [self.b.add(ops.Call.of([view], [var.to_value()], attrs))[0] for view, var in pairs]
+        pairs = zip(filter(None, self.call(op)), dense, strict=True)
+        return [self.helper("aten.clone.default", view, var.to_value()) for view, var in pairs]
 
     def call(self, op: Op) -> Sequence[Value | None]:
         inputs: list[Value] = []
@@ -297,34 +287,28 @@ class _Converter:
                 return Tagged("operand", len(inputs) - 1)
             return Tagged("size", str(data)) if isinstance(data, Expr) else data
 
-        updates, keywords = op.attrs.get("updates", ()), op.attrs.get("keywords", ())
-        args = [encode(arg, i in updates) for i, arg in enumerate(op.args)]
+        args = [encode(arg, i in op.updates) for i, arg in enumerate(op.args)]
         if op.base_name.startswith("as_strided"):  # ATen counts offsets from the storage's start
-            copying = (Tagged("operand", 0), encode(inputs[0].strides, False))
-            inputs[:1] = self.b.add(
-                ops.Call(inputs[:1], [inputs[0].like()], target=table.COPY, args=copying)
-            )
-        count = len(args) - len(keywords)
-        attrs = {key: data for key, data in op.attrs.items() if key in ("effects", "phase")}
-        attrs |= {"target": op.name, "args": tuple(args[:count])}
-        named = zip(keywords, args[count:], strict=True)
+            x = inputs[0]
+            inputs[0] = self.helper(table.COPY, x, x.like(), encode(x.strides, False))
+        count, types = len(args) - len(op.keywords), [var.to_value() for var in op.results if var]
+        call = ops.Call(inputs, types, target=op.name, args=tuple(args[:count]))
+        call.effects, call.phase, call.writes = op.effects, op.phase, tuple(writes)
+        named = zip(op.keywords, args[count:], strict=True)
         if kwargs := {name: data for name, data in named if data is not None}:
-            attrs["kwargs"] = kwargs
+            call.kwargs = kwargs
         returned = op.results[: len(op.results) - len(writes)]
         if None in returned:
-            attrs["results"] = tuple(i for i, var in enumerate(returned) if var)
-        if writes:
-            attrs["writes"] = tuple(writes)
-        types = [var.to_value() for var in op.results if var]
-        values = iter(self.b.add(ops.Call.of(inputs, types, attrs)))
+            call.results = tuple(i for i, var in enumerate(returned) if var)
+        values = iter(self.b.add(call))
         return [next(values) if var else None for var in op.results]
 
     def output(self, data: Any) -> Value:
         if type(data) in (int, Expr):
             return self.b.add(ops.Size([], [Value((), dtypes.OBJECT, expr=data)]))[0]
         if type(data) in (bool, float):
-            attrs = {"target": f"builtins.{type(data).__name__}", "args": (data,)}
-            return self.b.add(ops.Call.of([], [Value((), dtypes.OBJECT)], attrs))[0]
+            name, result = f"builtins.{type(data).__name__}", Value((), dtypes.OBJECT)
+            return self.b.add(ops.Call([], [result], target=name, args=(data,)))[0]
         if not isinstance(data, Var):
             raise Diagnostic("a result must be a tensor or a number", self.source.loc)
         self.b.loc = self.locations.get(data)

@@ -16,7 +16,7 @@ def _zeros(c: Context, *_: Any) -> Tensor:
 @rule("empty empty_like new_empty empty_strided new_empty_strided empty_permuted")
 def _empty(c: Context, *_: Any) -> Tensor:
     """Eager defines its elements only if it is asked for deterministic algorithms."""
-    if "deterministic" not in c.b.graph.attrs:
+    if not c.b.graph.deterministic:
         return c.full(0)
     return c.full(NAN if c.dtype.is_float else c.dtype.highest)
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from ...dialects import dtypes
 from ...dialects.sizes import Size
-from ...dialects.target import Target
 from .rules import Context, Results, Rule, rule
 from .tensor import Decline, Operand, Tensor, clamp, exp, fma, fn, log, where
 
@@ -141,7 +140,7 @@ def _dropout(c: Context, x: Tensor, p: float, train: bool | None) -> Results:
 @rule("native_dropout_backward")
 def dropout_backward(c: Context, grad: Tensor, kept: Tensor, scale: Operand) -> Tensor:
     factor = c.lift(scale)
-    if isinstance(scale, float) and scale and not Target.of(c.b.graph.attrs).is_gpu:
+    if isinstance(scale, float) and scale and not c.b.graph.target.is_gpu:
         # Eager multiplies by a mask of the result's type, which it has divided by 1 - p.
         kind = np.float64 if c.dtype is dtypes.F64 else np.float32
         factor = c.lift(float(1 / kind(1 / scale)), c.dtype).widen()

@@ -7,7 +7,6 @@ from typing import Any, TypeGuard
 
 from ...dialects import dtypes
 from ...dialects.sizes import Expr
-from ...dialects.target import Target
 from ...dialects.torch_ir import Op
 from . import scalars
 from .rules import Context, Results, find, rule
@@ -132,7 +131,7 @@ def _skipping_nan(name: str) -> Formula:
 
 def logit_bounds(c: Context, eps: Operand) -> tuple[Tensor, Tensor]:
     """On the CPU both have the result's type, so in bf16 the upper one is mostly 1."""
-    if Target.of(c.b.graph.attrs).is_gpu:
+    if c.b.graph.target.is_gpu:
         return c.lift(eps), 1 - c.lift(eps)
     low = scalars.rounded(c, eps)
     return low, scalars.rounded(c, 1 - low)
@@ -303,7 +302,7 @@ def _foreach(c: Context, *args: Any) -> Results:
         if function is None or var is None:
             raise Decline
         tensors = [x for x in each if isinstance(x, Tensor)]
-        is_widened = "updates" in c.op.attrs and name != "copy"
+        is_widened = c.op.updates and name != "copy"
         wide = replace(var, dtype=promote(*tensors)) if is_widened else var
         results += replace(c, op=Op(f"aten.{name}.default", (), [wide])).apply(function, each)
     return results

@@ -7,7 +7,6 @@ from typing import Any
 
 from ...dialects import dtypes, ops, sizes
 from ...dialects.machines import Machine
-from ...dialects.target import Target
 from . import scalars
 from .pointwise import power
 from .rules import Context, Results, rule
@@ -178,7 +177,7 @@ def _scan(c: Context, x: Tensor, axis: int, dtype: Any = None) -> Tensor:
     if not x.rank or 0 in x.shape:
         return x
     kind, axis = c.op.base_name.removeprefix("cum"), x.axis(axis)
-    if c.dtype is dtypes.F32 and not Target.of(c.b.graph.attrs).is_gpu:
+    if c.dtype is dtypes.F32 and not c.b.graph.target.is_gpu:
         x = x.to(dtypes.F64)  # as in eager, whose running total may leave f32's range and return
     if kind == "prod" and x.dtype.is_float:
         position = positions(c.b, dim(axis), x.shape)

@@ -15,7 +15,6 @@ from ...dialects.dtypes import DType
 from ...dialects.graph import Value
 from ...dialects.machines import Machine
 from ...dialects.sizes import Shape
-from ...dialects.target import Target
 from ...dialects.torch_ir import Op, Var
 from .tensor import Decline, Operand, Tensor, lift
 
@@ -71,7 +70,7 @@ class Context:
 
     @property
     def machine(self) -> Machine:
-        return Target.of(self.b.graph.attrs).machine
+        return self.b.graph.target.machine
 
     def wrap(self, value: Value) -> Tensor:
         return Tensor(self.b, value)

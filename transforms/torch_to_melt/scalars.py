@@ -7,7 +7,6 @@ import numpy as np
 
 from ...dialects import dtypes
 from ...dialects.dtypes import DType
-from ...dialects.target import Target
 from .rules import Context
 from .tensor import Operand, Tensor
 
@@ -30,7 +29,7 @@ def is_rounded(c: Context, x: Operand, position: int) -> bool:
         return position == 0
     if isinstance(x, Tensor) and not x.weak:
         return True
-    return name in _ROUNDING_NUMBERS or (name in _SUMS and not Target.of(c.b.graph.attrs).is_gpu)
+    return name in _ROUNDING_NUMBERS or (name in _SUMS and not c.b.graph.target.is_gpu)
 
 
 def rounded(c: Context, x: Operand) -> Tensor:

@@ -10,7 +10,6 @@ from ...dialects.builder import Builder, Number, constant_of
 from ...dialects.dtypes import DType
 from ...dialects.graph import Value
 from ...dialects.sizes import Expr, Shape, Size
-from ...dialects.target import Target
 
 INF, NAN = float("inf"), float("nan")
 _ON_BOOLS = {"add": "or", "mul": "and"}
@@ -116,7 +115,7 @@ class Tensor:
         self, source: "Tensor", indices: Sequence[Value], index: Sequence[Size], combine: str
     ) -> "Tensor":
         """Write `source` at indices that may collide."""
-        if "deterministic" in self.b.graph.attrs and Target.of(self.b.graph.attrs).is_gpu:
+        if self.b.graph.deterministic and self.b.graph.target.is_gpu:
             raise Decline
         source = source.to(self.dtype)
         return self.wrap(self.b.scatter(self.value, source.value, indices, index, combine))

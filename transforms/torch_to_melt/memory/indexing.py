@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ....dialects import dtypes, sizes
+from ....dialects import dtypes, ops, sizes
 from ....dialects.sizes import Shape, Size
 from .. import scalars
 from ..rules import Context, rule
@@ -46,8 +46,8 @@ class _Lookup:
 
 def _is_nonnegative(index: Tensor) -> bool:
     node = index.value.node
-    if node and node.op == "iota":
-        return sizes.is_nonnegative(node.attrs["expr"], sizes.dim_ranges(index.shape))
+    if isinstance(node, ops.Iota):
+        return sizes.is_nonnegative(node.expr, sizes.dim_ranges(index.shape))
     return index.known is not None and index.known >= 0
 
 

@@ -6,8 +6,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ....dialects import dtypes, sizes
-from ....dialects.graph import Node, Value
+from ....dialects import dtypes, ops, sizes
+from ....dialects.graph import Value
 from ....dialects.sizes import Shape, Size
 from ..rules import Context, Results, rule
 from ..tensor import Tensor, dim, fn, positions, where
@@ -24,8 +24,8 @@ def _reshape(c: Context, x: Tensor, *_: Any) -> Tensor:
 def reshape_written(x: Tensor, shape: Shape) -> Tensor:
     """A reshape. If it undoes one that was written through, the write moves to the original."""
     node = x.value.node
-    inner = node.inputs[0].node if node and node.op == "scatter" else None
-    if inner and inner.op in ("view", "reshape") and inner.inputs[0].shape == shape:
+    inner = node.base.node if isinstance(node, ops.Scatter) else None
+    if inner and inner.role == "view" and inner.inputs[0].shape == shape:
         base, position = inner.inputs[0], sizes.dot(x.index({}), sizes.row_major(x.shape))
         if base.numel == x.value.numel and x.b.reshape(base, x.shape) is inner.output:
             index = sizes.unflatten(position, shape, sizes.dim_ranges(x.shape))
@@ -62,11 +62,10 @@ def _expand(c: Context, x: Tensor, *_: Any) -> Tensor:
 def _permute(c: Context, x: Tensor, order: Sequence[int]) -> Tensor:
     order = [x.axis(axis) for axis in order]
     node = x.value.node
-    if node and node.op == "scatter" and node.inputs[0].op == "view":
-        base = c.wrap(node.inputs[0]).permute(order)
-        if base.value.op != "view":  # this undoes the permutation that was written through
-            index = [node.attrs["map"][axis] for axis in order]
-            return _moved(node, base, index)
+    if isinstance(node, ops.Scatter) and node.base.made_by(ops.View):
+        base = c.wrap(node.base).permute(order)
+        if not base.value.made_by(ops.View):  # this undoes the permutation that was written through
+            return _moved(node, base, [node.map[axis] for axis in order])
     return x.permute(order)
 
 
@@ -109,29 +108,28 @@ def _diagonal_map(x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -
 
 def _rebased(base: Tensor, written: Tensor, index: Shape) -> Tensor | None:
     """The scatter `written`, which is into `base[index]`, as a scatter into `base` itself."""
-    node = written.value.node
+    node = written.value.made_by(ops.Scatter)
     assert node is not None
-    data, *indices = node.inputs[1:]
-    inner = {f"d{axis}": entry for axis, entry in enumerate(node.attrs["map"])}
-    for axis, entry in enumerate(node.attrs["map"]):
-        if entry in [sizes.symbol(f"i{k}") for k in range(len(indices))]:
+    inner = {f"d{axis}": entry for axis, entry in enumerate(node.map)}
+    for axis, entry in enumerate(node.map):
+        if entry in [sizes.symbol(f"i{k}") for k in range(len(node.indices))]:
             # An index operand is checked against its axis, which must stay the same.
             users = zip(index, base.shape, strict=True)
             uses = [(e, n) for e, n in users if f"d{axis}" in sizes.symbols(e)]
             if uses != [(dim(axis), written.shape[axis])]:
                 return None
-    composed = [sizes.substitute(entry, inner, sizes.dim_ranges(data.shape)) for entry in index]
-    return _moved(node, base, composed)
+    ranges = sizes.dim_ranges(node.source.shape)
+    return _moved(node, base, [sizes.substitute(entry, inner, ranges) for entry in index])
 
 
-def _moved(scatter: Node, base: Tensor, index: Sequence[Size]) -> Tensor:
+def _moved(scatter: ops.Scatter, base: Tensor, index: Sequence[Size]) -> Tensor:
     """The same write into `base`. Unless an effect lies between, it takes over the checks."""
-    b, (_, data, *indices) = base.b, scatter.inputs
-    moved = b.scatter(base.value, data, indices, index, scatter.attrs["combine"])
+    b = base.b
+    moved = b.scatter(base.value, scatter.source, scatter.indices, index, scatter.combine)
     between = itertools.takewhile(lambda node: node is not scatter, reversed(b.graph.nodes))
     is_checked = moved.node is not None and moved.node is not scatter and moved.node.may_fail
     if is_checked and not any(node.has_effects for node in between):
-        scatter.attrs.pop("may_fail", None)
+        scatter.may_fail = False
     return base.wrap(moved)
 
 
@@ -142,7 +140,7 @@ def put(base: Tensor, source: Tensor, index: Shape) -> Tensor:
     if window is base.value:
         return source
     # A write through a view of a view touches only the elements of the inner one.
-    is_nested = node and node.op == "scatter" and node.inputs[0] is window
+    is_nested = isinstance(node, ops.Scatter) and node.base is window
     if is_nested and (moved := _rebased(base, source, index)) is not None:
         return moved
     return base.wrap(base.b.scatter(base.value, source.value, [], index))
@@ -161,7 +159,7 @@ rule("narrow")(lambda c, x, axis, start, length: x.view(c.shape, _slice_map(x, a
 def _checked(x: Tensor, axis: int, position: Size, shape: Shape) -> tuple[list[Value], Shape]:
     """The index operands and the map of a select. A position that data gives must be checked."""
     axis, index = x.axis(axis), _select_map(x, axis, position)
-    if sizes.symbols(position) <= x.b.graph.attrs.get("hints", {}).keys() or 0 in shape:
+    if sizes.symbols(position) <= x.b.graph.hints.keys() or 0 in shape:
         return [], index
     return [x.b.iota(index[axis], shape)], (*index[:axis], sizes.symbol("i0"), *index[axis + 1 :])
 

@@ -25,7 +25,7 @@ def _statistics(x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Ten
 def _saved(x: Tensor, statistic: Tensor, axes: Sequence[int]) -> Tensor:
     """A statistic that the forward returned, as it was before being rounded and reshaped."""
     value = statistic.value
-    while value.node and value.op in ("view", "reshape") and _only_reshapes(statistic, value):
+    while value.node and value.node.role == "view" and _only_reshapes(statistic, value):
         value = value.node.inputs[0]
     if value.under(ops.Cast).dtype is x.dtype:
         value = value.under(ops.Cast)

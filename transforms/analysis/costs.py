@@ -1,0 +1,125 @@
+"""What work costs on a function's target, and which of two ways to do it is the cheaper.
+
+Time is counted in the time that reading one byte from memory takes. On a CPU, where writing one
+takes 1.5 and an instruction 0.1, and for 1,000 elements of f32:
+
+    storing a value and reading it back      4,000 * (1.5 + 1) = 10,000
+    computing `exp` again, at 14 instructions    1,000 * 14 * 0.1 = 1,400
+
+An operation declares its instructions, and the machine model has every rate and threshold. A pass
+that only compares a size with one of its limits reads that from `CostModel.machine`.
+"""
+
+import itertools
+from collections.abc import Iterable
+
+from ...dialects import dtypes, ops, sizes, table
+from ...dialects.graph import Graph, Node, Value
+from ...dialects.sizes import Size
+from . import layout
+from .layout import Layout
+
+_LONGEST_CHAIN = 512  # additions in a row, beyond which a column's f32 sum visibly drifts
+
+
+class CostModel:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.machine = graph, graph.target.machine
+
+    def round_trip(self, value: Value) -> float:
+        """The time to write it to memory and to read it back."""
+        return self.graph.bytes(value) * (1 + self.machine.write_cost)
+
+    def packed_round_trip(self, mask: Value) -> float:
+        """The same with one bit for each element."""
+        each = (1 + self.machine.write_cost) / 8 + self.machine.instruction_cost
+        return self.graph.bytes(mask) * each
+
+    def time(self, node: Node) -> float:
+        """The time of a call, or what an operation adds to a kernel that has its operands."""
+        graph = self.graph
+        if isinstance(node, ops.Call):
+            traffic = sum(map(graph.bytes, (*node.inputs, *node.outputs)))
+            return traffic + self.flops(node) * self.machine.flop_cost
+        if isinstance(node, ops.Reduce):  # another sweep over its operand
+            return graph.bytes(node.input) / 2
+        lookups = graph.bytes(node.output) / 4 if isinstance(node, ops.Gather) else 0
+        instructions = graph.estimate(node.output.numel) * node.cost
+        return instructions * self.machine.instruction_cost + lookups
+
+    def flops(self, call: ops.Call) -> int:
+        """Of a product, a convolution or attention."""
+        estimate, tensors = self.graph.estimate, [x for x in call.inputs if x.rank >= 2]
+        if not call.is_library or len(tensors) < 2:
+            return 0
+        if call.target in table.MATRIX_PRODUCTS:
+            return 2 * estimate(tensors[-2].numel * tensors[-1].shape[-1])
+        is_backward = "backward" in call.target  # which takes the result's gradient first
+        if call.target in table.CONVOLUTIONS:
+            image, weight = tensors[0] if is_backward else call.output, tensors[-1]
+            each = estimate(weight.numel) // max(estimate(weight.shape[0]), 1)
+            return (4 if is_backward else 2) * estimate(image.numel) * each
+        query, *others = tensors[1:] if is_backward else tensors
+        key = others[0] if others else query
+        return (10 if is_backward else 4) * estimate(query.numel * key.shape[-2])
+
+    def scratch_bytes(self, node: Node) -> int:
+        """A convolution's library rearranges the weight, and builds its gradient in that form."""
+        if not (isinstance(node, ops.Call) and node.target in table.CONVOLUTIONS):
+            return 0
+        return self.graph.bytes(max((x for x in node.inputs if x.rank > 2), key=node.inputs.index))
+
+    def largest_unnoticed_copy(self) -> int:
+        """How many bytes a kernel may copy without that showing in the time of the function."""
+        written = sum(
+            self.graph.bytes(x) for call in self.graph.all(ops.Call) for x in call.outputs
+        )
+        return max(self.machine.quick_copy_bytes, written // 128)
+
+    def is_worth_repeating(
+        self, value: Value, instructions: int, reads: Iterable[tuple[Value, Layout | None]]
+    ) -> bool:
+        """Whether several kernels had better each compute `value` from `reads` than share it."""
+        graph, fetched = self.graph, dict[Value, int]()
+        for source, where in reads:
+            count = graph.estimate(where.distinct if where else value.numel)
+            total = fetched.get(source, 0) + count * source.dtype.bytes
+            fetched[source] = min(total, graph.bytes(source))
+        is_cheap = instructions <= self.machine.cheap_instructions
+        return is_cheap and sum(fetched.values()) <= 1.25 * graph.bytes(value)
+
+    def reduction_parts(self, node: ops.Reduce) -> Size | None:
+        """Into how many parts a reduction is split to fill the machine, if at all."""
+        machine, (shape, order) = self.machine, layout.iteration(self.graph, node)
+        loops = (axis in node.axes for axis in order if shape[axis] != 1)
+        is_reduced = [key for key, _ in itertools.groupby(loops)]  # of each band, slowest first
+        if not any(is_reduced):
+            return None
+        length = sizes.product(shape[axis] for axis in node.axes)
+        rows, expected = self.graph.estimate(node.output.numel), self.graph.estimate(length)
+        if is_reduced[-1]:
+            if rows >= machine.few_rows or expected < 4 * machine.row_share:
+                return None
+            return min(expected // machine.row_share, max(machine.enough_parts, expected >> 20))
+        if is_reduced.count(True) > 1 or expected < machine.few_columns:
+            return None
+        parts = sizes.minimum(sizes.ceildiv(length, machine.column_share), machine.enough_parts)
+        return sizes.maximum(sizes.maximum(parts, sizes.ceildiv(length, _LONGEST_CHAIN)), 1)
+
+    def product_columns(self, call: ops.Call) -> int | None:
+        """How many columns of a product to compute at a time, if not all."""
+        block = self.machine.product_columns
+        if block is None or call.target != "aten.mm.default" or call.output.strides[1] != 1:
+            return None
+        rows, columns = map(self.graph.estimate, call.output.shape)
+        return block if rows >= 128 and columns >= 16 * block else None
+
+    def prefers_planar_weight_gradient(self, call: ops.Call) -> bool:
+        """Whether a convolution's backward had better give the filter's gradient in NCHW."""
+        if not self.machine.prefers_planar_weight_gradient or "backward" not in call.target:
+            return False
+        *_, is_transposed, _, groups, wanted = call.args
+        weight = call.inputs[-1]
+        is_dense = not is_transposed and groups == 1 and weight.shape[2:] != (1, 1)
+        is_plain = len(call.inputs) == 3 and len(call.outputs) == sum(wanted)
+        return bool(is_dense and is_plain and wanted[1] and weight.dtype is dtypes.F32)
