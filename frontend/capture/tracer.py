@@ -30,8 +30,8 @@ from .rewrites import dead_code, empties
 class Tracer:
     """Traces one graph. A portable one may run on another device than its examples are on."""
 
-    def __init__(self, *, is_portable: bool = False) -> None:
-        self.is_portable = is_portable
+    def __init__(self, *, is_portable: bool = False, keeps_attention: bool = True) -> None:
+        self.is_portable, self.keeps_attention = is_portable, keeps_attention
         self.reach: Data = {}  # as `runtime.autograd.derivative` describes it
 
     def trace(
@@ -42,6 +42,8 @@ class Tracer:
         @functools.wraps(function)  # its parameters name the placeholders
         def traced(*args: Any) -> Any:
             tracing.protect(tracing.current_graph(), dead_code.is_kept)
+            if not self.keeps_attention:
+                return function(*args)
             with attention.capturing(self.is_portable):
                 return function(*args)
 

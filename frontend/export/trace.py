@@ -16,6 +16,7 @@ from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 
 from ...runtime.plans.plan import Data
 from ...runtime.torch_internals import pytree, storage_identity, without_autocast
+from ..capture.operators import attention
 from ..capture.tracer import Tracer
 from ..torch_internals import dynamo, exporting, fake_tensors, isolation, tracing
 from . import subject, trees
@@ -108,21 +109,24 @@ class _Program:
         self.is_training, self.is_portable = is_training, is_portable
         self.reassigned: set[str] = set()  # by their first paths
         self.modes: set[bool] = set()
+        self.keeps_attention = True
 
     def run(self) -> Trace:
         while True:
-            with (
-                contextlib.suppress(_Reassigned),
-                isolation.private_attributes(self.source.root.modules(), self.modes),
-            ):
-                return self._run()
+            try:
+                with isolation.private_attributes(self.source.root.modules(), self.modes):
+                    return self._run()
+            except _Reassigned:
+                pass
+            except attention.NotWhole:
+                self.keeps_attention = False
 
     def _run(self) -> Trace:
         self.trace, self.results = Trace(), list[Any]()
         self.captured = 0
         self._make_inputs()
         own = [each.fake for each in self.trace.inputs]
-        self.tracer = Tracer(is_portable=self.is_portable)
+        self.tracer = Tracer(is_portable=self.is_portable, keeps_attention=self.keeps_attention)
         with self.shapes.mode:
             self.trace.gm = gm = self.tracer.trace(lambda _: self._joint(), [own])
         gm.graph.set_codegen(fx.graph.CodeGen())

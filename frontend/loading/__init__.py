@@ -41,22 +41,22 @@ def load(
         function = captured.stages.finish(forward, backward, stubs)
     if held := len(dynamo.held(captured.gm)):
         function = functools.partial(_without_first, held, function)
-
-    # The wrappers cost more than a small graph's kernels, so the call goes past them if it can.
-    [record], arguments, graph = records, captured.arguments, captured.graph.graph
-    outputs = _examples(pytree.tree_leaves(graph.output_node().args))
+    [record] = records
+    outputs = _examples(pytree.tree_leaves(captured.graph.graph.output_node().args))
     if record.is_plain and record.invents_aliases(_examples(captured.inputs), outputs):
         raise Refused("AOTAutograd takes a copy of an overwritten tensor for a view of it")
     if record.merges_inputs:
-        return traced, overlaps.pin_sharing(function, arguments)
-    if not record.is_plain or not all(map(_is_ordinary, arguments)):
+        return traced, overlaps.pin_sharing(function, captured.arguments)
+    if not record.is_plain or not all(map(_is_ordinary, captured.arguments)):
         return traced, function
+
+    # The wrappers cost more than a small graph's kernels, so a call goes past them if it can.
     caller = direct.caller_for(record, traced.gradients, len(saved.tensors) if saved else 0)
     if not dynamo.is_split_by_ddp():
         traced.caller = caller or record.detached()
         return traced, caller.function(forward, backward, original) if caller else function
     # DDP lays out its next piece by what `function` gives, but on a warm start by what `gm` does.
-    if dynamo.has_layouts(captured.gm, arguments, outputs[len(traced.overwritten) :]):
+    if dynamo.has_layouts(captured.gm, captured.arguments, outputs[len(traced.overwritten) :]):
         traced.caller = caller or record.detached()
     return traced, function
 

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ....runtime.torch_internals import current_transform, dual_level, version_of
+from ....runtime.torch_internals import current_transform, dual_level, is_batched, version_of
 from ...torch_internals import dispatcher, dynamo, tracing
 from . import attention_shapes
 
@@ -44,6 +44,10 @@ BACKWARD = torch.ops.remelt.scaled_dot_product_attention_backward.default
 
 # The graph that is to have these operators, and whether it is portable.
 _capturing = contextvars.ContextVar[tuple[fx.Graph, bool]]("capturing attention")
+
+
+class NotWhole(NotImplementedError):
+    """Only the backward has shown that a call needs ATen's operators: trace without `capturing`."""
 
 
 @dataclass(frozen=True)
@@ -91,24 +95,22 @@ def _attend(
 
     operands = (query, key, value, attn_mask)
     graph, is_portable = _capturing.get((None, False))
-    if not _can_capture(graph, operands, is_portable):
+    is_ours = graph is not None and graph is tracing.current_graph()  # `cond` runs its sides again
+    is_hooked = not is_portable and tracing.are_saved_tensors_hooked()
+    if not is_ours or is_hooked or not _are_plain(operands):
         return aten(*operands)
     options = (dropout_p, is_causal, scale, enable_gqa)
     if is_portable:
         stand_in = functools.partial(attention_shapes.empty_result, dropout_p, enable_gqa)
-        return _Call(operands, None).forward(stand_in, options)
-    return _Call(operands, tracing.SideGraph()).forward(aten, options)
+        return _Call(operands, None).trace(stand_in, options)
+    return _Call(operands, tracing.SideGraph()).trace(aten, options)
 
 
-def _can_capture(graph: fx.Graph | None, operands: Sequence[Any], is_portable: bool) -> bool:
-    """Whatever has rules only for ATen's operators must see those."""
-    if graph is None or graph is not tracing.current_graph():  # `cond` runs its sides again
-        return False
-    if any(x is not None and type(x) not in dynamo.TENSORS for x in operands):
-        return False
+def _are_plain(tensors: Sequence[Any]) -> bool:
+    """A subclass, a batch, `torch.func` and forward mode have rules only for ATen's operators."""
     if current_transform() is not None or dual_level() >= 0:
         return False
-    return is_portable or not tracing.are_saved_tensors_hooked()
+    return all(x is None or (type(x) in dynamo.TENSORS and not is_batched(x)) for x in tensors)
 
 
 # A torch function mode would miss the calls from within torch's own functions.
@@ -131,7 +133,7 @@ class _Call:
     def __init__(self, operands: Sequence[Any], side: tracing.SideGraph | None) -> None:
         self.operands, self.side = operands, side
 
-    def forward(self, attend: Callable[..., Tensor], options: Sequence[Any]) -> Any:
+    def trace(self, attend: Callable[..., Tensor], options: Sequence[Any]) -> Any:
         operands = self.operands
         expansion, twins, results = self._run(lambda *x: [attend(*x)], operands, first=0)
         tracked = [i for i, x in enumerate(operands) if x is not None and x.requires_grad]
@@ -145,7 +147,7 @@ class _Call:
         self.node.meta["expansion"] = expansion
         return result
 
-    def backward(self, step: _Step, gradients: Sequence[Any]) -> Sequence[Any]:
+    def trace_backward(self, step: _Step, gradients: Sequence[Any]) -> Sequence[Any]:
         """Of the forward, or for a second derivative, of an earlier backward."""
         used = [
             i for i, x in enumerate(gradients) if x is not None and step.results[i].requires_grad
@@ -153,6 +155,8 @@ class _Call:
         given, inputs = [gradients[i] for i in used], [twin for _, twin in step.pairs]
         if not used:
             return [None] * len(inputs)
+        if not _are_plain(given):
+            raise NotWhole("attention of plain tensors gets a gradient that is not plain")
         if torch.is_grad_enabled() or list(map(version_of, self.watched)) != self.versions:
             self._note_irregular()
 
@@ -196,7 +200,7 @@ class _Call:
         return Expansion(inputs, nodes, outputs), twins, results
 
     def _attached(self, step: _Step) -> Sequence[Any]:
-        """Results that share memory and versions with the step's, and that lead to `backward`."""
+        """Results that share memory and versions with the step's, and that have a backward."""
         with tracing.untraced():
             results = [x if x is None else x.detach() for x in step.results]
             if step.pairs and torch.is_grad_enabled():
@@ -213,4 +217,4 @@ class _Attached(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        return None, None, None, *ctx.call.backward(ctx.step, gradients)
+        return None, None, None, *ctx.call.trace_backward(ctx.step, gradients)

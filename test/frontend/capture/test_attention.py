@@ -7,11 +7,13 @@ import torch
 from torch.export import Dim
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils import checkpoint
 
 import remelt
 from remelt.frontend.capture import lower_attention
 from remelt.frontend.capture.operators import attention
+from remelt.runtime.bundles import bundle
 
 from support.compiled import Compiled, assert_close, leaf, observe, twin
 
@@ -224,3 +226,43 @@ def test_saved_tensors_hooks_get_what_aten_saves(tmp_path):
     args, path = [leaf(*SHAPE), torch.tensor(0.9)], tmp_path / "program.remelt"
     remelt.export(fn, args, path, training=True)
     assert_as_eager(remelt.runtime.load(path), fn, args)
+
+
+def test_a_batch_of_gradients_has_a_bundle_traced_with_atens_operators(tmp_path):
+    def fn(x):
+        rows = torch.autograd.functional.jacobian(
+            lambda x: attend(x, x, x).sum((1, 2)), x, vectorize=True
+        )
+        return rows.sum(1) * x
+
+    args, path = [leaf(1, 2, 3, 4)], tmp_path / "program.remelt"
+    remelt.export(fn, args, path, training=True)
+    assert_as_eager(remelt.runtime.load(path), fn, args)
+
+
+@pytest.mark.parametrize("is_operand", [True, False], ids=["operands", "only the gradient"])
+def test_a_tensor_subclass(is_operand):
+    def fn(x, pair):
+        y = x * pair if is_operand else x
+        return attend(y, y, y) * pair
+
+    compiled, x, pair = Compiled(fn), leaf(*SHAPE), TwoTensor(torch.randn(8), torch.randn(8))
+    ours, eagers = (torch.autograd.grad(f(x, pair).sum(), x)[0] for f in (compiled, fn))
+    assert_close(ours.b, eagers.b)
+    reasons = [each.op for each in compiled.report.fallbacks]
+    if is_operand:
+        assert compiled.report.kernels and not reasons
+    else:
+        assert ["a gradient that is not plain" in reason for reason in reasons] == [True]
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+def test_a_bundle_names_the_line_that_calls_attention(tmp_path, target):
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5).sin()
+
+    remelt.export(Layer(), [torch.randn(SHAPE)], tmp_path / "program.remelt", target=target)
+    steps = bundle.read(tmp_path / "program.remelt").manifest["plans"]["forward"]["steps"]
+    line = Layer.forward.__code__.co_firstlineno + 1
+    assert {step["source"] for step in steps if "source" in step} == {f"test_attention.py:{line}"}
