@@ -8,9 +8,9 @@ from torch_mlir import ir
 from . import dtypes, ops, sizes, table
 from .dtypes import DType
 from .graph import Graph, Node, Value
+from .schema import Number
 from .sizes import Shape, Size
 
-Number = bool | int | float
 _MARKS = ("phase", "recompute", "may_fail")
 
 

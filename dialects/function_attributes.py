@@ -5,81 +5,54 @@ the forward's and then the *tangents*, which are the gradients of the forward's 
 results are the forward's and then the gradients of the forward's arguments.
 """
 
-from .schema import (
-    FLAG,
-    INTEGER,
-    POSITIONS,
-    STRING,
-    STRINGS,
-    AttributeType,
-    Declared,
-    attribute,
-    integer,
-    list_of,
-)
-from .target import Target
+from typing import Annotated
 
-_HINTS = AttributeType(
-    "a dictionary of integers",
-    lambda data: type(data) is dict and all(map(INTEGER.admits, data.values())),
-)
+from .schema import Count, Declared, Positions, integer, optional
+from .target import Target
 
 
 class FunctionAttributes(Declared):
-    target_name: str | None = attribute(
-        STRING, "the machine: `cpu:<llvm cpu name>` or `cuda:sm_<nn>`", default=None, key="target"
+    target_name: str | None = optional(
+        "the machine: `cpu:<llvm cpu name>` or `cuda:sm_<nn>`", key="target"
     )
-    vector_bits: int | None = attribute(INTEGER, "the width of its vectors", default=None)
-    hints: dict[str, int] = attribute(
-        _HINTS, "the value of each size symbol when the graph was traced", default={}
+    vector_bits: int | None = optional("the width of its vectors")
+    hints: dict[str, int] = optional("the value of each size symbol when the graph was traced")
+    deterministic: bool = optional(
+        "no threads may race for an element, and `empty` fills as in eager"
     )
-    deterministic: bool = attribute(
-        FLAG, "no threads may race for an element, and `empty` fills as in eager", default=False
-    )
-    branch: bool = attribute(FLAG, "it is one side of a `torch.cond`", default=False)
+    branch: bool = optional("it is one side of a `torch.cond`")
 
-    forward_inputs: int | None = attribute(
-        integer(0), "joint: how many arguments are not tangents", default=None
+    forward_inputs: Count | None = optional("joint: how many arguments are not tangents")
+    forward_outputs: Count | None = optional("joint: how many results are not gradients")
+    forward_overwrites: Positions = optional(
+        "joint: the arguments that the caller overwrites before the backward"
     )
-    forward_outputs: int | None = attribute(
-        integer(0), "joint: how many results are not gradients", default=None
+    forward_weights: Positions = optional("joint: the arguments that outlive the step in any case")
+    forward_exposed_arguments: Positions = optional(
+        "joint: arguments that eager does not save, so the caller may change"
     )
-    forward_overwrites: tuple[int, ...] = attribute(
-        POSITIONS, "joint: the arguments that the caller overwrites before the backward", default=()
+    forward_exposed_results: Positions = optional(
+        "joint: results that eager does not save, so the caller may change"
     )
-    forward_weights: tuple[int, ...] = attribute(
-        POSITIONS, "joint: the arguments that outlive the step in any case", default=()
-    )
-    forward_exposed_arguments: tuple[int, ...] = attribute(
-        POSITIONS, "joint: arguments that eager does not save, so the caller may change", default=()
-    )
-    forward_exposed_results: tuple[int, ...] = attribute(
-        POSITIONS, "joint: results that eager does not save, so the caller may change", default=()
-    )
-    forward_replays: bool = attribute(
-        FLAG, "joint: the caller may run the forward again, for a second derivative", default=False
+    forward_replays: bool = optional(
+        "joint: the caller may run the forward again, for a second derivative"
     )
 
-    saved_count: int = attribute(
-        integer(0), "forward: how many of its results are for the backward", default=0, key="saved"
+    saved_count: Count = optional(
+        "forward: how many of its results are for the backward", key="saved"
     )
-    saved_reasons: tuple[str, ...] = attribute(
-        STRINGS, "forward: why each of those tensors is saved", default=(), key="reasons"
+    saved_reasons: tuple[str, ...] = optional(
+        "forward: why each of those tensors is saved", key="reasons"
     )
-    snapshots: tuple[int, ...] = attribute(
-        POSITIONS, "forward: which saved tensors are snapshots of arguments", default=()
+    snapshots: Positions = optional("forward: which saved tensors are snapshots of arguments")
+    saved_arguments: tuple[Annotated[int, integer(-1)], ...] = optional(
+        "forward: the argument that each saved tensor stands for, or -1", key="arguments"
     )
-    saved_arguments: tuple[int, ...] = attribute(
-        list_of(integer(-1), "a list of positions or -1"),
-        "forward: the argument that each saved tensor stands for, or -1",
-        default=(),
-        key="arguments",
+    replay_needs: Positions | None = optional(
+        "forward: the arguments whose values its gradients depend on"
     )
-    replay_needs: tuple[int, ...] | None = attribute(
-        POSITIONS, "forward: the arguments whose values its gradients depend on", default=None
-    )
-    peak_limit: int | None = attribute(
-        INTEGER, "forward: the most bytes that a step with collectives may need", default=None
+    peak_limit: int | None = optional(
+        "forward: the most bytes that a step with collectives may need"
     )
 
     @property

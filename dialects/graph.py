@@ -7,23 +7,34 @@ holds a handle to an operation that might be erased.
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar, dataclass_transform
+from typing import (
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    Protocol,
+    Self,
+    TypeVar,
+    dataclass_transform,
+)
 
 from torch_mlir import ir
 
 from . import schema, sizes
 from .dtypes import OBJECT, DType
 from .function_attributes import FunctionAttributes
-from .schema import attribute
+from .schema import AttributeType, one_of, optional, required
 from .sizes import Expr, Shape, Size
 
 N = TypeVar("N", bound="Node")
 Role = Literal["view", "compute", "root", "memory", "host"]
 
 OPERATIONS: dict[str, type["Node"]] = {}  # by name; `ops` declares them
-PHASE = schema.one_of(("forward", "backward"))
-EFFECTS = schema.one_of(("random", "ordered"))
-RECOMPUTE_POLICY = schema.one_of(("must", "never"))
+Phase = Annotated[str, one_of(("forward", "backward"))]
+_MAY_FAIL = AttributeType("a unit attribute or 'backward'", lambda x: x in (None, "backward"))
+Effects = Annotated[str, one_of(("random", "ordered"))]
+RecomputePolicy = Annotated[str, one_of(("must", "never"))]
 
 
 class Tagged(NamedTuple):
@@ -115,7 +126,8 @@ class Traits:
     is_pure: bool = False  # upstream's passes may merge or drop it; always so off the host
     is_unique: bool = False  # two equal nodes are still not one
     takes_objects: bool = False  # its operands and results need not be tensors
-    has_body: bool = False
+    can_fail: bool = False
+    reveals_sizes: bool = False  # its results may have sizes that nothing before it knows
 
 
 class Reference(Protocol):
@@ -141,7 +153,7 @@ class Reference(Protocol):
     ) -> Any: ...
 
 
-@dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(attribute,))
+@dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(required,))
 @dataclass(init=False, eq=False, repr=False)
 class Node(schema.Declared):
     """One operation in a graph. Each kind of operation is a subclass, in `ops`:
@@ -161,17 +173,13 @@ class Node(schema.Declared):
     loc: ir.Location | None = None
     _: KW_ONLY
     body: "Graph | None" = None
-    phase: str | None = attribute(
-        PHASE, "the half of a joint graph that it must run in", default=None
+    phase: Phase | None = optional("the half of a joint graph that it must run in")
+    recompute: RecomputePolicy | None = optional(
+        "what an activation checkpoint asks of its results"
     )
-    recompute: str | None = attribute(
-        RECOMPUTE_POLICY, "what an activation checkpoint asks of its results", default=None
-    )
-    may_fail: bool = attribute(
-        schema.AttributeType("a unit attribute or 'backward'", lambda x: x in (None, "backward")),
+    may_fail: Annotated[bool, _MAY_FAIL] = optional(
         "eager might raise here, so it runs even if its results go unused, and keeps its place "
-        "among the effects; `backward` if that is in the backward of a joint graph",
-        default=False,
+        "among the effects; `backward` if that is in the backward of a joint graph"
     )
 
     def __init_subclass__(cls, name: str = "", **traits: Any) -> None:
@@ -252,16 +260,11 @@ class Node(schema.Declared):
     @property
     def can_fail(self) -> bool:
         """Whether some values of its operands make it raise, so that `may_fail` applies to it."""
-        return False
+        return self.traits.can_fail
 
     @property
     def may_fail_in_backward(self) -> bool:
         return self.attrs.get("may_fail") == "backward"
-
-    @property
-    def reveals_sizes(self) -> bool:
-        """Whether its results may have sizes that nothing before it knows."""
-        return False
 
     @property
     def destinations(self) -> list[Value]:
@@ -368,7 +371,7 @@ class Graph(FunctionAttributes):
         for node in self.nodes:
             if revealed and (names := sorted(node.symbols & revealed.keys())):
                 found[node] = [revealed[name] for name in names]
-            for value in node.outputs if node.reveals_sizes else ():
+            for value in node.outputs if node.traits.reveals_sizes else ():
                 for size in value.type_sizes:
                     if (name := sizes.as_symbol(size)) and name not in known:
                         revealed.setdefault(name, value)

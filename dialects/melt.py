@@ -15,7 +15,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import ext
 from torch_mlir.dialects import torch as torch_dialect
 
-from . import mixed_types, serialize
+from . import mixed_types, ops, serialize
 from .diagnostics import Diagnostic
 from .encoding import Melt
 from .graph import OPERATIONS, Node
@@ -56,7 +56,7 @@ def _after_irdl(op: ir.Operation) -> None:
     if op.name != "melt.yield":
         reader = serialize.Reader()
         node = reader.node(op, [reader.value(operand) for operand in op.operands])
-        if node.traits.has_body:
+        if isinstance(node, ops.Fusion):
             node.body = reader.body(op)
         verify(node)
 
@@ -105,7 +105,7 @@ def _register_all() -> None:
     _register("yield", [ir.IsTerminatorTrait, ext.Pure])
     results = Sequence[ext.Result[Any]]
     for name, operation in OPERATIONS.items():
-        if operation.traits.has_body:
+        if operation is ops.Fusion:
             _register(name, [ir.IsIsolatedFromAboveTrait], outs=results, body=ext.Region)
         elif operation.traits.is_pure or operation.traits.role != "host":
             _register(name, [ext.Pure], outs=results)

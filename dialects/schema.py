@@ -2,17 +2,21 @@
 
     class Concat(Node, name="concat", role="compute", cost=2):
         parts = Operands()
-        axis: int = attribute(INTEGER, "the axis along which they are joined")
+        axis: int = required("the axis along which they are joined")
 
+The annotation says what an attribute may hold. A `bool` is a unit attribute, present or absent.
 Each declaration is at once an accessor (`node.axis`), an argument of the constructor, a rule for
 the parser and the verifier, and a row on the reference page. The data itself stays in the owner's
 `attrs` dictionary, under the name that it has in the IR.
 """
 
 import difflib
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import MISSING, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+import re
+import typing
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import MISSING, dataclass, replace
+from types import NoneType
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
 
 from . import sizes
 
@@ -54,37 +58,57 @@ def integer(least: int, most: int = 2**63 - 1) -> AttributeType:
     return AttributeType(f"an integer {limits}", lambda n: type(n) is int and least <= n <= most)
 
 
-def list_of(item: AttributeType, description: str) -> AttributeType:
+Positions = tuple[Annotated[int, replace(integer(0), description="a position")], ...]
+Count = Annotated[int, integer(0)]
+Positive = Annotated[int, integer(1)]
+Number = bool | int | float
+
+_TYPES: dict[Any, AttributeType] = {
+    Any: AttributeType("a value", lambda data: True),
+    bool: AttributeType("a unit attribute", lambda data: data is None or data is True),
+    str: AttributeType("a string", lambda data: type(data) is str),
+    int: AttributeType("an integer", lambda data: type(data) is int),
+    Number: AttributeType("a number", lambda data: isinstance(data, Number)),
+    sizes.Size: AttributeType("a size", lambda data: type(data) in (int, str), to_size),
+}
+
+
+def type_of(annotation: Any) -> AttributeType:
+    container, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if container is Annotated:
+        return cast(AttributeType, arguments[1])
+    if NoneType in arguments:
+        return type_of(arguments[0])
+    if container not in (tuple, dict):
+        return _TYPES[annotation]
+    item = type_of(arguments[0] if container is tuple else arguments[1])
+    items = re.sub(r"^an? (\w+)", r"\1s", item.description)
+    if container is dict:
+        return AttributeType(
+            f"a dictionary of {items}",
+            lambda x: type(x) is dict and all(map(item.admits, x.values())),
+        )
     return AttributeType(
-        description,
+        f"a list of {items}",
         lambda data: type(data) is tuple and all(map(item.admits, data)),
         lambda data: tuple(map(item.parse, data)),
     )
-
-
-FLAG = AttributeType("a unit attribute", lambda data: data is None or data is True)
-STRING = AttributeType("a string", lambda data: type(data) is str)
-INTEGER = AttributeType("an integer", lambda data: type(data) is int)
-NUMBER = AttributeType("a number", lambda data: isinstance(data, int | float))
-LIST = AttributeType("a list", lambda data: type(data) is tuple)
-DICTIONARY = AttributeType("a dictionary", lambda data: type(data) is dict)
-SIZE = AttributeType("a size", lambda data: type(data) in (int, str), to_size)
-SIZES = list_of(SIZE, "a list of sizes")
-STRINGS = list_of(STRING, "a list of strings")
-POSITIONS = list_of(integer(0), "a list of positions")
 
 
 @dataclass(eq=False)
 class Attribute:
     """One without a default is needed. Given its default, any but a dictionary leaves the IR."""
 
-    type: AttributeType
     doc: str
-    default: Any = MISSING
+    default: Any
     key: str = ""  # its name in the IR, if that is not the accessor's
 
-    def __set_name__(self, owner: object, name: str) -> None:
-        self.name, self.key = name, self.key or name
+    def __set_name__(self, owner: type, name: str) -> None:
+        annotation = owner.__annotations__[name]
+        self.name, self.key, self.type = name, self.key or name, type_of(annotation)
+        plain = annotation.__origin__ if hasattr(annotation, "__metadata__") else annotation
+        if self.default is None and NoneType not in typing.get_args(plain):
+            self.default = (typing.get_origin(plain) or plain)()
 
     def __get__(self, instance: "Declared | None", owner: object) -> Any:
         if instance is None:
@@ -100,9 +124,14 @@ class Attribute:
             instance.attrs[self.key] = None if self.default is False else value
 
 
-def attribute(type_: AttributeType, doc: str, *, default: Any = MISSING, key: str = "") -> Any:
-    """It gives `Any`, so that the annotation beside it tells mypy the accessor's type."""
-    return Attribute(type_, doc, default, key)
+# These give `Any`, so that the annotation beside each tells mypy the accessor's type.
+def required(doc: str) -> Any:
+    return Attribute(doc, MISSING)
+
+
+def optional(doc: str, default: Any = None, key: str = "") -> Any:
+    """Unless it is given, the default is None where the type allows that, and else empty."""
+    return Attribute(doc, default, key)
 
 
 class Declared:
@@ -130,15 +159,19 @@ class Declared:
     def require_declared(cls, keys: Collection[str]) -> None:
         for key in keys:
             if key not in cls.attributes and not is_foreign(key):
-                near = difflib.get_close_matches(key, cls.attributes, 1)
-                hint = f"; did you mean '{near[0]}'?" if near else ""
-                raise ValueError(f"has no attribute '{key}'{hint}")
+                raise ValueError(f"has no attribute '{key}'{suggestion(key, cls.attributes)}")
 
     @classmethod
     def require_present(cls, attrs: Mapping[str, Any]) -> None:
         for key, declared in cls.attributes.items():
             if declared.default is MISSING and key not in attrs:
                 raise ValueError(f"needs the attribute '{key}'")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown `name`."""
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f"; did you mean '{nearest[0]}'?" if nearest else ""
 
 
 def is_foreign(key: str) -> bool:

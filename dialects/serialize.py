@@ -109,7 +109,7 @@ class Reader:
                     node = self.node(op, inputs)
                 except ValueError as error:
                     raise Diagnostic(f"'{name}' op {error}", op.location) from None
-                if node.traits.has_body:
+                if isinstance(node, ops.Fusion):
                     node.body = self.body(op)
                 values.update(zip(op.results, node.outputs, strict=True))
                 graph.nodes.append(node)

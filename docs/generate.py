@@ -64,7 +64,7 @@ def signature(op: type[graph.Node]) -> str:
         f"%{x.name}..." if isinstance(x, schema.Operands) else f"%{x.name}" for x in op.operands
     )
     text = f'{results}"melt.{op.op}"({", ".join(operands)})'
-    if op.traits.has_body:
+    if op is ops.Fusion:
         text += " ({ ... })"
     if needed := [key for key, a in op.attributes.items() if a.default is dataclasses.MISSING]:
         text += f" {{{', '.join(needed)}}}"

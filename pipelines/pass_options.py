@@ -1,7 +1,6 @@
 """A pass's typed fields as text: `memory-budget=0.5 keep-views label="a b"`."""
 
 import dataclasses
-import difflib
 import json
 import re
 import types
@@ -9,6 +8,7 @@ import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from ..dialects.schema import suggestion
 from ..transforms.base import Pass
 
 QUOTED = r""""(?:[^"\\]|\\.)*"|'[^']*\'"""
@@ -44,12 +44,6 @@ class Option:
         except (KeyError, ValueError):
             pass
         raise ValueError(f"option '{name}' must be {wanted}, not {text!r}")
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown `name`."""
-    nearest = difflib.get_close_matches(name, list(known), n=1)
-    return f"; did you mean '{nearest[0]}'?" if nearest else ""
 
 
 def options(cls: type[Pass]) -> dict[str, Option]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
+from ..dialects.schema import suggestion
 from ..transforms.base import Pass
 from . import pass_options, registry
 
@@ -159,7 +160,7 @@ def _upstream(element: _Element) -> str:
         if _is_ours(leaf.name):
             raise ValueError(f"'{leaf.name}' runs on the module: move it out of '{element.name}'")
         if not is_known(leaf.name):
-            hint = pass_options.suggestion(leaf.name, known_names())
+            hint = suggestion(leaf.name, known_names())
             raise ValueError(f"'{leaf.name}' is not a pass or a pipeline{hint}")
     text = str(element)
     error = _upstream_error(text)

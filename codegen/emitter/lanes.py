@@ -15,8 +15,8 @@ from typing import Any, TypeAlias
 from torch_mlir import ir
 
 from ...dialects import machines
-from ...dialects.builder import Number
 from ...dialects.dtypes import BF16, BOOL, F16, F32, F64, I16, U8, DType
+from ...dialects.schema import Number
 from ...dialects.target import Target
 from . import float16
 

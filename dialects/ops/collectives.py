@@ -1,10 +1,21 @@
 """Operations that communicate with the other ranks of a process group."""
 
 import itertools
+from typing import Annotated
 
 from .. import sizes, table
 from ..graph import Graph, Node, Value
-from ..schema import FLAG, POSITIONS, SIZES, STRING, Operand, Operands, attribute, integer, one_of
+from ..schema import (
+    Count,
+    Operand,
+    Operands,
+    Positions,
+    Positive,
+    integer,
+    one_of,
+    optional,
+    required,
+)
 from ..sizes import Shape
 from .constraints import distinct_below, may_be_equal, require, same_dtype
 
@@ -16,21 +27,19 @@ MAX_TANGENTS = 1 << 20
 class Communication(Node):
     """What a collective and its start both say. `table.COLLECTIVES` lists what each kind needs."""
 
-    kind: str = attribute(one_of(table.COLLECTIVES), "which collective")
-    group: str = attribute(STRING, "the name of the process group")
-    reduction: str | None = attribute(
-        one_of(table.REDUCE_OPS), "how it reduces", default=None, key="op"
+    kind: Annotated[str, one_of(table.COLLECTIVES)] = required("which collective")
+    group: str = required("the name of the process group")
+    reduction: Annotated[str, one_of(table.REDUCE_OPS)] | None = optional(
+        "how it reduces", key="op"
     )
-    ranks: int | None = attribute(
-        integer(1), "the group's size; shares follow each other on the first axis", default=None
+    ranks: Positive | None = optional(
+        "the group's size; shares follow each other on the first axis"
     )
-    root: int | None = attribute(integer(0), "the rank in the group that broadcasts", default=None)
-    sends: Shape | None = attribute(SIZES, "how many rows go to each rank", default=None)
-    receives: Shape | None = attribute(SIZES, "how many rows come from each rank", default=None)
-    only_for: tuple[int, ...] | None = attribute(
-        POSITIONS,
-        "in a backward: if all these tangents are missing, nothing is sent or received",
-        default=None,
+    root: Count | None = optional("the rank in the group that broadcasts")
+    sends: Shape | None = optional("how many rows go to each rank")
+    receives: Shape | None = optional("how many rows come from each rank")
+    only_for: Positions | None = optional(
+        "in a backward: if all these tangents are missing, nothing is sent or received"
     )
 
     @property
@@ -52,8 +61,8 @@ class Collective(Communication, name="collective", role="host", has_effects=True
     """
 
     input = Operand()
-    number: int = attribute(integer(0, MAX_COLLECTIVES - 1), "the same on all ranks")
-    needs: tuple[int, ...] = attribute(POSITIONS, "the numbers of those that it depends on")
+    number: Annotated[int, integer(0, MAX_COLLECTIVES - 1)] = required("the same on all ranks")
+    needs: Positions = required("the numbers of those that it depends on")
 
     def verify(self) -> None:
         super().verify()
@@ -77,8 +86,8 @@ class Start(Communication, name="start", role="host", has_effects=True, takes_ob
 
     input = Operand()
     destination = Operands(most=1)
-    bucket: int = attribute(integer(1), "how many collectives share the message", default=1)
-    direct: bool = attribute(FLAG, "it may send other messages than eager would", default=False)
+    bucket: Positive = optional("how many collectives share the message", 1)
+    direct: bool = optional("it may send other messages than eager would")
 
     def verify(self) -> None:
         is_typed = all(x.is_tensor for x in self.inputs) and not self.output.is_tensor
@@ -119,7 +128,7 @@ class Bucket(Node, name="bucket", role="host"):
     """
 
     matrices = Operands()
-    offsets: Shape = attribute(SIZES, "the column at which each matrix starts")
+    offsets: Shape = required("the column at which each matrix starts")
 
     @property
     def destinations(self) -> list[Value]:
@@ -139,7 +148,7 @@ class Bucket(Node, name="bucket", role="host"):
 class Assume(Node, name="assume", role="host", results=0, has_effects=True):
     """States what the function's buckets were chosen for. A call that breaks it raises."""
 
-    sizes: Shape = attribute(SIZES, "none of these may be negative")
+    sizes: Shape = required("none of these may be negative")
 
 
 def waits(graph: Graph) -> dict[Node, Wait]:

@@ -1,10 +1,10 @@
 """Operations that compute each element from nothing, or from the same element of their operands."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from .. import dtypes, table
 from ..graph import Node, Reference, Value
-from ..schema import INTEGER, NUMBER, SIZE, Operand, Operands, attribute, one_of
+from ..schema import Number, Operand, Operands, one_of, required, type_of
 from ..sizes import Size
 from .constraints import fits, known_indices, require, same_dtype, same_shape
 
@@ -12,7 +12,7 @@ from .constraints import fits, known_indices, require, same_dtype, same_shape
 class Constant(Node, name="constant", role="compute"):
     """A tensor whose elements are all the same."""
 
-    value: bool | int | float = attribute(NUMBER, "each element, before it is rounded to the type")
+    value: Number = required("each element, before it is rounded to the type")
 
     def verify(self) -> None:
         fits(self.value, self.output)
@@ -24,7 +24,7 @@ class Constant(Node, name="constant", role="compute"):
 class Iota(Node, name="iota", role="compute", cost=2):
     """Integers that are computed from each element's own index."""
 
-    expr: Size = attribute(SIZE, "each element, in terms of d0, d1, ...")
+    expr: Size = required("each element, in terms of d0, d1, ...")
 
     def verify(self) -> None:
         require(self.output.dtype.is_integer, "needs an integer result")
@@ -39,7 +39,9 @@ class Elementwise(Node, name="elementwise", role="compute"):
     """Applies a function to operands that have the result's shape. Its cost is the function's."""
 
     arguments = Operands()
-    fn: str = attribute(one_of(table.FUNCTIONS, "an elementwise function"), "which function")
+    fn: Annotated[str, one_of(table.FUNCTIONS, "an elementwise function")] = required(
+        "which function"
+    )
 
     @property
     def function(self) -> table.Function:
@@ -105,7 +107,7 @@ class Random(Node, name="random", role="compute", cost=24):
     """Uniform in [0, 1): Philox of the seed, the stream and the element's row-major position."""
 
     seed = Operand()
-    stream: Size = attribute(INTEGER, "tells apart the operations that share a seed")
+    stream: Annotated[Size, type_of(int)] = required("tells apart the operations that share a seed")
 
     def verify(self) -> None:
         require(self.seed.shape == () and self.seed.dtype is dtypes.I64, "needs a tensor<i64> seed")

@@ -1,22 +1,10 @@
 """Operations that the host runs: calls into torch, and kernels before and after they are built."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from .. import dtypes, sizes, table
-from ..graph import EFFECTS, Graph, Node, Tagged, Value, leaves
-from ..schema import (
-    DICTIONARY,
-    LIST,
-    POSITIONS,
-    SIZE,
-    SIZES,
-    STRING,
-    STRINGS,
-    Operands,
-    attribute,
-    integer,
-    list_of,
-)
+from ..graph import Effects, Graph, Node, Tagged, Value, leaves
+from ..schema import Operands, Positions, Positive, integer, optional, required
 from ..sizes import Shape
 from .constraints import distinct_below, require, same_types
 from .memory import Place
@@ -29,7 +17,7 @@ class Size(Node, name="size", role="host", is_pure=True, takes_objects=True):
         require(self.output.expr is not None, "needs a size in its type")
 
 
-class Call(Node, name="call", role="host", results=None, takes_objects=True):
+class Call(Node, name="call", role="host", results=None, takes_objects=True, reveals_sizes=True):
     """`torch.ops.<target>(*args, **kwargs)`, whose flattened results are this operation's.
 
     `args` and `kwargs` hold literals, and tagged entries such as `{torch.operand = 0}`. Tensor
@@ -37,20 +25,16 @@ class Call(Node, name="call", role="host", results=None, takes_objects=True):
     """
 
     values = Operands()
-    target: str = attribute(STRING, "the operator, such as `aten.mm.default`")
-    args: tuple[Any, ...] = attribute(LIST, "its positional arguments")
-    kwargs: dict[str, Any] = attribute(DICTIONARY, "its arguments by name", default={})
-    results: tuple[int, ...] | None = attribute(
-        POSITIONS, "which of the flattened results these are, if not all of them", default=None
+    target: str = required("the operator, such as `aten.mm.default`")
+    args: tuple[Any, ...] = required("its positional arguments")
+    kwargs: dict[str, Any] = optional("its arguments by name")
+    results: Positions | None = optional(
+        "which of the flattened results these are, if not all of them"
     )
-    writes: tuple[int, ...] = attribute(
-        POSITIONS, "it overwrites copies of these operands, which follow its results", default=()
-    )
-    effects: str | None = attribute(
-        EFFECTS, "it runs exactly once, in order with other effects", default=None
-    )
-    columns: int | None = attribute(
-        integer(1), "a matrix product into `out` runs so many columns at a time", default=None
+    writes: Positions = optional("it overwrites copies of these operands, which follow its results")
+    effects: Effects | None = optional("it runs exactly once, in order with other effects")
+    columns: Positive | None = optional(
+        "a matrix product into `out` runs so many columns at a time"
     )
 
     @property
@@ -68,10 +52,6 @@ class Call(Node, name="call", role="host", results=None, takes_objects=True):
     @property
     def can_fail(self) -> bool:
         return not self.has_effects and table.may_fail(self.target)
-
-    @property
-    def reveals_sizes(self) -> bool:
-        return True
 
     @property
     def destinations(self) -> list[Value]:
@@ -101,8 +81,8 @@ class Draw(Node, name="draw", role="host", has_effects=True):
     """
 
     destination = Operands(most=1)
-    count: sizes.Size = attribute(SIZE, "how many words, or bits")
-    threshold: int | None = attribute(integer(0, 2**53), "it gives bits", default=None)
+    count: sizes.Size = required("how many words, or bits")
+    threshold: Annotated[int, integer(0, 2**53)] | None = optional("it gives bits")
 
     @property
     def destinations(self) -> list[Value]:
@@ -116,7 +96,7 @@ class Draw(Node, name="draw", role="host", has_effects=True):
             require(same_types([x], [wanted]), f"needs a dense result of type {wanted}")
 
 
-class Fusion(Node, name="fusion", role="host", results=None, is_unique=True, has_body=True):
+class Fusion(Node, name="fusion", role="host", results=None, is_unique=True, can_fail=True):
     """One kernel. Its block has an argument for each tensor that it reads, and yields its results.
 
     Once memory is planned, one more operand for each result says where that result is written.
@@ -124,27 +104,15 @@ class Fusion(Node, name="fusion", role="host", results=None, is_unique=True, has
 
     tensors = Operands()
     body: Graph
-    nests: tuple[int, ...] = attribute(
-        POSITIONS, "if it holds independent loop nests, which one gives each result", default=()
+    nests: Positions = optional("if it holds independent loop nests, which one gives each result")
+    overwrites: tuple[Positions, ...] = optional(
+        "each result that could be written over an operand, with that operand"
     )
-    overwrites: tuple[tuple[int, ...], ...] = attribute(
-        list_of(POSITIONS, "a list of pairs of positions"),
-        "each result that could be written over an operand, with that operand",
-        default=(),
+    in_place: Positions = optional("the results that are written over an operand")
+    schedule: dict[str, Any] | None = optional(
+        "how its loops map onto the target: see `choose-schedules`"
     )
-    in_place: tuple[int, ...] = attribute(
-        POSITIONS, "the results that are written over an operand", default=()
-    )
-    schedule: dict[str, Any] | None = attribute(
-        DICTIONARY, "how its loops map onto the target: see `choose-schedules`", default=None
-    )
-    refusals: tuple[str, ...] = attribute(
-        STRINGS, "why it was not merged with its neighbours", default=()
-    )
-
-    @property
-    def can_fail(self) -> bool:
-        return True
+    refusals: tuple[str, ...] = optional("why it was not merged with its neighbours")
 
     @property
     def destinations(self) -> list[Value]:
@@ -175,23 +143,19 @@ class Launch(Node, name="launch", role="host", results=None, is_unique=True):
     """
 
     tensors = Operands()
-    kernel: str = attribute(STRING, "the kernel's name")
-    sizes: Shape = attribute(SIZES, "the integers that it is given after its operands")
-    schedules: tuple[str, ...] = attribute(STRINGS, "the kinds of its loop nests", default=())
-    limits: Shape = attribute(
-        SIZES, "sizes that must be below 2^31 for its 32-bit indices to be right", default=()
+    kernel: str = required("the kernel's name")
+    sizes: Shape = required("the integers that it is given after its operands")
+    schedules: tuple[str, ...] = optional("the kinds of its loop nests")
+    limits: Shape = optional("sizes that must be below 2^31 for its 32-bit indices to be right")
+    effects: Effects | None = optional(
+        "`random`: it is also given the state of torch's CPU generator"
     )
-    effects: str | None = attribute(
-        EFFECTS, "`random`: it is also given the state of torch's CPU generator", default=None
+    shape: Shape | None = optional(
+        "on a GPU: its blocks, their threads, and their bytes of shared memory"
     )
-    shape: Shape | None = attribute(
-        SIZES, "on a GPU: its blocks, their threads, and their bytes of shared memory", default=None
-    )
-    general: Shape | None = attribute(SIZES, "the same for the general variant", default=None)
-    aligned: tuple[int, ...] | None = attribute(
-        POSITIONS, "the operands that it assumes to be aligned", default=None
-    )
-    zeros: Shape | None = attribute(SIZES, "the sizes that it assumes to be 0", default=None)
+    general: Shape | None = optional("the same for the general variant")
+    aligned: Positions | None = optional("the operands that it assumes to be aligned")
+    zeros: Shape | None = optional("the sizes that it assumes to be 0")
 
     @property
     def has_effects(self) -> bool:

@@ -1,11 +1,11 @@
 """Operations that move elements, and compute none."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from .. import sizes
 from ..graph import Node, Reference, Value
-from ..schema import INTEGER, NUMBER, SIZES, Operand, Operands, attribute, one_of
+from ..schema import Number, Operand, Operands, one_of, required
 from ..sizes import Shape
 from .constraints import fits, known_indices, may_be_equal, require, same_dtype, same_shape
 from .loop_order import HasLoopOrder
@@ -14,7 +14,7 @@ from .loop_order import HasLoopOrder
 class Indexed(Node):
     """An operation that addresses its first operand through an index map."""
 
-    map: Shape = attribute(SIZES, "the index map, with an entry for each axis of the first operand")
+    map: Shape = required("the index map, with an entry for each axis of the first operand")
 
     def verify_map(self, space: Value, indices: Sequence[Value] = ()) -> None:
         """`space` is the tensor whose index is d0, d1, ..."""
@@ -68,7 +68,7 @@ class Pad(Indexed, name="pad", role="compute", cost=2):
     """`input[map]` where that is in bounds, and `value` elsewhere."""
 
     input = Operand()
-    value: bool | int | float = attribute(NUMBER, "the elements outside the input")
+    value: Number = required("the elements outside the input")
 
     def verify(self) -> None:
         fits(self.value, self.output)
@@ -84,7 +84,7 @@ class Concat(Node, name="concat", role="compute", cost=2):
     """The operands one after another."""
 
     parts = Operands()
-    axis: int = attribute(INTEGER, "the axis along which they are joined")
+    axis: int = required("the axis along which they are joined")
 
     def verify(self) -> None:
         axis, values = self.axis, [*self.parts, self.output]
@@ -101,7 +101,7 @@ class Concat(Node, name="concat", role="compute", cost=2):
         return r.torch.cat(operands, self.axis)
 
 
-class Gather(Indexed, name="gather", role="compute", cost=8):
+class Gather(Indexed, name="gather", role="compute", cost=8, can_fail=True):
     """`source[map]`, where the map may look positions up in index tensors of the result's shape.
 
     An entry of the map that is `i0`, `i1`, ... takes that index tensor's element, which raises
@@ -110,10 +110,6 @@ class Gather(Indexed, name="gather", role="compute", cost=8):
 
     source = Operand()
     indices = Operands()
-
-    @property
-    def can_fail(self) -> bool:
-        return True
 
     def verify(self) -> None:
         self.verify_map(self.output, self.indices)
@@ -132,7 +128,9 @@ class Scatter(Indexed, HasLoopOrder, name="scatter", role="root", cost=8, recomp
     base = Operand()
     source = Operand()
     indices = Operands()
-    combine: str = attribute(one_of(("set", "add")), "what happens to the element that is there")
+    combine: Annotated[str, one_of(("set", "add"))] = required(
+        "what happens to the element that is there"
+    )
 
     @property
     def can_fail(self) -> bool:

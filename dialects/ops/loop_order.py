@@ -1,13 +1,13 @@
 """What the operations share that a kernel runs as a loop nest of their own."""
 
 from ..graph import Node, Value
-from ..schema import POSITIONS, attribute
+from ..schema import Positions, optional
 from .constraints import distinct_below, require
 
 
 class HasLoopOrder(Node):
-    order: tuple[int, ...] | None = attribute(
-        POSITIONS, "how its loops nest the axes that it iterates over, slowest first", default=None
+    order: Positions | None = optional(
+        "how its loops nest the axes that it iterates over, slowest first"
     )
 
     @property

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..graph import Node, Reference, Value
-from ..schema import INTEGER, SIZE, STRING, Operand, Operands, attribute
+from ..schema import Operand, Operands, optional, required
 from ..sizes import Size
 from .constraints import same_dtype, same_shape
 from .loop_order import HasLoopOrder
@@ -16,9 +16,7 @@ class Place(HasLoopOrder, name="place", role="memory"):
     """
 
     input = Operand()
-    owner: int | None = attribute(
-        INTEGER, "the result shares storage with no argument and no other owner's", default=None
-    )
+    owner: int | None = optional("the result shares storage with no argument and no other owner's")
 
     def verify(self) -> None:
         super().verify()
@@ -33,7 +31,7 @@ class Alias(Node, name="alias", role="memory"):
     """The operand's memory, seen with the result's sizes and strides."""
 
     input = Operand()
-    offset: Size = attribute(SIZE, "how many elements after the operand's first it starts")
+    offset: Size = required("how many elements after the operand's first it starts")
 
     @property
     def holders(self) -> list[Value]:
@@ -46,7 +44,7 @@ class Alias(Node, name="alias", role="memory"):
 class Global(Node, name="global", role="memory"):
     """A constant tensor that the runtime holds."""
 
-    key: str = attribute(STRING, "the name that the runtime knows it by")
+    key: str = required("the name that the runtime knows it by")
 
 
 class Store(Node, name="store", role="host", results=0, has_effects=True):

@@ -1,10 +1,10 @@
 """Operations that make one element of many, and the inverse of the one that packs bits."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from .. import dtypes, sizes, table
 from ..graph import Node, Reference, Value
-from ..schema import FLAG, POSITIONS, Operand, attribute, one_of
+from ..schema import Operand, Positions, one_of, optional, required
 from .constraints import distinct_below, require, same_dtype, same_shape
 from .loop_order import HasLoopOrder
 
@@ -17,9 +17,11 @@ class Reduce(HasLoopOrder, name="reduce", role="root", results=None):
     """
 
     input = Operand()
-    kind: str = attribute(one_of(table.REDUCTIONS, "a kind of reduction"), "which reduction")
-    axes: tuple[int, ...] = attribute(POSITIONS, "the axes that are reduced")
-    partial: bool = attribute(FLAG, "a second reduction is to finish it", default=False)
+    kind: Annotated[str, one_of(table.REDUCTIONS, "a kind of reduction")] = required(
+        "which reduction"
+    )
+    axes: Positions = required("the axes that are reduced")
+    partial: bool = optional("a second reduction is to finish it")
 
     @property
     def cost(self) -> int:

@@ -12,7 +12,7 @@ An offset counts from the first element of the tensor that owns the memory.
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 from torch_mlir import ir
 
@@ -20,8 +20,8 @@ from .. import sizes
 from ..diagnostics import Diagnostic
 from ..dtypes import BY_NAME, OBJECT, DType
 from ..function_attributes import FunctionAttributes
-from ..graph import EFFECTS, PHASE, RECOMPUTE_POLICY, Value
-from ..schema import FLAG, POSITIONS, STRING, STRINGS, Declared, attribute, integer, list_of, one_of
+from ..graph import Effects, Phase, RecomputePolicy, Value
+from ..schema import Declared, Positions, integer, one_of, optional
 from ..sizes import Shape, Size
 
 CONSTANT = "remelt.constant"  # the tensor that the runtime knows by the name in its operand
@@ -96,36 +96,26 @@ class Var:
 
 
 class OperatorAttributes(Declared):
-    keywords: tuple[str, ...] = attribute(
-        STRINGS, "the names of the last operands, which torch takes only by name", default=()
+    keywords: tuple[str, ...] = optional(
+        "the names of the last operands, which torch takes only by name"
     )
-    aliases: tuple[int, ...] | None = attribute(
-        list_of(integer(-1), "a list of positions or -1"),
-        "for each result, the operand whose memory it shares, or -1",
-        default=None,
+    aliases: tuple[Annotated[int, integer(-1)], ...] | None = optional(
+        "for each result, the operand whose memory it shares, or -1"
     )
-    writes: tuple[int, ...] = attribute(
-        POSITIONS, "the operands, tensors or lists of them, that it overwrites", default=()
+    writes: Positions = optional("the operands, tensors or lists of them, that it overwrites")
+    updates: Positions = optional(
+        "it overwrites copies of these operands, which follow its results"
     )
-    updates: tuple[int, ...] = attribute(
-        POSITIONS, "it overwrites copies of these operands, which follow its results", default=()
+    pure: str | None = optional("the same operator without the writes")
+    pure_type: Annotated[str, one_of(BY_NAME, "an element type")] | None = optional(
+        "what that gives, if not the type of the destination"
     )
-    pure: str | None = attribute(STRING, "the same operator without the writes", default=None)
-    pure_type: str | None = attribute(
-        one_of(BY_NAME, "an element type"),
-        "what that gives, if not the type of the destination",
-        default=None,
-    )
-    pointwise: bool = attribute(
-        FLAG, "eager raises if an operand overlaps a part of what it overwrites", default=False
-    )
-    reveals: bool = attribute(
-        FLAG, "a size of its results is known only once it has run", default=False
-    )
-    effects: str | None = attribute(EFFECTS, "as on `melt.call`", default=None)
-    phase: str | None = attribute(PHASE, "as in `melt`", default=None)
-    recompute: str | None = attribute(RECOMPUTE_POLICY, "as in `melt`", default=None)
-    only_for: tuple[int, ...] | None = attribute(POSITIONS, "as on `melt.collective`", default=None)
+    pointwise: bool = optional("eager raises if an operand overlaps a part of what it overwrites")
+    reveals: bool = optional("a size of its results is known only once it has run")
+    effects: Effects | None = optional("as on `melt.call`")
+    phase: Phase | None = optional("as in `melt`")
+    recompute: RecomputePolicy | None = optional("as in `melt`")
+    only_for: Positions | None = optional("as on `melt.collective`")
 
 
 @dataclass(eq=False)

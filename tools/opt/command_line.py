@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ... import __version__
+from ...dialects.schema import suggestion
 from ...pipelines import pass_options, pipeline_text, registry
 from . import plugins
 
@@ -130,7 +131,7 @@ def _steps(word: str, name: str, value: str) -> list[pipeline_text.Step]:
     if pipeline_text.is_known(name):
         return pipeline_text.named(name, value)
     known = (f"--{flag}" for flag in (*_FLAGS, *pipeline_text.known_names()))
-    raise ValueError(f"unknown flag '{word}'{pass_options.suggestion(f'--{name}', known)}")
+    raise ValueError(f"unknown flag '{word}'{suggestion(f'--{name}', known)}")
 
 
 def check_printed(settings: argparse.Namespace, steps: Sequence[pipeline_text.Step]) -> None:
@@ -138,5 +139,5 @@ def check_printed(settings: argparse.Namespace, steps: Sequence[pipeline_text.St
     for listed in (settings.mlir_print_ir_before, settings.mlir_print_ir_after):
         for name in filter(None, listed.split(",")):
             if name not in names:
-                hint = pass_options.suggestion(name, names)
+                hint = suggestion(name, names)
                 raise ValueError(f"cannot print around '{name}', which is not run{hint}")

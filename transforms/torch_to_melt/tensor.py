@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...dialects import dtypes, sizes, table
-from ...dialects.builder import Builder, Number, constant_of
+from ...dialects.builder import Builder, constant_of
 from ...dialects.dtypes import DType
 from ...dialects.graph import Value
+from ...dialects.schema import Number
 from ...dialects.sizes import Expr, Shape, Size
 
 INF, NAN = float("inf"), float("nan")

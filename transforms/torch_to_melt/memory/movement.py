@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ....dialects import dtypes, sizes
-from ....dialects.builder import Number
+from ....dialects.schema import Number
 from ....dialects.sizes import Shape, Size
 from ..rules import Context, rule
 from ..tensor import Tensor, dim, positions, where
