@@ -11,7 +11,7 @@ from torch import fx
 
 from ..codegen.choose_schedules import ChooseSchedules
 from ..dialects import melt, serialize
-from ..dialects.diagnostics import Diagnostic
+from ..dialects.diagnostics import Diagnostic, OptionError
 from ..dialects.target import Target
 from ..pipelines import check, compiler, plans, progress
 from ..pipelines.crashes import InternalError
@@ -24,7 +24,6 @@ from .importer import wrapped_numbers
 from .options import Options
 from .torch_internals import operators
 
-_ABOUT_OPTIONS = ("memory budget", "index width")  # as the passes' diagnostics word them
 _FUSED_LSTM_BACKWARD = torch.ops.aten.mkldnn_rnn_layer_backward.default
 _QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
@@ -142,8 +141,7 @@ def _run_pipelines(
         raise
     except Diagnostic as error:
         where = plans.source_of(error.loc)
-        is_about_options = any(words in str(error) for words in _ABOUT_OPTIONS)
-        kind = ValueError if is_about_options else Rejected
+        kind = ValueError if isinstance(error, OptionError) else Rejected
         raise kind(f"{where}: {error}" if where else str(error)) from error
 
 

@@ -20,8 +20,8 @@ from ..capture import lower_attention
 from ..capture.tracer import device_of
 from ..options import Options
 from ..report import log
-from . import subject
 from .shapes import Shapes
+from .subject import subject_of
 from .trace import Trace, capture
 
 _CPU_ONLY = ("_for_cpu", "_cpu_", "mkldnn", "onednn", "fbgemm", "nnpack", "aten._slow_conv")
@@ -53,14 +53,14 @@ def export(
         raise ValueError("the option 'check' needs the compiler at run time, so no bundle has it")
     machine = targets.resolve(given["target"])
     files.destination(path)
-    source = subject.read(fn, args, dynamic_shapes)
-    trace, shapes = capture(source, training, machine.is_gpu, orders)
+    subject = subject_of(fn, args, dynamic_shapes)
+    trace, shapes = capture(subject, training, machine.is_gpu, orders)
     lower_attention.lower(trace.gm.graph)
     device = device_of(trace.gm)
     if device.type != "cpu" and not machine.is_gpu:
         raise ValueError(f"the program uses '{device}', but the target is {given['target']!r}")
     if machine.is_gpu:
-        _check_portable(trace)
+        _refuse_cpu_operators(trace)
     count = trace.count if training else None
     result = compilation.compile_graph(trace.gm, count, parsed, machine, device, trace.orders)
     program = result.compiled.program
@@ -74,7 +74,7 @@ def export(
         log.warning("remelt: the bundle needs %s; %s", conditions, ", ".join(places))
     for name in trace.detached:
         log.warning("remelt: no gradient will pass from one call to the next through '%s'", name)
-    if not source.program:  # which has looked at the modes already
+    if not subject.program:  # which has looked at the modes already
         signature["modes"] = sorted(trace.modes)
     if training:
         signature["backward"] = _backward(trace, result)
@@ -109,7 +109,7 @@ def _orders(given: Any) -> dict[int, tuple[int, ...]]:
     return {index: tuple(order) for index, order in given.items()}
 
 
-def _check_portable(trace: Trace) -> None:
+def _refuse_cpu_operators(trace: Trace) -> None:
     for node in trace.gm.graph.nodes:
         if node.op == "call_function" and any(mark in str(node.target) for mark in _CPU_ONLY):
             raise NotImplementedError(f"'{node.target}' runs only on a CPU, not in a GPU bundle")
@@ -117,7 +117,7 @@ def _check_portable(trace: Trace) -> None:
 
 def _signature(trace: Trace, shapes: Shapes, device: torch.device) -> Data:
     fakes, names = [each.fake for each in trace.inputs], [each.name for each in trace.inputs]
-    inputs, sizes = shapes.describe(fakes, names)
+    inputs, sizes = shapes.signature(fakes, names)
     for data, each in zip(inputs, trace.inputs, strict=True):
         data["name"] = each.name
         if isinstance(each.fake, torch.Tensor):

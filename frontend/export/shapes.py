@@ -160,7 +160,7 @@ class Shapes:
     def _new_symbol(self, hint: int, low: int, high: Any) -> Any:
         return fake_tensors.new_symbol(self.env, f"size{len(self.symbols)}", hint, low, high)
 
-    def describe(self, fakes: Sequence[Any], names: Sequence[str]) -> tuple[list[Data], Data]:
+    def signature(self, fakes: Sequence[Any], names: Sequence[str]) -> tuple[list[Data], Data]:
         """The geometry of each input, and the `symbols` and `conditions` of a signature.
 
         An input without a name is not given by the caller.

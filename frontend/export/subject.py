@@ -30,7 +30,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class Source:
+class Subject:
     """The last of `arguments`, as many as there are `keywords`, are passed by name."""
 
     function: Callable[..., Any]
@@ -59,7 +59,7 @@ class Source:
                         continue
                     path = f"{prefix}.{name}".removeprefix(".")
                     try:
-                        check_tensor(tensor, path)
+                        require_plain(tensor, path)
                     except (TypeError, ValueError):
                         if table is vars(module):  # it matters only if the program reads it
                             continue
@@ -85,7 +85,7 @@ def identity(tensor: torch.Tensor) -> Any:
     return (snapshots.address(tensor), layout) if tensor.numel() else id(tensor)
 
 
-def check_tensor(tensor: torch.Tensor, name: str) -> None:
+def require_plain(tensor: torch.Tensor, name: str) -> None:
     if nn.parameter.is_lazy(tensor):
         raise ValueError(f"'{name}' is not initialized: call the module once before exporting it")
     is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
@@ -95,7 +95,7 @@ def check_tensor(tensor: torch.Tensor, name: str) -> None:
         raise ValueError(f"cannot export '{name}', which is on the device '{tensor.device}'")
 
 
-def read(fn: Any, args: Any, dynamic_shapes: Any) -> Source:
+def subject_of(fn: Any, args: Any, dynamic_shapes: Any) -> Subject:
     args = () if args is None else args
     if not isinstance(args, tuple | list):
         raise TypeError(f"args is a {type(args).__name__}, not a tuple of example arguments")
@@ -111,10 +111,10 @@ def read(fn: Any, args: Any, dynamic_shapes: Any) -> Source:
     root = _root(fn)
     names = _names(fn.forward if isinstance(fn, nn.Module) else fn, len(args))
     dims = free_axes(fn, tuple(args), dynamic_shapes)
-    return Source(fn, root, tuple(args), names, dims=dims)
+    return Subject(fn, root, tuple(args), names, dims=dims)
 
 
-def _from_program(program: ExportedProgram, args: Sequence[Any]) -> Source:
+def _from_program(program: ExportedProgram, args: Sequence[Any]) -> Subject:
     examples, keywords = program.example_inputs or (None, {})
     positional, named = program.call_spec.in_spec.children()
     args = args or examples or ()
@@ -129,7 +129,7 @@ def _from_program(program: ExportedProgram, args: Sequence[Any]) -> Source:
     names = list((given and given.forward_arg_names) or ())[: len(args)]
     names = names if len(names) == len(args) else [f"arg{i}" for i in range(len(args))]
     arguments = (*args, *(keywords[name] for name in named.context))
-    return Source(module, module, arguments, [*names, *named.context], len(keywords), program)
+    return Subject(module, module, arguments, [*names, *named.context], len(keywords), program)
 
 
 def _root(fn: Any) -> nn.Module:

@@ -19,9 +19,9 @@ from ...runtime.torch_internals import pytree, storage_identity, without_autocas
 from ..capture.operators import attention
 from ..capture.tracer import Tracer
 from ..torch_internals import dynamo, exporting, fake_tensors, isolation, tracing
-from . import subject, trees
+from . import trees
 from .shapes import Shapes
-from .subject import Source, State
+from .subject import State, Subject, identity, require_plain
 
 Orders = Mapping[int, Sequence[int]]
 
@@ -58,16 +58,16 @@ class Trace:
 
 
 def capture(
-    source: Source, is_training: bool, is_portable: bool, orders: Orders
+    subject: Subject, is_training: bool, is_portable: bool, orders: Orders
 ) -> tuple[Trace, Shapes]:
-    program = _Program(source, is_training, is_portable, orders)
+    program = _Program(subject, is_training, is_portable, orders)
     with (
         torch.inference_mode(False),
         torch.set_grad_enabled(is_training),
         torch.autograd.set_multithreading_enabled(False),
-        isolation.tracing(source.has_symbols),
+        isolation.tracing(subject.has_symbols),
     ):
-        if not source.has_symbols:
+        if not subject.has_symbols:
             return program.run(), program.shapes
         # Other threads can tell a builtin from its stand-in, so first try to do without.
         with contextlib.suppress(fake_tensors.UndecidableSize):
@@ -100,12 +100,12 @@ class _NoAssignmentToData(torch.overrides.TorchFunctionMode):
 
 
 class _Program:
-    """Presents the source to the tracer as a function of flat inputs."""
+    """Presents the subject to the tracer as a function of flat inputs."""
 
     def __init__(
-        self, source: Source, is_training: bool, is_portable: bool, orders: Orders
+        self, subject: Subject, is_training: bool, is_portable: bool, orders: Orders
     ) -> None:
-        self.source, self.orders = source, orders
+        self.subject, self.orders = subject, orders
         self.is_training, self.is_portable = is_training, is_portable
         self.reassigned: set[str] = set()  # by their first paths
         self.modes: set[bool] = set()
@@ -114,7 +114,7 @@ class _Program:
     def run(self) -> Trace:
         while True:
             try:
-                with isolation.private_attributes(self.source.root.modules(), self.modes):
+                with isolation.private_attributes(self.subject.root.modules(), self.modes):
                     return self._run()
             except _Reassigned:
                 pass
@@ -142,14 +142,14 @@ class _Program:
         return self.trace
 
     def _make_inputs(self) -> None:
-        source, inputs = self.source, self.trace.inputs
-        with_paths, spec = pytree.tree_flatten_with_path(source.arguments)
-        self.shapes = shapes = Shapes(source.program, source.dims, len(with_paths))
+        subject, inputs = self.subject, self.trace.inputs
+        with_paths, spec = pytree.tree_flatten_with_path(subject.arguments)
+        self.shapes = shapes = Shapes(subject.program, subject.dims, len(with_paths))
         fakes = []
         for i, (path, example) in enumerate(with_paths):
             if isinstance(example, torch.Tensor):
-                name = source.names[path[0].idx] + pytree.keystr(path[1:])  # type: ignore[attr-defined]
-                subject.check_tensor(example, name)
+                name = subject.names[path[0].idx] + pytree.keystr(path[1:])  # type: ignore[attr-defined]
+                require_plain(example, name)
             fakes.append(shapes.argument(i, example, self.is_training))
             if self.is_training and getattr(example, "grad_fn", None):
                 with shapes.mode:
@@ -162,11 +162,11 @@ class _Program:
             inputs.append(Input(name, fake))
             return {"index": len(inputs) - 1}
 
-        for name, argument in zip(source.names, self.arguments, strict=True):
-            tree = trees.describe(argument, name, leaf)
+        for name, argument in zip(subject.names, self.arguments, strict=True):
+            tree = trees.tree_of(argument, name, leaf)
             self.trace.arguments.append({"name": name, "tree": tree})
         inputs += (Input("", size) for size in shapes.hidden([each.fake for each in inputs]))
-        for state in source.state():
+        for state in subject.state():
             fake = shapes.tensor(state.tensor, self.is_training)
             inputs.append(Input(state.paths[0], fake, state))
 
@@ -176,7 +176,7 @@ class _Program:
         edges = [(each, _edge(each.fake)) for each in trace.inputs if each.is_differentiable]
         history = [getattr(each.fake, "grad_fn", None) for each in trace.inputs]
         with self._only_elements_change():
-            self._describe(self._call())
+            self._note_results(self._call())
         for i, (each, before) in enumerate(zip(trace.inputs, history, strict=True)):
             if not each.state and getattr(each.fake, "grad_fn", None) is not before:
                 trace.rewritten.append((i, len(self.results)))
@@ -184,7 +184,9 @@ class _Program:
         trace.count = len(self.results)
         if not self.is_training:
             return self.results
-        trace.tangents = [i for i, x in enumerate(self.results) if getattr(x, "requires_grad", 0)]
+        trace.tangents = [
+            i for i, x in enumerate(self.results) if getattr(x, "requires_grad", False)
+        ]
         if not trace.tangents:
             raise ValueError(
                 "training=True, but no result is computed from a parameter or an example argument "
@@ -199,7 +201,7 @@ class _Program:
         def outline() -> dict[str, Any]:
             tensors = (each for each in self.trace.inputs if isinstance(each.fake, torch.Tensor))
             found: dict[str, Any] = {each.name: _whereabouts(each.fake) for each in tensors}
-            for name, argument in zip(self.source.names, self.arguments, strict=True):
+            for name, argument in zip(self.subject.names, self.arguments, strict=True):
                 leaves, spec = pytree.tree_flatten(argument)
                 found[name] = found.get(name), spec, [*map(id, leaves)]
             return found
@@ -227,7 +229,7 @@ class _Program:
                 table[name] = fake
         self.modes.clear()  # torch too looks at them, before and after
         with exporting.SymbolicIndexing(), _NoAssignmentToData():
-            result = self.source.call(self.arguments)
+            result = self.subject.call(self.arguments)
         self.trace.modes = set(self.modes)
         known = len(self.reassigned)
         for state, fake, node in held:
@@ -254,7 +256,7 @@ class _Program:
             raise _Reassigned
         return result
 
-    def _describe(self, result: Any) -> None:
+    def _note_results(self, result: Any) -> None:
         arguments = {id(each.fake): i for i, each in enumerate(self.trace.inputs) if not each.state}
         positions: dict[Any, int] = {}
         tensors: list[str] = []
@@ -278,7 +280,7 @@ class _Program:
                 self.trace.orders[index] = order
             return {"index": index}
 
-        self.trace.result = trees.describe(result, "result", leaf)
+        self.trace.result = trees.tree_of(result, "result", leaf)
         for position in self.orders:
             if position >= len(tensors):
                 raise ValueError(
@@ -316,11 +318,11 @@ class _Program:
 
     def _capture(self, tensor: torch.Tensor) -> Input:
         """The input for a tensor that the program reached by some way other than a module."""
-        name, key = f"captured_{self.captured}", subject.identity(tensor)
+        name, key = f"captured_{self.captured}", identity(tensor)
         for each in self.trace.inputs:
-            if each.state and subject.identity(each.state.tensor) == key:
+            if each.state and identity(each.state.tensor) == key:
                 return each
-        subject.check_tensor(tensor, name)
+        require_plain(tensor, name)
         state = State(tensor, "parameter" if tensor.requires_grad else "buffer", [name])
         self.trace.inputs.append(Input(name, self.shapes.tensor(tensor, self.is_training), state))
         self.captured += 1

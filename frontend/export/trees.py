@@ -13,7 +13,7 @@ from ...runtime.torch_internals import pytree
 _VARYING = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def describe(value: Any, name: str, leaf: Callable[[Any, str], Data]) -> Data:
+def tree_of(value: Any, name: str, leaf: Callable[[Any, str], Data]) -> Data:
     """`leaf` is given each tensor or symbolic number and its name, and says where it is found."""
     if isinstance(value, _VARYING):
         return {"kind": "leaf", **leaf(value, name)}
@@ -26,7 +26,7 @@ def describe(value: Any, name: str, leaf: Callable[[Any, str], Data]) -> Data:
     except TypeError as error:
         raise TypeError(f"cannot export '{name}': {error}") from None
     pairs = zip(keys, items, strict=True)
-    tree["items"] = [describe(x, structure.child_name(tree, name, key), leaf) for key, x in pairs]
+    tree["items"] = [tree_of(x, structure.child_name(tree, name, key), leaf) for key, x in pairs]
     return tree
 
 

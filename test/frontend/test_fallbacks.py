@@ -218,3 +218,10 @@ def test_a_function_that_enters_inference_mode_gives_inference_tensors():
     assert compiled.report.kernels
     with pytest.raises(RuntimeError, match="Inplace update to inference tensor"):
         y.add_(1)
+
+
+def test_options_that_cannot_be_met_are_an_error_and_no_fallback(monkeypatch):
+    monkeypatch.setattr(compiler, "VERIFY", False)
+    with pytest.raises(Exception, match=r"memory budget of 1 B cannot be met") as raised:
+        Compiled(lambda x: x.sin().sin(), memory_budget="1B")(leaf(100))
+    assert "runs in eager" not in str(raised.value)

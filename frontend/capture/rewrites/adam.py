@@ -20,7 +20,8 @@ _FORMULA = "in _single_tensor_adam"
 
 def rewrite(gm: fx.GraphModule) -> None:
     steps = gm.graph.find_nodes(op="call_method", target="addcdiv_")
-    if sum(_restore(step) for step in steps if _FORMULA in (step.stack_trace or "")):
+    restored = [_restore(step) for step in steps if _FORMULA in (step.stack_trace or "")]
+    if any(restored):
         gm.recompile()
 
 
