@@ -1,7 +1,7 @@
 """The manual's examples run, its links and paths resolve, and its generated pages are current.
 
 The examples of a page run in order, in one namespace and one empty folder: each `python` block,
-and each line of an `sh` block that calls one of our tools. A comment above a block may say
+and each line of an `sh` block that calls one of our tools or `sed`. A comment may precede a block:
 
     <!-- file: in.mlir -->          the block is written to that file instead
     <!-- not run: the reason -->    the block need only be valid Python
@@ -13,8 +13,11 @@ end and any spaces, and `...` stands for any text, within one line of the source
 indented by `WRAPPED` spaces more than the line before continues that one.
 """
 
+import ast
 import contextlib
 import copy
+import functools
+import inspect
 import io
 import os
 import re
@@ -33,7 +36,7 @@ from remelt.transforms.torch_to_melt import rules
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")])
-COMMAND = re.compile(r"remelt-opt |remelt (?!demo|doctor)")  # those two have tests of their own
+COMMAND = re.compile(r"remelt-opt |sed |remelt (?!demo|doctor)")  # those two have their own tests
 MARK = re.compile(r"<!-- (file|not run|prints|excerpt)(?:: (.+?))? -->")
 WRAPPED = 4
 
@@ -196,6 +199,43 @@ def cited_paths(page):
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_cited_paths_exist(page):
     assert [path for path in cited_paths(page) if not (ROOT / path).exists()] == []
+
+
+def imported_names(page):
+    namespace = {}
+    for block, _ in blocks(page):
+        statements = ast.parse(block.content).body if block.info == "python" else []
+        imports = [each for each in statements if isinstance(each, ast.Import | ast.ImportFrom)]
+        exec(compile(ast.Module(imports, []), str(page), "exec"), namespace)
+    return namespace
+
+
+def listed_names(page):
+    """The code in the first column of its tables."""
+    found = tokens(page)
+    cells = (found[i + 2] for i, token in enumerate(found) if token.type == "tr_open")
+    return [span.content for cell in cells for span in cell.children if span.type == "code_inline"]
+
+
+def exists(listed, namespace):
+    """Whether `a.b.c(x, y)` names something, whose first parameters are `x` and `y`."""
+    path, _, arguments = listed.partition("(")
+    *parents, name = path.split(".")
+    owner = functools.reduce(getattr, parents, types.SimpleNamespace(**namespace))
+    if not hasattr(owner, name):
+        return name in getattr(owner, "__annotations__", ())  # a field without a default
+    if not arguments:
+        return True
+    given = re.findall(r"\w+", arguments)
+    parameters = [p for p in inspect.signature(getattr(owner, name)).parameters if p != "self"]
+    return parameters[: len(given)] == given
+
+
+def test_the_graph_api_lists_names_that_exist():
+    page = ROOT / "docs/graph-api.md"
+    namespace, names = imported_names(page), listed_names(page)
+    assert "Graph.users()" in names
+    assert [name for name in names if not exists(name, namespace)] == []
 
 
 def test_the_readme_lists_every_page():
