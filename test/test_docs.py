@@ -185,20 +185,21 @@ def test_links_resolve(page):
 
 
 def cited_paths(page):
-    """The paths in its code that begin with a folder of the project, and the sweeps it runs."""
+    """What its code names: paths in our folders, other paths of Python files, and sweeps."""
     packages = [path.parent.name for path in ROOT.glob("*/__init__.py")]
     folders = "|".join([*packages, "benchmarks", "docs", "examples", "lit_tests", "test"])
     for token in tokens(page):
         spans = [child for child in token.children or () if child.type == "code_inline"]
         for code in [token] if token.info == "sh" else spans:
             yield from re.findall(rf"(?<![\w./-])(?:{folders})/[\w./-]*", code.content)
+            yield from re.findall(r"^\w+/[\w/]+\.py$", code.content)
             for name in re.findall(r"-m sweeps\.(\w+)", code.content):
                 yield f"test/sweeps/{name}.py"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_cited_paths_exist(page):
-    assert [path for path in cited_paths(page) if not (ROOT / path).exists()] == []
+    assert sorted({path for path in cited_paths(page) if not (ROOT / path).exists()}) == []
 
 
 def imported_names(page):
@@ -222,8 +223,8 @@ def exists(listed, namespace):
     path, _, arguments = listed.partition("(")
     *parents, name = path.split(".")
     owner = functools.reduce(getattr, parents, types.SimpleNamespace(**namespace))
-    if not hasattr(owner, name):
-        return name in getattr(owner, "__annotations__", ())  # a field without a default
+    if not hasattr(owner, name):  # it may yet be a field without a default
+        return any(name in inspect.get_annotations(base) for base in getattr(owner, "__mro__", ()))
     if not arguments:
         return True
     given = re.findall(r"\w+", arguments)
