@@ -20,6 +20,7 @@ class Machine:
     two_pass_row: int  # a row of this many elements is still at hand for a second sweep
     few_rows: int  # fewer rows than this do not fill the machine
     row_share: int  # such a row is cut into parts of about this many elements
+    largest_row_share: int = 1 << 20  # ... or of at most this many, once there are enough parts
     few_columns: int = 32  # a reduction across fewer rows than this runs down each column
     column_share: int  # otherwise each part takes about this many rows ...
     enough_parts: int  # ... until there are this many parts, which fill the machine
@@ -34,6 +35,7 @@ class Machine:
     # Fusion.
     cheap_instructions: int = 16  # worth repeating to avoid a tensor in memory
     trivial_instructions: int = 6  # worth repeating for every element of a broadcast
+    repeated_traffic: float = 1.25  # what a repeated value may read, for each byte of its own
     long_run: int = 128  # elements over which a broadcast value stays the same and so costs little
     most_inlined_pieces: int = 4  # an inlined concatenation computes all pieces for every element
     most_nest_instructions: int = 1500  # a longer loop body spills registers and compiles slowly
@@ -51,6 +53,7 @@ class Machine:
     reuse_bytes: int = 1 << 16  # the allocator serves anything smaller from memory that is warm
     large_page_bytes: int = 1 << 22  # a product this large gets large pages from the runtime
     quick_copy_bytes: int = 1 << 14  # a kernel copies this as fast as torch sets up copy-on-write
+    blocked_product_shape: tuple[int, int] = (128, 16384)  # from there `product_columns` applies
     smallest_packed_mask: int = 4096  # elements, below which bits save less than a launch costs
 
     # Collectives, in bytes of the whole, unsharded tensors.

@@ -14,8 +14,10 @@ from torch.utils import checkpoint
 import remelt
 from remelt.dialects import dtypes, ops
 from remelt.dialects.builder import Builder
+from remelt.dialects.diagnostics import OptionError
 from remelt.dialects.graph import Graph, Tagged, Value
 from remelt.transforms.budget import Budget
+from remelt.transforms.partition import Partition
 from remelt.transforms.partition.cut import Problem
 from remelt.transforms.partition.cut_costs import CutCosts
 from remelt.transforms.partition.phases import find_phases
@@ -311,3 +313,9 @@ def test_the_cut_is_as_cheap_as_any(seed, memory_weight):
         for cut in (problem.solve(memory_weight), *(problem.cut(set(nodes)) for nodes in subsets))
     ]
     assert costs[0] == pytest.approx(min(costs[1:]), abs=10)
+
+
+@pytest.mark.parametrize(("budget", "message"), [("1B", "cannot be met"), ("lots", "is neither")])
+def test_a_bad_budget_is_an_error_of_the_option(budget, message):
+    with pytest.raises(OptionError, match=message):
+        Partition(memory_budget=budget).transform(random_joint_graph(random.Random(0)))

@@ -80,13 +80,13 @@ class CostModel:
         self, value: Value, instructions: int, reads: Iterable[tuple[Value, Layout | None]]
     ) -> bool:
         """Whether several kernels had better each compute `value` from `reads` than share it."""
-        graph, fetched = self.graph, dict[Value, int]()
+        graph, machine, fetched = self.graph, self.machine, dict[Value, int]()
         for source, where in reads:
             count = graph.estimate(where.distinct if where else value.numel)
             total = fetched.get(source, 0) + count * source.dtype.bytes
             fetched[source] = min(total, graph.bytes(source))
-        is_cheap = instructions <= self.machine.cheap_instructions
-        return is_cheap and sum(fetched.values()) <= 1.25 * graph.bytes(value)
+        is_cheap = instructions <= machine.cheap_instructions
+        return is_cheap and sum(fetched.values()) <= machine.repeated_traffic * graph.bytes(value)
 
     def reduction_parts(self, node: ops.Reduce) -> Size | None:
         """Into how many parts a reduction is split to fill the machine, if at all."""
@@ -100,7 +100,8 @@ class CostModel:
         if is_reduced[-1]:
             if rows >= machine.few_rows or expected < 4 * machine.row_share:
                 return None
-            return min(expected // machine.row_share, max(machine.enough_parts, expected >> 20))
+            most = max(machine.enough_parts, expected // machine.largest_row_share)
+            return min(expected // machine.row_share, most)
         if is_reduced.count(True) > 1 or expected < machine.few_columns:
             return None
         parts = sizes.minimum(sizes.ceildiv(length, machine.column_share), machine.enough_parts)
@@ -108,11 +109,11 @@ class CostModel:
 
     def product_columns(self, call: ops.Call) -> int | None:
         """How many columns of a product to compute at a time, if not all."""
-        block = self.machine.product_columns
+        block, least = self.machine.product_columns, self.machine.blocked_product_shape
         if block is None or call.target != "aten.mm.default" or call.output.strides[1] != 1:
             return None
         rows, columns = map(self.graph.estimate, call.output.shape)
-        return block if rows >= 128 and columns >= 16 * block else None
+        return block if rows >= least[0] and columns >= least[1] else None
 
     def prefers_planar_weight_gradient(self, call: ops.Call) -> bool:
         """Whether a convolution's backward had better give the filter's gradient in NCHW."""

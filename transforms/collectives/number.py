@@ -83,7 +83,8 @@ def _recognise(graph: Function, splits_coalesced: bool) -> None:
         parts = [] if is_whole else list(_split(op))
         for new in parts or [op]:
             ops.append(new)
-            if owner := maker if new.aliases is not None else new:
+            owner = new if new.aliases is None else maker
+            if owner:
                 makers.update(dict.fromkeys(filter(None, new.results), owner))
     graph.ops = ops
     graph.outputs = list(torch_ir.map_vars(tuple(graph.outputs), lambda v: same.get(v, v)))

@@ -36,7 +36,9 @@ def write_in_place(graph: Graph) -> None:
         for value in effects.operands_read(node):
             readers.setdefault(aliases.base(value), []).append(node)
         if effects.may_raise(node):
-            raising, is_stored = [node] if is_stored else [*raising, node], False
+            if is_stored:
+                raising, is_stored = [], False
+            raising.append(node)
         if not isinstance(node, ops.Store):
             continue
         is_stored, writer = True, aliases.base(node.value).node

@@ -1,5 +1,6 @@
 """On the CPU, random numbers are eager's, and the generator is left where eager leaves it."""
 
+import functools
 import threading
 
 import pytest
@@ -149,6 +150,7 @@ def test_a_dropout_of_everything_draws_as_eagers_does():
     drawn(lambda x: F.dropout(x, 1.0) + torch.native_dropout(x, 1.0, True)[0] + x, leaf(50))
 
 
-def test_a_users_rule_for_a_random_operator_is_used(monkeypatch):
-    monkeypatch.setitem(rules.RULES, "bernoulli.default", lambda c, p, *_: p + 5)
+@pytest.mark.parametrize("wrap", [lambda rule: rule, functools.partial], ids=["plain", "partial"])
+def test_a_users_rule_for_a_random_operator_is_used(monkeypatch, wrap):
+    monkeypatch.setitem(rules.RULES, "bernoulli.default", wrap(lambda c, p, *_: p + 5))
     assert Compiled(lambda p: torch.bernoulli(p))(torch.zeros(2)).tolist() == [5, 5]

@@ -49,10 +49,11 @@ def test_only_a_fence_binds_a_collective_that_waits_for_its_bucket():
     f = Function()
     f.call(target="aten.rand.default", effects="random")
     all_reduce(f, *f.arguments, 0)
-    f.call(target="custom.op.default", effects="ordered")
     all_reduce(f, *f.arguments, 1)
+    f.call(target="custom.op.default", effects="ordered")
+    all_reduce(f, *f.arguments, 2)
     found = effects.predecessors_for_buckets(f.graph.nodes)
-    assert positions(f.graph, found) == [[], [], [0, 1], [2]]
+    assert positions(f.graph, found) == [[], [], [], [0, 1, 2], [3]]
 
 
 def test_draws_keep_their_order_around_a_write_when_the_first_waits_for_a_bucket():
