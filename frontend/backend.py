@@ -69,7 +69,7 @@ def _compile(
 ) -> tuple[Traced | None, Callable[..., Any] | None]:
     """A graph's whole way from torch to a launch. Both are None if it must run in eager."""
     from . import compilation, loading  # these import MLIR
-    from .capture import dynamo_graph, lower_attention
+    from .capture import dynamo_graph
 
     eager = original.eager
     try:
@@ -78,10 +78,8 @@ def _compile(
         with (
             progress.shown("tracing"),
             compilation.without_collection(),
-            dynamo_graph.capturing(gm, arguments) as captured,
+            dynamo_graph.capturing(gm, arguments, has_budget=eager.budget is not None) as captured,
         ):
-            lower_attention.lower(captured.graph.graph)
-            dynamo_graph.prepare(captured, has_budget=eager.budget is not None)
             forward_outputs = captured.stages.forward_outputs
             result = compilation.compile_or_refuse(captured.graph, forward_outputs, options)
             loaded = loading.load(captured, result, original)

@@ -30,7 +30,7 @@ class Traced:
     tangents: int = 0
     overwritten: Sequence[int] = ()  # the arguments that the wrappers overwrite
     reach: Data | None = None  # as `runtime.autograd.derivative` describes it
-    parts: Sequence[list[Any]] = ()  # of each tangent, as `unused_results.Found` has them
+    parts: Sequence[list[Any]] = ()  # of each tangent, as `dynamo_graph.Captured` has them
     saves_subclasses: bool = False
     caller: Direct | Wrapped | None = None  # None if it cannot be made again without tracing
 

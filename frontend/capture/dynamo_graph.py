@@ -5,23 +5,23 @@ subclasses and arguments that alias, and return views. `loading` has it make the
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd import grad  # by name, as `_Backward` stands in for it
 
 from ...runtime.plans.plan import Data
 from ...runtime.torch_internals import pytree
 from ..calling import overlaps
 from ..report import log
-from ..torch_internals import aot, dynamo, modes
-from . import Refused, checkpoints, gates
-from .operators import undecomposed
+from ..torch_internals import aot, dynamo, fake_tensors, modes, tracing
+from . import Refused, checkpoints, gates, lower_attention
 from .rewrites import adam, data_attribute, scalar_indices
-from .tracer import Tracer
-from .unused_results import JointBackward
+from .tracer import Tracer, device_of
 
 # AOTAutograd's analysis runs torch's functionalization, which rejects some valid programs.
 _UNTRACEABLE = (
@@ -39,16 +39,13 @@ class Captured:
     stages: aot.Stages
     through_data: data_attribute.Uses
     reach: Data  # as `runtime.autograd.derivative` has it, but by inputs that require a gradient
-    parts: list[list[Any]]  # of each tangent, as `JointBackward` has them
-
-    @property
-    def graph(self) -> fx.GraphModule:
-        return self.stages.graph
+    parts: list[list[Any]]  # of each tangent, as `_Backward` has them
+    graph: fx.GraphModule  # the traced one
 
     @property
     def inputs(self) -> list[fx.Node]:
         """Those that AOTAutograd knows of: all but the gates' flags."""
-        return [x for x in self.graph.graph.find_nodes(op="placeholder") if not gates.is_flag(x)]
+        return [x for x in self.graph.graph.find_nodes(op="placeholder") if "gate" not in x.meta]
 
     @property
     def takes_arguments(self) -> bool:
@@ -60,7 +57,7 @@ class Captured:
 
 
 @contextlib.contextmanager
-def capturing(gm: fx.GraphModule, arguments: Sequence[Any]) -> Iterator[Captured]:
+def capturing(gm: fx.GraphModule, arguments: Sequence[Any], has_budget: bool) -> Iterator[Captured]:
     """AOTAutograd waits while this is entered, so the graph must be loaded within it."""
     is_under_compiled_autograd = dynamo.is_under_compiled_autograd()  # AOTAutograd turns it off
     through_data = data_attribute.rewrite(gm)
@@ -75,27 +72,67 @@ def capturing(gm: fx.GraphModule, arguments: Sequence[Any]) -> Iterator[Captured
         replays_views=not overlaps.sharing(arguments),
         guesses_strides=not any(map(_may_overlap, results)),
     )
-    tracer = Tracer()
-    backward = JointBackward(tracer)
+    tracer, backward = Tracer(), _Backward()
     with settings, modes.restored_on_error(), contextlib.ExitStack() as stack:
-        with refusing(), undecomposed.keeping():  # the analysis must see what the tracer sees
+        with refusing():
             inputs = [dynamo.stand_in(x) for x in arguments[len(dynamo.held(gm)) :]]
-            stages = aot.Stages(stack, gm, inputs, tracer.trace, backward)
+            first_stage = functools.partial(aot.Stages, stack, gm, inputs, tracer.trace, backward)
+            stages = tracer.run(first_stage)  # its analysis must see what the tracer sees
         if is_under_compiled_autograd and stages.forward_outputs is not None:
             raise Refused("compiled autograd cannot look into a backward that is compiled already")
-        tracer.finish(stages.graph)
-        yield Captured(gm, arguments, stages, through_data, tracer.reach, backward.parts)
+        reach = backward.reach
+        if reach:
+            reach |= gates.lift(stages.graph.graph, device_of(stages.graph))
+        lower_attention.lower(stages.graph.graph)
+        with refusing():
+            stages.run_passes()
+        found = Captured(gm, arguments, stages, through_data, reach, backward.parts, stages.graph)
+        if stages.forward_outputs is not None:
+            _refuse_backward_unlike_eagers(found)
+            _mark_inputs(found, has_budget)
+        yield found
 
 
-def prepare(captured: Captured, *, has_budget: bool) -> None:
-    """Note on the traced graph what the importer must know of its call, or refuse it."""
-    stages = captured.stages
-    with refusing():
-        stages.run_passes()
-    if stages.forward_outputs is None:
-        return
-    _refuse_backward_unlike_eagers(captured)
-    joint, inputs = captured.graph, captured.inputs
+class _Backward:
+    """Stands for `torch.autograd.grad`, so that the backward of a joint graph gets its gates."""
+
+    def __init__(self) -> None:
+        self.reach: Data = {}
+        # What the graph takes for each tangent, which is several things for a tensor subclass.
+        # None stands for a tensor.
+        self.parts: list[list[Any]] = []
+
+    def __call__(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        tangents = kwargs.get("grad_outputs", ())
+        if not _is_the_joint(inputs, tangents):
+            return grad(outputs, inputs, *args, **kwargs)
+        self.parts, positions = [], []
+        for tangent in tangents:
+            parts = fake_tensors.unwrapped(tangent)
+            parts = [None if isinstance(part, torch.Tensor) else part for part in parts]
+            positions.append(sum(map(len, self.parts)) + parts.index(None))
+            self.parts.append(parts)
+        gradients, self.reach = gates.differentiate(outputs, inputs, tangents, positions)
+        return gradients
+
+
+def _is_the_joint(inputs: Any, tangents: Any) -> bool:
+    """Rather than the user's call, or torch's repeating ours for a mode, which passes tuples."""
+    graph = tracing.current_graph()
+    if not (graph and isinstance(inputs, list) and isinstance(tangents, list) and tangents):
+        return False
+    parts = [part for tangent in tangents for part in fake_tensors.unwrapped(tangent)]
+    nodes = gates.tangents_of(graph)
+    return len(parts) == len(nodes) and all(
+        tracing.node_of(x) is node
+        for x, node in zip(parts, nodes, strict=True)
+        if isinstance(x, torch.Tensor)
+    )
+
+
+def _mark_inputs(captured: Captured, has_budget: bool) -> None:
+    """Note on a joint graph what the importer must know of its call."""
+    joint, inputs, stages = captured.graph, captured.inputs, captured.stages
     for position in stages.overwritten:
         inputs[position].meta["is_overwritten"] = True
     if not captured.takes_arguments:

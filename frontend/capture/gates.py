@@ -9,37 +9,37 @@ import functools
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd import grad  # by name, as AOTAutograd's calls of it are diverted to us
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ...runtime.plans.plan import Data
 from ..torch_internals import fake_tensors, tracing
 from . import checkpoints
-from .autograd_graph import behind
+from .rewrites import empties
 
 
 def differentiate(
-    graph: fx.Graph,
-    outputs: Sequence[torch.Tensor],
-    inputs: Sequence[torch.Tensor | GradientEdge],
-    masks: list[int],
-    grad: Callable[[], Sequence[Any]],
+    outputs: Sequence[Any], inputs: Sequence[Any], tangents: Sequence[Any], positions: Iterable[int]
 ) -> tuple[Sequence[Any], Data]:
-    """The gradients that `grad` traces into `graph`, and the first four parts of their reach.
+    """Trace the backward. Give a gradient or None for each input, and four parts of the reach.
 
-    `masks` stand for the outputs. Until they are lifted, the gates' flags are constants.
+    `positions` say where among the graph's tangents each of these will be. Until they are lifted,
+    the gates' flags are constants.
     """
+    graph, masks = tracing.current_graph(), [1 << position for position in positions]
     starts = list(map(get_gradient_edge, outputs))
     reach: dict[Any, int] = defaultdict(int)  # by autograd's nodes, the results that lead to them
     for start, mask in zip(starts, masks, strict=True):
-        for node in behind([start.node]):
+        for node in _behind([start.node]):
             reach[node] |= mask
     users: dict[tuple[Any, int], int] = defaultdict(int)  # likewise, by edges
-    may_communicate = is_distributed() or any(map(checkpoints.is_collective, graph.nodes))
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    may_communicate = is_distributed or any(map(checkpoints.is_collective, graph.nodes))
     for node, results in reach.items():
         for edge in node.next_functions:
             users[edge] |= results
@@ -49,9 +49,10 @@ def differentiate(
         if any(joins):
             node.register_hook(functools.partial(_gate_joins, graph, results, joins))
     ends = [x if isinstance(x, GradientEdge) else get_gradient_edge(x) for x in inputs]
-    outside = set(behind(end.node for end in ends))
+    outside = set(_behind(end.node for end in ends))
     saving = {reach[node] for node in reach.keys() - outside if tracing.saves_tensors(node)}
-    gradients = grad()
+    with empties.tying(reach if is_distributed else ()):
+        gradients = grad(outputs, inputs, tangents, allow_unused=True)
     pairs = zip(ends, gradients, strict=True)
     return gradients, {
         "tangents": masks,
@@ -63,8 +64,15 @@ def differentiate(
     }
 
 
-def is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+def _behind(starts: Iterable[Any]) -> list[Any]:
+    """These nodes of autograd's and all that they lead to, in an order that repeats."""
+    found: dict[Any, None] = {}
+    pending = list(starts)
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found[node] = None
+            pending += (successor for successor, _ in node.next_functions)
+    return list(found)
 
 
 def _note_reach(graph: fx.Graph, node: Any, results: int) -> None:
@@ -100,10 +108,6 @@ def _gate(graph: fx.Graph, gradient: Any, results: int) -> Any:
 
 def tangents_of(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
-
-
-def is_flag(placeholder: fx.Node) -> bool:
-    return "gate" in placeholder.meta
 
 
 def lift(graph: fx.Graph, device: torch.device) -> Data:

@@ -16,19 +16,11 @@ from .operators import attention
 _INHERITED = ("stack_trace", "partitioner_tag", "seq_nr", "custom")
 
 
-def lower(graph: fx.Graph, *, only_irregular: bool = False) -> None:
-    """A call is *irregular* if the two operators do not say all that it does.
-
-    It has a second derivative, or an operand or the result is overwritten before the backward.
-    """
-    forwards = [
-        node
-        for node in graph.find_nodes(op="call_function", target=attention.FORWARD)
-        if node.meta["expansion"] and (node.meta.get("is_irregular") or not only_irregular)
-    ]
+def lower(graph: fx.Graph) -> None:
+    found = graph.find_nodes(op="call_function", target=attention.FORWARD)
+    forwards = [node for node in found if node.meta["expansion"]]
     for forward in forwards:
-        recording = attention.recording_of(forward)
-        backwards = sorted(recording.users) if recording else []
+        backwards = sorted(x for item in forward.users if item.args[1] == 1 for x in item.users)
         copies: dict[fx.Node, Any] = {}
         for node in (forward, *backwards):
             _expand(node, copies)

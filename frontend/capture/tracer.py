@@ -1,7 +1,7 @@
 """The one tracer, for `torch.compile` and for `remelt.export`.
 
-All that decides what a graph holds is here: the decompositions, the operators that stay whole, what
-counts as dead code, and the gates of the backward. The entry points differ in what they hand it:
+All that decides what a graph holds is here: the decompositions, the operators that stay whole and
+what counts as dead code. `gates` adds the backward. The entry points differ in what they hand it:
 
                   torch.compile                          remelt.export
     function      Dynamo's graph, in AOTAutograd's       the user's Python
@@ -13,70 +13,65 @@ counts as dead code, and the gates of the backward. The entry points differ in w
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
-from torch.autograd import grad  # by name, as AOTAutograd's calls of it are diverted to us
 
-from ...runtime.plans.plan import Data
-from ...runtime.torch_internals import pytree
-from ..torch_internals import tracing
-from . import gates, lower_attention
+from ...runtime.torch_internals import OpOverload, pytree
+from ..torch_internals import modes, tracing
+from . import exposed
 from .operators import attention, decompositions, undecomposed
-from .rewrites import dead_code, empties
+
+_T = TypeVar("_T")
+
+
+class Retrace(Exception):
+    """What has been learnt while tracing calls for another start."""
 
 
 class Tracer:
     """Traces one graph. A portable one may run on another device than its examples are on."""
 
-    def __init__(self, *, is_portable: bool = False, keeps_attention: bool = True) -> None:
-        self.is_portable, self.keeps_attention = is_portable, keeps_attention
-        self.reach: Data = {}  # as `runtime.autograd.derivative` describes it
+    def __init__(self, *, is_portable: bool = False) -> None:
+        self.is_portable, self.keeps_attention = is_portable, True
+
+    def run(self, attempt: Callable[[], _T]) -> _T:
+        """`attempt` makes fresh inputs and calls `trace`. It is repeated until it comes through."""
+        while True:
+            try:
+                with undecomposed.keeping(), modes.restored_on_error():
+                    return attempt()
+            except attention.NotWhole:
+                self.keeps_attention = False
+            except Retrace:
+                pass
 
     def trace(
         self, function: Callable[..., Any], inputs: Sequence[Any], **settings: Any
     ) -> fx.GraphModule:
-        """For a joint graph, `function` calls `differentiate` once it has the results."""
+        """For a joint graph, `function` calls `gates.differentiate` once it has the results."""
 
         @functools.wraps(function)  # its parameters name the placeholders
         def traced(*args: Any) -> Any:
-            tracing.protect(tracing.current_graph(), dead_code.is_kept)
-            if not self.keeps_attention:
-                return function(*args)
-            with attention.capturing(self.is_portable):
-                return function(*args)
+            graph = tracing.current_graph()
+            tracing.protect(graph, _is_kept)
+            if self.keeps_attention:
+                attention.capturing[graph] = self.is_portable
+            return function(*args)
 
-        with undecomposed.keeping():
-            gm = tracing.make_fx(traced, inputs, decompositions.table(), **settings)
-        lower_attention.lower(gm.graph, only_irregular=True)
+        gm = tracing.make_fx(traced, inputs, decompositions.table(), **settings)
+        attention.type_recordings(gm.graph)
         return gm
 
-    def differentiate(
-        self,
-        results: Sequence[Tensor],
-        inputs: Sequence[Any],
-        tangents: Sequence[Tensor],
-        positions: Sequence[int],
-    ) -> Sequence[Any]:
-        """Trace the backward, and give a gradient or None for each of the `inputs`.
 
-        `positions` say where among the graph's tangents each of these will be.
-        """
-
-        def backward() -> Sequence[Any]:
-            with empties.tying(results):
-                return grad(results, inputs, tangents, allow_unused=True)
-
-        masks = [1 << position for position in positions]
-        graph = tracing.current_graph()
-        gradients, self.reach = gates.differentiate(graph, results, inputs, masks, backward)
-        return gradients
-
-    def finish(self, gm: fx.GraphModule) -> None:
-        """Add the gates' flags to the inputs, once all the others are in place."""
-        if self.reach:
-            self.reach |= gates.lift(gm.graph, device_of(gm))
+def _is_kept(node: fx.Node) -> bool:
+    """In eager, an unused operator still draws or raises. Our own passes know which ones can."""
+    if node.target is torch.ops.higher_order.cond:
+        return not exposed.is_backward(node)
+    if not isinstance(node.target, OpOverload) or node.target.is_view:
+        return False
+    return not node.target.__name__.startswith("sym_") and not exposed.is_backward(node)
 
 
 def tensors_of(gm: fx.GraphModule) -> Iterator[Tensor]:

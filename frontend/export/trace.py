@@ -16,8 +16,8 @@ from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 
 from ...runtime.plans.plan import Data
 from ...runtime.torch_internals import pytree, storage_identity, without_autocast
-from ..capture.operators import attention
-from ..capture.tracer import Tracer
+from ..capture import gates
+from ..capture.tracer import Retrace, Tracer, device_of
 from ..torch_internals import dynamo, exporting, fake_tensors, isolation, tracing
 from . import trees
 from .shapes import Shapes
@@ -78,10 +78,6 @@ def capture(
             return program.run(), program.shapes
 
 
-class _Reassigned(Exception):
-    """The program replaces a buffer, as in `self.count = self.count + 1`: trace it again."""
-
-
 class _Interior(torch.autograd.Function):
     """Stands for an argument that is no leaf of autograd, which the program may overwrite."""
 
@@ -105,34 +101,19 @@ class _Program:
     def __init__(
         self, subject: Subject, is_training: bool, is_portable: bool, orders: Orders
     ) -> None:
-        self.subject, self.orders = subject, orders
-        self.is_training, self.is_portable = is_training, is_portable
-        self.reassigned: set[str] = set()  # by their first paths
+        self.subject, self.is_training, self.orders = subject, is_training, orders
+        self.tracer = Tracer(is_portable=is_portable)
+        self.reassigned: set[str] = set()  # as in `self.n = self.n + 1`, by their first paths
         self.modes: set[bool] = set()
-        self.keeps_attention = True
 
     def run(self) -> Trace:
-        while True:
-            try:
-                with isolation.private_attributes(self.subject.root.modules(), self.modes):
-                    return self._run()
-            except _Reassigned:
-                pass
-            except attention.NotWhole:
-                self.keeps_attention = False
-
-    def _run(self) -> Trace:
-        self.trace, self.results = Trace(), list[Any]()
-        self.captured = 0
-        self._make_inputs()
-        own = [each.fake for each in self.trace.inputs]
-        self.tracer = Tracer(is_portable=self.is_portable, keeps_attention=self.keeps_attention)
-        with self.shapes.mode:
-            self.trace.gm = gm = self.tracer.trace(lambda _: self._joint(), [own])
+        self.tracer.run(self._attempt)
+        gm = self.trace.gm
         gm.graph.set_codegen(fx.graph.CodeGen())
         self._lift_captured()
         self._lift_tangents()
-        self.tracer.finish(gm)
+        if self.is_training:
+            self.trace.reach |= gates.lift(gm.graph, device_of(gm))
         # An ExportedProgram asserts dtypes and devices, which tracing has just checked.
         asserted = torch.ops.aten._assert_tensor_metadata.default
         for node in gm.graph.find_nodes(op="call_function", target=asserted):
@@ -140,6 +121,14 @@ class _Program:
         if self.shapes.env.deferred_runtime_asserts:
             insert_deferred_runtime_asserts(gm, self.shapes.env, "export", export=True)
         return self.trace
+
+    def _attempt(self) -> None:
+        self.trace, self.results, self.captured = Trace(), list[Any](), 0
+        with isolation.private_attributes(self.subject.root.modules(), self.modes):
+            self._make_inputs()
+            own = [each.fake for each in self.trace.inputs]
+            with self.shapes.mode:
+                self.trace.gm = self.tracer.trace(lambda _: self._joint(), [own])
 
     def _make_inputs(self) -> None:
         subject, inputs = self.subject, self.trace.inputs
@@ -253,7 +242,7 @@ class _Program:
             with torch.no_grad():
                 fake.copy_(new)
         if len(self.reassigned) > known:
-            raise _Reassigned
+            raise Retrace  # with a copy in the place of each that the program replaces
         return result
 
     def _note_results(self, result: Any) -> None:
@@ -296,8 +285,8 @@ class _Program:
         tangents = [self._tangent(i) for i in self.trace.tangents]
         ends = [x for _, x in edges]
         with without_autocast():
-            found = self.tracer.differentiate(outputs, ends, tangents, range(len(outputs)))
-        self.trace.reach = self.tracer.reach
+            positions = range(len(outputs))
+            found, self.trace.reach = gates.differentiate(outputs, ends, tangents, positions)
         gradients: dict[Input, Any] = {}
         self.reached: dict[Input, int] = defaultdict(int)
         for (each, _), gradient, mask in zip(edges, found, self.trace.reach["inputs"], strict=True):

@@ -12,15 +12,15 @@ graph as its *expansion*, which `lower_attention` puts in its place. A portable 
 keeps the two operators, and `runtime.plans.attention` runs them.
 """
 
-import contextlib
-import contextvars
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.autograd import grad
 
 from ....runtime.torch_internals import current_transform, dual_level, is_batched, version_of
 from ...torch_internals import dispatcher, dynamo, tracing
@@ -42,12 +42,15 @@ _library.define(  # type: ignore[no-untyped-call]
 FORWARD = torch.ops.remelt.scaled_dot_product_attention.default
 BACKWARD = torch.ops.remelt.scaled_dot_product_attention_backward.default
 
-# The graph that is to have these operators, and whether it is portable.
-_capturing = contextvars.ContextVar[tuple[fx.Graph, bool]]("capturing attention")
+# The graphs that are to have these operators, and whether each is portable.
+capturing = weakref.WeakKeyDictionary[fx.Graph, bool]()
 
 
-class NotWhole(NotImplementedError):
-    """Only the backward has shown that a call needs ATen's operators: trace without `capturing`."""
+class NotWhole(Exception):
+    """Only its backward has shown that a call needs ATen's operators: trace without `capturing`.
+
+    It has a second derivative, a gradient that is not plain, or a tensor that has been overwritten.
+    """
 
 
 @dataclass(frozen=True)
@@ -59,24 +62,12 @@ class Expansion:
     results: list[fx.Node | None]
 
 
-@contextlib.contextmanager
-def capturing(is_portable: bool) -> Iterator[None]:
-    """For the graph that is being traced."""
-    graph = tracing.current_graph()
-    token = _capturing.set((graph, is_portable))
-    try:
-        yield
-    finally:
-        _capturing.reset(token)
-    # A recording is an object, which neither a schema nor tracing can say.
+def type_recordings(graph: fx.Graph) -> None:
+    """Once it is traced. A recording is an object, which neither a schema nor tracing can say."""
     for node in graph.find_nodes(op="call_function", target=FORWARD):
-        node.meta["val"] = (*node.meta["val"], object())
-        recording_of(node).meta["val"] = node.meta["val"][1]
-
-
-def recording_of(forward: fx.Node) -> Any:
-    """The node that reads it, or None once that has been removed as dead."""
-    return next((item for item in forward.users if item.args[1] == 1), None)
+        [recording] = (item for item in node.users if item.args[1] == 1)
+        recording.meta["val"] = object()
+        node.meta["val"] = (*node.meta["val"], recording.meta["val"])
 
 
 def _attend(
@@ -93,17 +84,16 @@ def _attend(
     def aten(*operands: Any) -> Any:
         return _aten(*operands, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
-    operands = (query, key, value, attn_mask)
-    graph, is_portable = _capturing.get((None, False))
-    is_ours = graph is not None and graph is tracing.current_graph()  # `cond` runs its sides again
-    is_hooked = not is_portable and tracing.are_saved_tensors_hooked()
-    if not is_ours or is_hooked or not _are_plain(operands):
+    operands, graph = (query, key, value, attn_mask), tracing.current_graph()
+    if graph not in capturing or not _are_plain(operands):  # a side of `cond` has its own graph
         return aten(*operands)
     options = (dropout_p, is_causal, scale, enable_gqa)
-    if is_portable:
+    if capturing[graph]:
         stand_in = functools.partial(attention_shapes.empty_result, dropout_p, enable_gqa)
-        return _Call(operands, None).trace(stand_in, options)
-    return _Call(operands, tracing.SideGraph()).trace(aten, options)
+        return _Call(operands, is_portable=True).trace(stand_in, options)
+    if tracing.are_saved_tensors_hooked():
+        return aten(*operands)
+    return _Call(operands, is_portable=False).trace(aten, options)
 
 
 def _are_plain(tensors: Sequence[Any]) -> bool:
@@ -119,102 +109,73 @@ _aten = dispatcher.kernel(_SDPA, dispatcher.COMPOSITE)
 dispatcher.divert(_SDPA, dispatcher.COMPOSITE, _attend)
 
 
-@dataclass(frozen=True)
-class _Step:
-    """One of the two operators, as it has run on the side."""
-
-    pairs: list[tuple[Tensor, Tensor]]  # each input that takes a gradient, and its twin there
-    results: Sequence[Any]
-
-
 class _Call:
-    """One call of attention while it is traced. Without a side graph it is portable."""
+    """One call of attention while it is traced."""
 
-    def __init__(self, operands: Sequence[Any], side: tracing.SideGraph | None) -> None:
-        self.operands, self.side = operands, side
+    def __init__(self, operands: Sequence[Any], *, is_portable: bool) -> None:
+        self.operands, self.is_portable, self.side = operands, is_portable, tracing.SideGraph()
 
     def trace(self, attend: Callable[..., Tensor], options: Sequence[Any]) -> Any:
         operands = self.operands
-        expansion, twins, results = self._run(lambda *x: [attend(*x)], operands, first=0)
+        expansion, self.leaves, [self.root] = self._run(lambda *x: [attend(*x)], operands, first=0)
         tracked = [i for i, x in enumerate(operands) if x is not None and x.requires_grad]
-        self.wanted = tracked if results[0].requires_grad else []
-        self.watched = [x for x in (*operands, *results) if x is not None and not x.is_inference()]
+        self.wanted = tracked if self.root.requires_grad else []
+        self.watched = [x for x in (*operands, self.root) if x is not None and not x.is_inference()]
         self.versions = list(map(version_of, self.watched))
-        [result] = self._attached(_Step([(operands[i], twins[i]) for i in self.wanted], results))
+        with tracing.untraced():
+            result = _Attention.apply(self, *(operands[i] for i in self.wanted))  # type: ignore[no-untyped-call]
 
         call: Any = tracing.record(FORWARD, (*operands, *options, self.wanted), [result])
-        self.node, self.result, self.recording = call.node, tracing.node_of(result), call[1].node
-        self.node.meta["expansion"] = expansion
+        self.result, self.recording = tracing.node_of(result), call[1].node
+        call.node.meta["expansion"] = expansion
         return result
 
-    def trace_backward(self, step: _Step, gradients: Sequence[Any]) -> Sequence[Any]:
-        """Of the forward, or for a second derivative, of an earlier backward."""
-        used = [
-            i for i, x in enumerate(gradients) if x is not None and step.results[i].requires_grad
-        ]
-        given, inputs = [gradients[i] for i in used], [twin for _, twin in step.pairs]
-        if not used:
-            return [None] * len(inputs)
-        if not _are_plain(given):
-            raise NotWhole("attention of plain tensors gets a gradient that is not plain")
-        if torch.is_grad_enabled() or list(map(version_of, self.watched)) != self.versions:
-            self._note_irregular()
-
-        def differentiate(*given: Tensor) -> Sequence[Any]:
-            if not self.side:
-                return list(map(torch.empty_like, inputs))
-            results, again = [step.results[i] for i in used], torch.is_grad_enabled()
-            return torch.autograd.grad(
-                results, inputs, given, retain_graph=True, create_graph=again, allow_unused=True
-            )
-
-        expansion, twins, results = self._run(differentiate, given, first=1)
-        pairs = [(x, twin) for x, twin in zip(given, twins, strict=True) if x.requires_grad]
-        results = self._attached(_Step(step.pairs + pairs, results))
-        args = (self.recording, *given, *self.operands, self.result, self.wanted)
-        tracing.record(BACKWARD, args, results).node.meta["expansion"] = expansion
-        return results
-
-    def _note_irregular(self) -> None:
-        if not self.side:
+    def trace_backward(self, gradient: Tensor | None) -> Sequence[Any]:
+        leaves = [self.leaves[i] for i in self.wanted]
+        if gradient is None:
+            return [None] * len(leaves)
+        is_irregular = torch.is_grad_enabled() or [*map(version_of, self.watched)] != self.versions
+        if is_irregular and self.is_portable:
             raise NotImplementedError(
                 "in a GPU bundle, attention has no second derivative, and its operands and its "
                 "result must not be overwritten before its backward"
             )
-        self.node.meta["is_irregular"] = True
+        if is_irregular or not _are_plain([gradient]):
+            raise NotWhole
+
+        def differentiate(given: Tensor) -> Sequence[Any]:
+            if self.is_portable:
+                return list(map(torch.empty_like, leaves))
+            return grad(self.root, leaves, given, retain_graph=True, allow_unused=True)
+
+        expansion, _, results = self._run(differentiate, [gradient], first=1)
+        args = (self.recording, gradient, *self.operands, self.result, self.wanted)
+        tracing.record(BACKWARD, args, results).node.meta["expansion"] = expansion
+        return results
 
     def _run(
         self, function: Callable[..., Any], args: Sequence[Any], first: int
     ) -> tuple[Expansion | None, Sequence[Any], Sequence[Any]]:
-        """Run it on twins of `args`, the operator's from `first` on. Give those and its results."""
-        if not self.side:
-            with tracing.untraced():
-                return None, args, function(*args)
+        """Run it on the side. `args` are the operator's from `first` on, and become `leaves`."""
         count = len(self.side.graph.nodes)
-        twins = [x if x is None else self.side.input(x) for x in args]
+        leaves = [x if x is None else self.side.input(x) for x in args]
         with self.side.tracing:
-            inputs = {i: tracing.node_of(x) for i, x in enumerate(twins, first) if x is not None}
-            results = function(*twins)
+            inputs = {i: tracing.node_of(x) for i, x in enumerate(leaves, first) if x is not None}
+            results = function(*leaves)
             outputs = [x if x is None else tracing.node_of(x) for x in results]
         nodes = [node for node in list(self.side.graph.nodes)[count:] if node.op != "placeholder"]
-        return Expansion(inputs, nodes, outputs), twins, results
-
-    def _attached(self, step: _Step) -> Sequence[Any]:
-        """Results that share memory and versions with the step's, and that have a backward."""
-        with tracing.untraced():
-            results = [x if x is None else x.detach() for x in step.results]
-            if step.pairs and torch.is_grad_enabled():
-                results = _Attached.apply(self, step, results, *(x for x, _ in step.pairs))  # type: ignore[no-untyped-call]
-        return results
+        return None if self.is_portable else Expansion(inputs, nodes, outputs), leaves, results
 
 
-class _Attached(torch.autograd.Function):
+class _Attention(torch.autograd.Function):
+    """Gives a result with the memory and the version of that on the side, and with a backward."""
+
     @staticmethod
-    def forward(ctx: Any, call: _Call, step: _Step, results: list[Any], *inputs: Tensor) -> Any:
-        ctx.call, ctx.step = call, step
+    def forward(ctx: Any, call: _Call, *inputs: Tensor) -> Any:
+        ctx.call = call
         ctx.set_materialize_grads(False)
-        return tuple(results)
+        return call.root.detach()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        return None, None, None, *ctx.call.trace_backward(ctx.step, gradients)
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+        return None, *ctx.call.trace_backward(gradient)

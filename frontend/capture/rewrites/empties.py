@@ -6,23 +6,18 @@ rank alone, and it would put them into one bucket while its peers send two messa
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
-
 from ...torch_internals.fake_tensors import FakeTensor, is_known
-from .. import gates
-from ..autograd_graph import behind
 
 
 @contextlib.contextmanager
-def tying(results: Sequence[torch.Tensor]) -> Iterator[None]:
-    """While the backward of `results` is traced, make such zeros follow from that gradient."""
+def tying(nodes: Iterable[Any]) -> Iterator[None]:
+    """While these nodes of autograd's are traced, make such zeros follow from that gradient."""
     with contextlib.ExitStack() as hooks:
-        if gates.is_distributed():
-            for node in behind(x.grad_fn for x in results):
-                hooks.enter_context(node.register_hook(_tie))
+        for node in nodes:
+            hooks.enter_context(node.register_hook(_tie))
         yield
 
 

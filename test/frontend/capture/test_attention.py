@@ -31,9 +31,9 @@ class Lowering:
         def calls(graph):
             return [(x.target, x.args, x.meta) for x in graph.nodes if x.op == "call_function"]
 
-        def watched(graph, **settings):
+        def watched(graph):
             self.before = calls(graph)
-            lower(graph, **settings)
+            lower(graph)
             self.after = calls(graph)
 
         monkeypatch.setattr(lower_attention, "lower", watched)
@@ -249,11 +249,21 @@ def test_a_tensor_subclass(is_operand):
     compiled, x, pair = Compiled(fn), leaf(*SHAPE), TwoTensor(torch.randn(8), torch.randn(8))
     ours, eagers = (torch.autograd.grad(f(x, pair).sum(), x)[0] for f in (compiled, fn))
     assert_close(ours.b, eagers.b)
-    reasons = [each.op for each in compiled.report.fallbacks]
-    if is_operand:
-        assert compiled.report.kernels and not reasons
-    else:
-        assert ["a gradient that is not plain" in reason for reason in reasons] == [True]
+    assert compiled.report.kernels and not compiled.report.fallbacks
+
+
+def test_tracing_again_repeats_no_write_and_leaves_no_mode_behind():
+    def fn(x, count):
+        count.add_(1)
+        with torch.autocast("cpu", torch.float16, enabled=False):
+            return penalty(x, x[0, 0, :, :5]) * count
+
+    compiled = Compiled(fn)
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        assert_as_eager(compiled, fn, [leaf(*SHAPE), torch.ones(())])
+    assert compiled.graphs == 1 and compiled.report.kernels
+    assert not any("whole graph" in each.op for each in compiled.report.fallbacks)
+    assert torch.get_autocast_dtype("cpu") is torch.bfloat16
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
