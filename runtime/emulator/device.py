@@ -1,14 +1,15 @@
-"""The driver interface, on the emulator."""
+"""Stands in for `CudaDriver`, whose methods say what these do."""
 
 import contextlib
 import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
+from torch import Tensor
 
 from .. import overlap, snapshots
-from ..launchers.driver import Dim3, DriverError, Limits, Operand
+from ..launchers.driver import Dim3, DriverError
 from . import memory, syntax
 from .errors import InvalidPtx
 from .instructions import isa
@@ -24,10 +25,8 @@ _BATCH_BYTES = 4 << 20  # of shared and local memory
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_STATIC_SHARED = 48 << 10
-
-# Multiprocessors and KiB of shared memory for a block, as on a T4, A100, A10, L40, H100 and B200.
-_DEVICES = {75: (40, 64), 80: (108, 163), 86: (72, 99), 89: (142, 99), 90: (132, 227)}
-_DEVICES |= {100: (148, 227)}
+# KiB of shared memory for a block, as on a T4, A100, A10, L40, H100 and B200.
+_MAX_SHARED = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
 
 
 class _Module:
@@ -36,27 +35,23 @@ class _Module:
     def __init__(self, ptx: str) -> None:
         self.parsed = syntax.parse(ptx)
         self.kernels: dict[str, Kernel] = {}
-        self.data: list[isa.Array] = []
-        self.spans: dict[str, tuple[int, int]] = {}
+        self.data: dict[str, isa.Array] = {}
         for name, variable in self.parsed.variables.items():
             if variable.space in ("global", "const"):
                 values = b"".join(isa.literal(v, variable.type).tobytes() for v in variable.values)
-                data = np.zeros(variable.size + variable.align, "u1")
-                start = -data.ctypes.data % variable.align
-                data[start : start + len(values)] = np.frombuffer(values, "u1")
-                self.data.append(data)
-                self.spans[name] = data.ctypes.data + start, variable.size
+                room = np.zeros(variable.size + variable.align, "u1")
+                self.data[name] = room[-room.ctypes.data % variable.align :][: variable.size]
+                self.data[name][: len(values)] = np.frombuffer(values, "u1")
 
 
 class EmulatedDriver:
     """A GPU whose global memory is this process's. A launch has finished when it returns."""
 
-    needs_operands = True
     max_steps = 2_000_000  # basic blocks for one batch of threads, after which it counts as hung
 
     def __init__(self, capability: int = 90) -> None:
-        multiprocessors, kibibytes = _DEVICES.get(capability, _DEVICES[86])
-        self.limits = Limits(capability, multiprocessors, kibibytes << 10)
+        self.capability = capability
+        self.max_shared = _MAX_SHARED.get(capability, _MAX_SHARED[86]) << 10
         self._error_word = np.zeros(1, "u4")
         self.error_address: int = self._error_word.ctypes.data
         self._records: list[list[Launch]] = []
@@ -66,53 +61,46 @@ class EmulatedDriver:
         if isinstance(image, bytes) and image.startswith(b"\x7fELF"):
             raise InvalidPtx("the emulator runs PTX, not a cubin")
         module = _Module(image if isinstance(image, str) else image.decode(errors="replace"))
-        if module.parsed.target > self.limits.capability:
-            have = self.limits.capability
-            raise InvalidPtx(f"PTX for sm_{module.parsed.target} cannot run on sm_{have}")
+        if (target := module.parsed.target) > self.capability:
+            raise InvalidPtx(f"PTX for sm_{target} cannot run on sm_{self.capability}")
         return module
 
-    def function(self, module: _Module, name: str) -> tuple[_Module, Kernel]:
+    def function(self, module: _Module, name: str) -> Kernel:
         if name not in module.kernels:
             found = module.parsed.functions.get(name)
             if found is None or not found.is_kernel:
                 raise DriverError(f"the module has no kernel '{name}'")
-            addresses = {symbol: start for symbol, (start, _) in module.spans.items()}
-            module.kernels[name] = Kernel(module.parsed, name, addresses)
-        return module, module.kernels[name]
+            module.kernels[name] = Kernel(module.parsed, name, module.data)
+        return module.kernels[name]
 
     def launch(
-        self,
-        function: tuple[_Module, Kernel],
-        grid: Dim3,
-        block: Dim3,
-        shared_bytes: int,
-        params: bytes,
-        operands: Iterable[Operand] = (),
+        self, kernel: Kernel, grid: Dim3, block: Dim3, shared: int, params: bytes, *tensors: Tensor
     ) -> None:
-        module, kernel = function
-        if problem := self._refusal(kernel, grid, block, shared_bytes, len(params)):
+        """The kernel may touch only the `tensors`, its module's variables and the error word."""
+        if problem := self._refusal(kernel, grid, block, shared, len(params)):
             raise DriverError(f"cannot launch '{kernel.name}': {problem}")
-        ranges = [_span(operand) for operand in operands]
+        ranges = list(map(_span, tensors))
         record = None
         if self._records:
             record = Launch(kernel.name, grid, block, Spans(ranges).total, ranges)
-        everything = Spans([*ranges, *module.spans.values(), (self.error_address, 4)])
+        own = [(x.ctypes.data, x.nbytes) for x in (*kernel.data.values(), self._error_word)]
+        everything = Spans([*ranges, *own])
         packed = np.frombuffer(params + bytes(-len(params) % memory.MAX_ACCESS), "u1")
         memories = {
             "global": memory.process_memory(everything),
             "param": memory.Memory("parameter", Spans(kernel.ranges["param"]), packed),
         }
-        shared = Spans([*kernel.ranges["shared"], (kernel.dynamic_start, shared_bytes)])
+        in_block = Spans([*kernel.ranges["shared"], (kernel.dynamic_start, shared)])
         local, size, total = Spans(kernel.ranges["local"]), math.prod(block), math.prod(grid)
-        footprint = shared.extent + size * local.extent
+        footprint = in_block.extent + size * local.extent
         batch = max(min(_BATCH_THREADS // size, _BATCH_BYTES // (footprint + 1)), 1)
         stores = StoreLog(everything, kernel.loads_non_coherently)
         with self._lock, np.errstate(all="ignore"):
             for first in range(0, total, batch):
                 layout = geometry(min(batch, total - first), tuple(block))
-                memories["shared"] = memory.private_memory("shared", shared, layout.blocks)
+                memories["shared"] = memory.private_memory("shared", in_block, layout.blocks)
                 memories["local"] = memory.private_memory("local", local, layout.count)
-                races = RaceDetector(layout.blocks, shared.extent, kernel.granule)
+                races = RaceDetector(layout.blocks, in_block.extent, kernel.granule)
                 threads = Threads(layout, memories, races, stores, record)
                 Machine(kernel, threads, grid, block, first).run(self.max_steps)
             if record:
@@ -146,16 +134,14 @@ class EmulatedDriver:
             return f"block {block} is larger than its .maxntid {most}"
         if required and list(block) != [*required, 1, 1][:3]:
             return f"block {block} is not its .reqntid {required}"
-        spare = self.limits.shared_bytes - kernel.static_shared
+        spare = self.max_shared - kernel.static_shared
         if kernel.static_shared > _MAX_STATIC_SHARED or not 0 <= shared <= spare:
             return f"{kernel.static_shared} static and {shared} dynamic shared bytes are too many"
         wanted = max(map(sum, kernel.ranges["param"]), default=0)
         return f"it takes {wanted} bytes of parameters, not {params}" if params != wanted else ""
 
 
-def _span(operand: Operand) -> tuple[int, int]:
-    if isinstance(operand, tuple):
-        return operand
+def _span(operand: Tensor) -> tuple[int, int]:
     if operand.device.type != "cpu":
         raise DriverError(f"the emulator runs on CPU tensors, not on {operand.device}")
     return snapshots.address(operand), overlap.span(operand)

@@ -43,7 +43,7 @@ class Machine:
                 return
             index, mask = self._take_next()
             block = self.kernel.blocks[index]
-            flag = self._run_all(block) if mask is None else self._run_some(block, mask)
+            flag = self._run(block, mask)
             if flag is None or flag.all():
                 self._send(block.successors[:1], mask)
             elif not flag.any():
@@ -100,11 +100,10 @@ class Machine:
         problem = f"divergent {kind}: other threads of the {block.waits} go on without it"
         return self._fault(problem, block.texts[0], 0 if mask is None else int(mask.argmax()))
 
-    def _run_all(self, block: Block) -> Array | None:
-        self.threads.running = slice(None)
-        return self._execute(block, self.registers)
-
-    def _run_some(self, block: Block, mask: Array) -> Array | None:
+    def _run(self, block: Block, mask: Mask) -> Array | None:
+        if mask is None:
+            self.threads.running = slice(None)
+            return self._execute(block, self.registers)
         self.threads.running = running = np.flatnonzero(mask)
         registers, scratch = self.registers, self.registers.copy()
         for slot in block.reads:
@@ -123,14 +122,11 @@ class Machine:
             for step in block.steps:
                 step(registers)
         except Violation as violation:
-            text, thread = (
-                block.texts[block.steps.index(step)],
-                self.threads.ids[violation.position],
-            )
-            raise self._fault(str(violation), text, int(thread)) from None
+            thread = int(self.threads.ids[violation.position])
+            raise self._fault(violation, block.texts[block.steps.index(step)], thread) from None
         return registers[block.condition].view("?") if block.condition else None
 
-    def _fault(self, problem: str, text: str, thread: int) -> KernelFault:
+    def _fault(self, problem: str | Violation, text: str, thread: int) -> KernelFault:
         def coordinates(number: int, shape: Dim3) -> tuple[int, ...]:
             return tuple(int(n) for n in np.unravel_index(number, shape[::-1]))[::-1]
 

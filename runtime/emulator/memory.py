@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -77,32 +78,20 @@ class Memory:
 
     def __init__(self, space: str, spans: Spans, data: Array, base: int = 0, stride: int = 0):
         self.space, self.spans, self.base, self.stride = space, spans, base, stride
-        self._data = data
-        self._views: dict[int, Array] = {}
-
-    def cells(self, size: int) -> Array:
-        if size not in self._views:
-            self._views[size] = self._data.view(_CELLS[size])
-        return self._views[size]
+        self.cells = {size: data.view(cell) for size, cell in _CELLS.items()}
 
     def locate(self, address: Array, size: int, owners: Array | None = None) -> Array:
-        """Validate an access, and give its index in `cells(size)`."""
+        """Validate an access, and give its index in `cells[size]`."""
         self.spans.validate(address, size, self.space)
         offset = address - self.base if owners is None else owners * self.stride + address
-        index: Array = offset >> size.bit_length() - 1
-        return index
-
-
-class _Window:
-    def __init__(self, start: int, size: int) -> None:
-        layout = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (start, False)}
-        self.__array_interface__ = layout
+        return offset >> size.bit_length() - 1
 
 
 def process_memory(spans: Spans) -> Memory:
     """This process's own memory. The array covers the gaps between spans, which nothing touches."""
     base = spans.starts[0] // MAX_ACCESS * MAX_ACCESS
-    return Memory("global", spans, np.asarray(_Window(base, spans.extent - base)), base)
+    array = {"version": 3, "typestr": "|u1", "shape": (spans.extent - base,), "data": (base, False)}
+    return Memory("global", spans, np.asarray(SimpleNamespace(__array_interface__=array)), base)
 
 
 def private_memory(space: str, spans: Spans, owners: int) -> Memory:

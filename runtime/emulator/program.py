@@ -1,23 +1,21 @@
 """Decodes a kernel into basic blocks, each a list of closures over a list of registers."""
 
 import functools
-import importlib
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import setitem
 from typing import Any
 
 import numpy as np
 
 from . import syntax
 from .errors import InvalidPtx
-from .instructions import isa, legality
+from .instructions import float_ops, group_ops, integer_ops, isa, legality, memory_ops  # noqa: F401
 from .instructions.isa import DTYPES, Array, Semantics
 from .memory import MAX_ACCESS
 from .races import WARP
-
-for _family in ("integer_ops", "float_ops", "memory_ops", "group_ops"):
-    importlib.import_module(f".instructions.{_family}", __package__)  # each adds its rows to `isa`
+from .threads import Site
 
 Registers = list[Any]  # arrays, but for the first, which is the running `Threads`
 Step = Callable[[Registers], None]
@@ -65,7 +63,8 @@ class _Draft:
 class Kernel:
     """`blocks` are in an order in which running the earliest first lets threads reconverge."""
 
-    def __init__(self, module: syntax.Module, name: str, addresses: Mapping[str, int]) -> None:
+    def __init__(self, module: syntax.Module, name: str, data: Mapping[str, Array]) -> None:
+        self.data = data  # the memory of the module's global variables
         flat = syntax.Flattened(module, name)
         self.name, self.directives = name, module.functions[name].directives
         self.registers: Registers = [None]  # as a launch begins
@@ -75,7 +74,7 @@ class Kernel:
         self._types = flat.types | dict.fromkeys(SPECIAL, "u32")
         self._slots: dict[Any, int] = {}
         self._spare: list[int] = []
-        self._addresses = {**addresses, "WARP_SZ": WARP}
+        self._addresses = {symbol: x.ctypes.data for symbol, x in data.items()} | {"WARP_SZ": WARP}
         named = {item for i in flat.code for operand in i.operands for item in operand}
         variables = {n: v for n, v in module.variables.items() if n in named} | flat.variables
         self.ranges = {
@@ -299,7 +298,7 @@ def _adapted(
             width(name[1:], type_)
             before[first + i] = np.invert
         elif name in types and (held := width(name, type_)) != views[i].itemsize:
-            before[first + i] = _resizer(views[i])
+            before[first + i] = functools.partial(_resized, dtype=views[i])
             views[i] = np.dtype(f"i{held}")
     for i, (name, type_) in enumerate(zip(operation.results, semantics.results, strict=True)):
         if name in SPECIAL:
@@ -318,8 +317,8 @@ def _adapted(
     return fn if before or after else semantics.fn, views
 
 
-def _resizer(dtype: np.dtype[Any]) -> Callable[[Array], Array]:
-    return lambda value: value.astype(f"i{dtype.itemsize}").view(dtype)
+def _resized(value: Array, dtype: np.dtype[Any]) -> Array:
+    return value.astype(f"i{dtype.itemsize}").view(dtype)
 
 
 def _extended(value: Array, dtype: str) -> Array:
@@ -327,45 +326,26 @@ def _extended(value: Array, dtype: str) -> Array:
 
 
 def _step(
-    fn: Callable[..., Any],
-    targets: Sequence[int],
-    operands: Sequence[_Operand],
-    site: tuple[int, str] | None,
+    fn: Callable[..., Any], targets: list[int], operands: list[_Operand], site: Site | None
 ) -> Step:
     """The common shapes of instruction run without loops."""
-    if site or len(targets) != 1 or not 1 <= len(operands) <= 3:
-        return functools.partial(_general, fn, tuple(targets), tuple(operands), site)
-    run: Callable[..., None] = (_unary, _binary, _ternary)[len(operands) - 1]
-    return functools.partial(run, fn, *targets, *operands)
 
+    def general(r: Registers) -> None:
+        values = [r[slot].view(dtype) for slot, dtype in operands]
+        if site:
+            r[0].site = site
+        found = fn(r[0], *values) if site else fn(*values)
+        if len(targets) == 1:
+            r[targets[0]] = found
+        elif targets:
+            for slot, value in zip(targets, found, strict=True):
+                r[slot] = value
 
-def _general(
-    fn: Callable[..., Any],
-    targets: Sequence[int],
-    operands: Sequence[_Operand],
-    site: tuple[int, str] | None,
-    r: Registers,
-) -> None:
-    values = [r[slot].view(dtype) for slot, dtype in operands]
-    if site:
-        r[0].site = site
-    found = fn(r[0], *values) if site else fn(*values)
-    if len(targets) == 1:
-        r[targets[0]] = found
-    elif targets:
-        for slot, value in zip(targets, found, strict=True):
-            r[slot] = value
-
-
-def _unary(fn: Callable[..., Any], d: int, a: _Operand, r: Registers) -> None:
-    r[d] = fn(r[a[0]].view(a[1]))
-
-
-def _binary(fn: Callable[..., Any], d: int, a: _Operand, b: _Operand, r: Registers) -> None:
-    r[d] = fn(r[a[0]].view(a[1]), r[b[0]].view(b[1]))
-
-
-def _ternary(
-    fn: Callable[..., Any], d: int, a: _Operand, b: _Operand, c: _Operand, r: Registers
-) -> None:
-    r[d] = fn(r[a[0]].view(a[1]), r[b[0]].view(b[1]), r[c[0]].view(c[1]))
+    match site, targets, operands:
+        case None, [d], [(a, as_a)]:
+            return lambda r: setitem(r, d, fn(r[a].view(as_a)))
+        case None, [d], [(a, as_a), (b, as_b)]:
+            return lambda r: setitem(r, d, fn(r[a].view(as_a), r[b].view(as_b)))
+        case None, [d], [(a, as_a), (b, as_b), (c, as_c)]:
+            return lambda r: setitem(r, d, fn(r[a].view(as_a), r[b].view(as_b), r[c].view(as_c)))
+    return general

@@ -28,6 +28,7 @@ _STATEMENT = re.compile(r"\s*(?:([{}])|([\w$]+)\s*:(?!:)|\.loc\b.*|([^;]*);|(\S+
 _INSTRUCTION = re.compile(r"(?:@(!?[%\w$]+)\s+)?([a-z][\w.:]*)\s*(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,\s]+")
 _REGISTERS = re.compile(r"\.reg\s*\.(pred|[a-z]+\d+(?:x2)?)\s+(.*)", re.DOTALL)
+_RETURN = "@return"  # the label at the end of a function, which no PTX can name
 _CONTROL_OPERANDS = {
     "bra": r"[\w$]+",
     "brx.idx": r"[%\w$]+,[\w$]+",
@@ -92,13 +93,9 @@ def parse(ptx: str) -> Module:
             start, position = position, _closing_brace(text, position)
             lists = ((match[key] or "").split(",") for key in ("params", "results"))
             params, results = ([_variable(v) for v in each if v.strip()] for each in lists)
-            module.functions[match["name"]] = Function(
-                match["kind"] == "entry",
-                params,
-                results,
-                match["directives"],
-                text[start : position - 1],
-            )
+            is_kernel, body = match["kind"] == "entry", text[start : position - 1]
+            function = Function(is_kernel, params, results, match["directives"], body)
+            module.functions[match["name"]] = function
     if not module.target:
         raise InvalidPtx("the PTX has no '.target' directive")
     return module
@@ -136,6 +133,7 @@ class Flattened:
         self.types = {"%carry": "u32", "%case": "pred"}  # of registers
         self.variables = {variable.name: variable for variable in module.functions[name].params}
         self._serial = itertools.count()
+        self._tables: dict[str, list[str]] = {}  # of jumps, by their labels
         self._expand((name,), {})
         self.code.append(Instruction("exit", ()))
 
@@ -143,11 +141,11 @@ class Flattened:
         statements = _STATEMENT.findall(self.module.functions[stack[-1]].body)
         suffix = f"@{next(self._serial)}" if stack[1:] else ""
         labels = {label: label + suffix for _, label, _, _ in statements if label}
+        labels[_RETURN] = _RETURN + suffix
         scope, suffixes = ChainMap(arguments | labels), [suffix]
-        tables: dict[str, list[str]] = {}
         for brace, label, text, junk in statements:
-            if junk:
-                raise InvalidPtx(f"cannot read {junk[:60]!r} in '{stack[-1]}'")
+            if junk or (brace == "}" and len(suffixes) == 1):
+                raise InvalidPtx(f"cannot read {(junk or brace)[:60]!r} in '{stack[-1]}'")
             if brace == "{":
                 scope = scope.new_child()
                 suffixes.append(f"@{next(self._serial)}")
@@ -158,13 +156,12 @@ class Flattened:
                 self._emit("label", labels[label])
             elif text.startswith(".branchtargets"):
                 names = re.findall(r"[\w$]+", text)[1:]
-                tables[self.code.pop().operands[0][0]] = [labels.get(n, n) for n in names]
+                self._tables[self.code.pop().operands[0][0]] = [labels.get(n, n) for n in names]
             elif text.startswith("."):
                 scope.update({n: n + suffixes[-1] for n in self._declare(text, suffixes[-1])})
             elif text:
-                names_in_scope = scope if scope.maps[1:] else scope.maps[0]
-                self._instruction(text, names_in_scope, stack, f"return{suffix}", tables)
-        self._emit("label", f"return{suffix}")
+                self._instruction(text, scope if scope.maps[1:] else scope.maps[0], stack)
+        self._emit("label", labels[_RETURN])
 
     def _emit(self, mnemonic: str, *operands: str, guard: str = "") -> None:
         self.code.append(Instruction(mnemonic, tuple((o,) for o in operands), mnemonic, guard))
@@ -182,14 +179,7 @@ class Flattened:
         self.variables[v.name + suffix] = Variable(v.name + suffix, space, v.type, v.align, v.size)
         return [v.name]
 
-    def _instruction(
-        self,
-        text: str,
-        scope: Mapping[str, str],
-        stack: tuple[str, ...],
-        end: str,
-        tables: dict[str, list[str]],
-    ) -> None:
+    def _instruction(self, text: str, scope: Mapping[str, str], stack: tuple[str, ...]) -> None:
         match = _INSTRUCTION.fullmatch(text)
         if not match:
             raise InvalidPtx(f"cannot read {text[:60]!r} in '{stack[-1]}'")
@@ -204,15 +194,15 @@ class Flattened:
         if form and not re.fullmatch(form, "".join(match[3].split())):
             raise InvalidPtx(f"wrong operands in '{text}'")
         if mnemonic in ("bra", "bra.uni", "ret", "ret.uni"):
-            self.code.append(Instruction("bra", operands or ((end,),), text, guard))
+            self.code.append(Instruction("bra", operands or ((scope[_RETURN],),), text, guard))
             return
         if guard:
             skip = f"skip@{next(self._serial)}"
             self._emit("bra", skip, guard=guard[1:] if guard[0] == "!" else f"!{guard}")
         if mnemonic in ("call", "call.uni"):
             self._call(operands if match[3].startswith("(") else ((), *operands), stack)
-        elif mnemonic in ("brx.idx", "brx.idx.uni") and operands[-1][0] in tables:
-            for case, target in enumerate(tables[operands[-1][0]]):
+        elif mnemonic in ("brx.idx", "brx.idx.uni") and operands[-1][0] in self._tables:
+            for case, target in enumerate(self._tables[operands[-1][0]]):
                 self._emit("setp.eq.u32", "%case", operands[0][0], str(case))
                 self._emit("bra", target, guard="%case")
             self._emit("trap")

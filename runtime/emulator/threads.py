@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from .instructions.isa import Array
 from .memory import Memory
 from .races import WARP, RaceDetector, StoreLog
 from .traffic import Launch
+
+Site = tuple[int, str]  # an instruction's position and text
 
 
 class Geometry:
@@ -41,6 +44,11 @@ class Geometry:
 geometry = functools.lru_cache(maxsize=32)(Geometry)
 
 
+def _of_running(name: str) -> Any:
+    """A property: the running threads' part of this array of their `Geometry`."""
+    return property(lambda threads: getattr(threads.layout, name)[threads.running])
+
+
 @dataclass(eq=False)
 class Threads:
     layout: Geometry
@@ -49,20 +57,21 @@ class Threads:
     stores: StoreLog
     record: Launch | None
     running: Array | slice = field(default_factory=lambda: slice(None))  # indexes `layout`'s arrays
-    site: tuple[int, str] = (0, "")  # the position and text of the instruction being run
+    site: Site = (0, "")  # of the instruction being run
 
-    @property
-    def are_all_running(self) -> bool:
-        return isinstance(self.running, slice)
+    ids = _of_running("thread")
+    block = _of_running("block")
+    within = _of_running("within")
+    warp = _of_running("warp")
+    lane = _of_running("lane")
 
     @property
     def are_warps_whole(self) -> bool:
-        warp = self.layout.warp[self.running]
-        return np.array_equal(warp[::WARP], warp[WARP - 1 :: WARP])
+        return np.array_equal(self.warp[::WARP], self.warp[WARP - 1 :: WARP])
 
-    @property
-    def ids(self) -> Array:
-        return self.layout.thread[self.running]
+    def lanes_among(self, ids: Array) -> Array:
+        """For each running thread, the lanes of its warp that are among `ids`."""
+        return self.layout.lanes_of(ids).take(self.warp)
 
     def each(self, value: Array) -> Array:
         """`value` with an element for each running thread, even if they all agree."""

@@ -1,20 +1,18 @@
-"""What the launcher needs of a GPU, and its implementation on the CUDA driver API."""
+"""What the launcher needs of a GPU, on the CUDA driver API. The emulator has the same methods."""
 
 import contextlib
 import ctypes
 import functools
 import importlib
 import threading
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from .. import torch_internals
 
 Dim3 = tuple[int, int, int]
-Operand = torch.Tensor | tuple[int, int]  # a tensor, or an address and a length in bytes
 
 _MAX_PARAMS = 32764  # bytes; the driver's limit since CUDA 12.1
 _LEGACY_STREAM = 1  # the default stream that torch means by 0, however the bindings are set up
@@ -22,44 +20,6 @@ _LEGACY_STREAM = 1  # the default stream that torch means by 0, however the bind
 
 class DriverError(RuntimeError):
     """The driver is missing, or it refused a call."""
-
-
-@dataclass(frozen=True)
-class Limits:
-    capability: int  # 90 for sm_90
-    multiprocessors: int
-    shared_bytes: int  # the most that one block can have, static and dynamic together
-
-
-class Driver(Protocol):
-    """One device. Modules and functions are opaque, and live as long as the driver."""
-
-    limits: Limits
-    error_address: int  # of the 32-bit error word, where a kernel stores a device error's code
-    needs_operands: bool  # if not, `launch` ignores its `operands` and a caller may leave them out
-
-    def load(self, image: str | bytes) -> Any:
-        """Load PTX text or a cubin."""
-
-    def function(self, module: Any, name: str) -> Any: ...
-
-    def launch(
-        self,
-        function: Any,
-        grid: Dim3,
-        block: Dim3,
-        shared_bytes: int,
-        params: bytes,
-        operands: Iterable[Operand] = (),
-    ) -> None:
-        """Start a kernel that may touch only `operands` and the error word.
-
-        `params` holds each parameter at its natural alignment, with no padding after the last.
-        `shared_bytes` is the dynamic shared memory. No extent of `grid` may be zero.
-        """
-
-    def take_error(self) -> int:
-        """Read and clear the error word, without waiting for kernels that are still running."""
 
 
 @functools.cache
@@ -107,7 +67,8 @@ class CudaDriver:
     Modules are never unloaded, since a captured CUDA graph may outlive the code that built it.
     """
 
-    needs_operands = False
+    max_shared: int  # the most bytes that one block can have, static and dynamic together
+    error_address: int  # of the 32-bit error word, where a kernel stores a device error's code
 
     def __init__(self, index: int) -> None:
         self._api = api = _api()
@@ -120,16 +81,8 @@ class CudaDriver:
         self._buffer = _LaunchBuffer(api)
         self._modules: dict[bytes, Any] = {}
         device = self._call("cuDeviceGet", index)
-
-        def attribute(name: str) -> int:
-            key = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(self._call("cuDeviceGetAttribute", key, device))
-
-        self.limits = Limits(
-            10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
-            attribute("MULTIPROCESSOR_COUNT"),
-            attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-        )
+        key = api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        self.max_shared = int(self._call("cuDeviceGetAttribute", key, device))
         self._context = self._call("cuDevicePrimaryCtxRetain", device)
         self._context_address = int(self._context)
         with self._setting_up():
@@ -140,6 +93,7 @@ class CudaDriver:
         self._error_word.value = 0
 
     def load(self, image: str | bytes) -> Any:
+        """Load PTX text or a cubin."""
         data = image.encode() if isinstance(image, str) else image
         if data not in self._modules:
             option, log = self._api.CUjit_option, bytearray(4096)
@@ -161,40 +115,37 @@ class CudaDriver:
             if status:
                 raise self._error(f"looking up kernel '{name}'", status)
             key = attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
-            spare = self.limits.shared_bytes - self._call("cuFuncGetAttribute", key, function)
+            spare = self.max_shared - self._call("cuFuncGetAttribute", key, function)
             # Without this a launch gets at most 48 KiB. It reserves nothing.
             key = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self._call("cuFuncSetAttribute", function, key, spare)
         return function
 
-    def launch(
-        self,
-        function: Any,
-        grid: Dim3,
-        block: Dim3,
-        shared_bytes: int,
-        params: bytes,
-        operands: Iterable[Operand] = (),
-    ) -> None:
+    def launch(self, function: Any, grid: Dim3, block: Dim3, shared: int, params: bytes) -> None:
+        """Start a kernel with `shared` bytes of dynamic shared memory. No extent may be zero.
+
+        `params` holds each parameter at its natural alignment, with no padding after the last.
+        """
         status, context = self._get_context()
         if status:
             raise self._error("cuCtxGetCurrent", status)
         if int(context) != self._context_address:  # a new thread, or another device
             with self._current():
-                return self.launch(function, grid, block, shared_bytes, params)
+                return self.launch(function, grid, block, shared, params)
         extra, size, buffer = self._buffer.parts
         size[0] = length = len(params)
         buffer[:length] = params
         stream = self._current_stream(self._index) or _LEGACY_STREAM
         (gx, gy, gz), (bx, by, bz) = grid, block  # a call with stars is slower
         (status,) = self._launch(
-            function, gx, gy, gz, bx, by, bz, shared_bytes, stream, 0, extra if length else 0
+            function, gx, gy, gz, bx, by, bz, shared, stream, 0, extra if length else 0
         )
         if status:
-            shape = f"grid {grid}, block {block} and {shared_bytes} bytes of shared memory"
+            shape = f"grid {grid}, block {block} and {shared} bytes of shared memory"
             raise self._error(f"launching a kernel with {shape}", status)
 
     def take_error(self) -> int:
+        """Read and clear the error word, without waiting for kernels that are still running."""
         code = self._error_word.value
         if code:
             self._error_word.value = 0

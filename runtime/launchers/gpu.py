@@ -7,7 +7,7 @@ vanish. Then it has a *general variant* too, and each launch picks one.
 import functools
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,7 +15,10 @@ from .. import snapshots, torch_internals
 from ..plans.expressions import is_symbol, python
 from ..plans.script import Script
 from . import device_errors, profiling
-from .driver import Driver, cuda_driver
+from .driver import CudaDriver, cuda_driver
+
+if TYPE_CHECKING:
+    from ..emulator import EmulatedDriver
 
 
 class GpuKernels:
@@ -24,7 +27,7 @@ class GpuKernels:
     takes_tensors = True
 
     def __init__(self, code: bytes, device: torch.device, target: str) -> None:
-        self.driver: Driver
+        self.driver: CudaDriver | EmulatedDriver
         if device.type == "cpu":
             from ..emulator import emulated_driver
 
@@ -33,7 +36,7 @@ class GpuKernels:
             index = torch.cuda.current_device() if device.index is None else device.index
             device, self.driver = torch.device("cuda", index), cuda_driver(index)
         self.device = device
-        self.module = self.driver.load(code) if code else None
+        self.module: Any = self.driver.load(code) if code else None
 
     def begin(self) -> None:
         """Raise what a kernel has reported since the last call. This does not wait for any."""
@@ -46,7 +49,7 @@ class GpuKernels:
             raise LookupError(f"there is no code for kernel '{name}'")
         tensors, addresses = ([f"{letter}{i}" for i in range(count)] for letter in "ta")
         sizes = [python(n) if is_symbol(n) else f"c{i}" for i, n in enumerate(step["sizes"])]
-        script = Script()
+        script, is_emulated = Script(), self.device.type == "cpu"
         script.names |= {
             "start": driver.launch,
             "recorded": functools.partial(profiling.record, name, driver.launch),
@@ -59,9 +62,9 @@ class GpuKernels:
         def start(function: str, shape: list[Any]) -> str:
             blocks, threads, shared = map(python, shape)
             packed = f"pack({', '.join([*addresses, 'error_word', *sizes])})"
-            operands = f", ({', '.join(tensors)},)" if driver.needs_operands else ""
+            operands = ", ".join(tensors) if is_emulated else ""  # to watch its accesses
             geometry = f"(blocks, 1, 1), ({threads}, 1, 1), {shared}"
-            call = f"go({function}, {geometry}, {packed}{operands})"
+            call = f"go({function}, {geometry}, {packed}, {operands})"
             return f"(blocks := {blocks}) > 0 and {call}"
 
         for address, tensor in zip(addresses, tensors, strict=True):
@@ -71,12 +74,12 @@ class GpuKernels:
             script.names["general"] = driver.function(self.module, f"{name}_general")
             unfit = [f"({' | '.join(addresses[i] for i in step['aligned']) or 0}) & 15"]
             unfit += map(python, step["zeros"])
-            unfit.append(f"{python(step['shape'][2])} > {driver.limits.shared_bytes}")
+            unfit.append(f"{python(step['shape'][2])} > {driver.max_shared}")
             script.line(f"if {' or '.join(unfit)}: {start('general', step['general'])}")
             script.line(f"else: {start('kernel', step['shape'])}")
         else:
             script.line(start("kernel", step["shape"]))
-        if self.device.type == "cpu":  # the kernel has finished, so its error need not wait
+        if is_emulated:  # the kernel has finished, so its error need not wait
             script.names["finish"] = lambda: self.finish(device_errors.where(step))
             script.line("finish()")
         return script.define("launch", ", ".join(["context", *tensors, *sizes]), "GPU launch")

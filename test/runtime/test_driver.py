@@ -12,7 +12,7 @@ from runtime.emulator.test_emulator import RESULT, kernel
 
 from remelt.runtime.emulator import EmulatedDriver, InvalidPtx
 from remelt.runtime.launchers import driver
-from remelt.runtime.launchers.driver import DriverError, Limits
+from remelt.runtime.launchers.driver import DriverError
 
 cuda = pytest.importorskip("cuda.bindings.driver", reason="the cuda extra is not installed")
 
@@ -92,7 +92,7 @@ class Gpu:
         return cuda.CUdevice(index)
 
     def _cuDeviceGetAttribute(self, key, device):
-        return {75: 8, 76: 6 + 3 * int(device), 16: 72, 97: MOST_SHARED}[key.value]
+        return {97: MOST_SHARED - int(device)}[key.value]
 
     def _cuDevicePrimaryCtxRetain(self, device):
         return cuda.CUcontext(100 + int(device))
@@ -154,7 +154,7 @@ class Gpu:
         self.launches.append((stream, params))
         if self.operands:
             self.emulator.launch(
-                function, (gx, gy, gz), (bx, by, bz), shared, params, self.operands
+                function, (gx, gy, gz), (bx, by, bz), shared, params, *self.operands
             )
 
 
@@ -188,7 +188,7 @@ def test_a_kernel_runs(gpu):
 def test_each_device_has_one_driver_and_loads_an_image_once(gpu):
     first, second = driver.cuda_driver(0), driver.cuda_driver(1)
     assert first is driver.cuda_driver(0)
-    assert (first.limits, second.limits.capability) == (Limits(86, 72, MOST_SHARED), 89)
+    assert (first.max_shared, second.max_shared) == (MOST_SHARED, MOST_SHARED - 1)
     assert first.load(CODE) is first.load(CODE.encode()) is not second.load(CODE)
 
 

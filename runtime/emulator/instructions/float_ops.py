@@ -5,14 +5,11 @@ sign and payload of an f32 or f64 NaN are the host's.
 """
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
 from . import rounding
-from .isa import DTYPES, Array, Semantics, Shape, bits, instruction, pairwise, unsigned
-
-Function = Callable[..., Array]
+from .isa import DTYPES, Array, Function, Semantics, Shape, bits, family, pairwise, unsigned
 
 _FLOAT = "(f16|bf16|f32|f64)"
 _PACKED = "(f16|bf16|f32|f64)(x2)?"
@@ -62,13 +59,10 @@ _NATIVE: dict[str, Function] = {
 _ARITY = {"add": 2, "sub": 2, "mul": 2, "div": 2, "rcp": 1, "sqrt": 1, "fma": 3}
 # The last argument is the rounding mode. For narrow formats the operands have been widened to f64,
 # where a product is exact, and a quotient or root is never so near a narrow number as to mislead.
+# So only sums need more than the native operation.
 _NARROW: dict[str, Function] = {
     "add": rounding.narrow_sum,
     "sub": lambda a, b, mode: rounding.narrow_sum(a, -b, mode),
-    "mul": lambda a, b, mode: a * b,
-    "div": lambda a, b, mode: a / b,
-    "rcp": lambda a, mode: 1 / a,
-    "sqrt": lambda a, mode: np.sqrt(a),
     "fma": lambda a, b, c, mode: rounding.narrow_sum(a * b, c, mode),
 }
 _DOUBLE: dict[str, Function] = {
@@ -87,13 +81,13 @@ def rounded(name: str, type_: str, mode: str) -> Function | None:
         return _NATIVE.get(name) or (rounding.fma32 if type_ == "f32" else rounding.fma64)
     if type_ == "f64":
         return (lambda *xs: _DOUBLE[name](*xs, mode)) if name in _DOUBLE else None
-    exact = _NARROW[name]
-    return lambda *xs: rounding.encode(exact(*(x.astype("f8") for x in xs), mode), type_, mode)
+    exact = functools.partial(_NARROW[name], mode=mode) if name in _NARROW else _NATIVE[name]
+    return lambda *xs: rounding.encode(exact(*(x.astype("f8") for x in xs)), type_, mode)
 
 
-@instruction(f"(add|sub|mul){_MODE}(.ftz)?(.sat)?.{_PACKED}")
-@instruction(f"(fma|mad).(r[nzmp])(.ftz)?(.sat|.relu)?.{_PACKED}")
-@instruction("(div|rcp|sqrt).(r[nzmp])(.ftz)?().(f32|f64)()")
+@family(f"(add|sub|mul){_MODE}(.ftz)?(.sat)?.{_PACKED}")
+@family(f"(fma|mad).(r[nzmp])(.ftz)?(.sat|.relu)?.{_PACKED}")
+@family("(div|rcp|sqrt).(r[nzmp])(.ftz)?().(f32|f64)()")
 def _arithmetic(
     _: Shape, name: str, mode: str, ftz: str, clamp: str, type_: str, x2: str
 ) -> Semantics | None:
@@ -104,8 +98,8 @@ def _arithmetic(
     return _semantics(fn, _ARITY[name], type_, x2, ftz, clamp)
 
 
-@instruction(f"(add|sub){_MODE}(.sat)?.f32.(f16|bf16)")
-@instruction("(fma).(r[nzmp])(.sat)?.f32.(f16|bf16)")
+@family(f"(add|sub){_MODE}(.sat)?.f32.(f16|bf16)")
+@family("(fma).(r[nzmp])(.sat)?.f32.(f16|bf16)")
 def _mixed(_: Shape, name: str, mode: str, sat: str, type_: str) -> Semantics:
     """Only the last operand is an f32."""
     compute = rounded(name, "f32", mode or "rn")
@@ -130,15 +124,15 @@ _APPROXIMATE: dict[str, Function] = {
 }
 
 
-@instruction("(ex2|lg2|sin|cos|tanh|rcp|sqrt|rsqrt).approx(.ftz)?.(f32)()")
-@instruction("(ex2|tanh).approx(.ftz)?.(f16|bf16)(x2)?")
-@instruction("(rsqrt).approx().(f64)()")
+@family("(ex2|lg2|sin|cos|tanh|rcp|sqrt|rsqrt).approx(.ftz)?.(f32)()")
+@family("(ex2|tanh).approx(.ftz)?.(f16|bf16)(x2)?")
+@family("(rsqrt).approx().(f64)()")
 def _approximate(_: Shape, name: str, ftz: str, type_: str, x2: str) -> Semantics | None:
     fn = _APPROXIMATE[name]
     return _semantics(lambda x: rounding.encode(fn(x.astype("f8")), type_), 1, type_, x2, ftz)
 
 
-@instruction("(rcp|rsqrt).approx.ftz.f64")
+@family("(rcp|rsqrt).approx.ftz.f64")
 def _coarse(_: Shape, name: str) -> Semantics | None:
     """These see and give only the upper word."""
 
@@ -148,7 +142,7 @@ def _coarse(_: Shape, name: str) -> Semantics | None:
     return _semantics(lambda x: upper(_APPROXIMATE[name](upper(x))), 1, "f64", ftz=".ftz")
 
 
-@instruction("div.(approx|full)(.ftz)?.f32")
+@family("div.(approx|full)(.ftz)?.f32")
 def _fast_division(_: Shape, kind: str, ftz: str) -> Semantics | None:
     def approximate(a: Array, b: Array) -> Array:
         return np.where(np.abs(b) > 2.0**126, a * np.copysign(0, b), a / b)
@@ -156,18 +150,18 @@ def _fast_division(_: Shape, kind: str, ftz: str) -> Semantics | None:
     return _semantics(np.divide if kind == "full" else approximate, 2, "f32", ftz=ftz)
 
 
-@instruction(f"(abs|neg)(.ftz)?.{_PACKED}")
+@family(f"(abs|neg)(.ftz)?.{_PACKED}")
 def _sign(_: Shape, name: str, ftz: str, type_: str, x2: str) -> Semantics | None:
     fn: Function = np.abs if name == "abs" else np.negative
     return _semantics(lambda x: rounding.encode(fn(x), type_), 1, type_, x2, ftz)
 
 
-@instruction("copysign.(f32|f64)")
+@family("copysign.(f32|f64)")
 def _copysign(_: Shape, type_: str) -> Semantics | None:
     return _semantics(lambda sign, x: np.copysign(x, sign), 2, type_)
 
 
-@instruction(f"(min|max)(.ftz)?(.NaN)?.{_PACKED}")
+@family(f"(min|max)(.ftz)?(.NaN)?.{_PACKED}")
 def _extremum(
     shape: Shape, name: str, ftz: str, keeps_nan: str, type_: str, x2: str
 ) -> Semantics | None:
@@ -197,7 +191,7 @@ _CLASSES: dict[str, Function] = {
 }
 
 
-@instruction(f"testp.({'|'.join(_CLASSES)}).(f32|f64)")
+@family(f"testp.({'|'.join(_CLASSES)}).(f32|f64)")
 def _testp(_: Shape, name: str, type_: str) -> Semantics:
     return Semantics(_CLASSES[name], ["pred"], [type_])
 
@@ -235,7 +229,7 @@ def _comparison(name: str, ftz: str, type_: str) -> Function | None:
     return lambda *xs: compare(*(rounding.decode(_finish(x, type_, ftz, ""), type_) for x in xs))
 
 
-@instruction(f"setp.([a-z]+)(?:.(and|or|xor))?(.ftz)?.{_COMPARED}(?:(?<=f16)(x2))?")
+@family(f"setp.([a-z]+)(?:.(and|or|xor))?(.ftz)?.{_COMPARED}(?:(?<=f16)(x2))?")
 def _setp(shape: Shape, name: str, logic: str, ftz: str, type_: str, x2: str) -> Semantics | None:
     compare = _comparison(name, ftz, type_)
     if compare is None:
@@ -255,7 +249,7 @@ def _setp(shape: Shape, name: str, logic: str, ftz: str, type_: str, x2: str) ->
     return Semantics(fn, ["pred"] * count, [*compared, "pred"] if logic else compared)
 
 
-@instruction(f"set.([a-z]+)(.ftz)?.(u32|s32|f32).{_COMPARED}")
+@family(f"set.([a-z]+)(.ftz)?.(u32|s32|f32).{_COMPARED}")
 def _set(_: Shape, name: str, ftz: str, result: str, type_: str) -> Semantics | None:
     compare = _comparison(name, ftz, type_)
     if compare is None:
@@ -272,7 +266,7 @@ def _source(x: Array, type_: str, ftz: str) -> Array:
     return rounding.flush(x, type_) if ftz and type_ == "f32" else rounding.decode(x, type_)
 
 
-@instruction(f"cvt.(r[nzmp])(.ftz)?(.sat)?.{_FLOAT}.{_INTEGER}")
+@family(f"cvt.(r[nzmp])(.ftz)?(.sat)?.{_FLOAT}.{_INTEGER}")
 def _from_integer(_: Shape, mode: str, ftz: str, sat: str, result: str, type_: str) -> Semantics:
     def fn(x: Array) -> Array:
         return _finish(rounding.from_integer(x, result, mode), result, "", sat)
@@ -280,7 +274,7 @@ def _from_integer(_: Shape, mode: str, ftz: str, sat: str, result: str, type_: s
     return Semantics(fn, [result], [type_], converts=True)
 
 
-@instruction(f"cvt.(r[nzmp]i)(.ftz)?(?:.sat)?.{_INTEGER}.{_FLOAT}")
+@family(f"cvt.(r[nzmp]i)(.ftz)?(?:.sat)?.{_INTEGER}.{_FLOAT}")
 def _to_integer(_: Shape, mode: str, ftz: str, result: str, type_: str) -> Semantics:
     dtype, info = DTYPES[result], np.iinfo(DTYPES[result])
     for_nan = 1 << info.bits - 1 if type_ == "f64" or info.bits == 64 else 0
@@ -296,7 +290,7 @@ def _to_integer(_: Shape, mode: str, ftz: str, result: str, type_: str) -> Seman
     return Semantics(fn, [result], [type_], converts=True)
 
 
-@instruction(f"cvt(?:.(r[nzmp]i?))?(.ftz)?(.sat|.relu)?.{_PACKED}.{_FLOAT}")
+@family(f"cvt(?:.(r[nzmp]i?))?(.ftz)?(.sat|.relu)?.{_PACKED}.{_FLOAT}")
 def _between_floats(
     _: Shape, mode: str, ftz: str, clamp: str, result: str, x2: str, type_: str
 ) -> Semantics | None:
@@ -311,8 +305,7 @@ def _between_floats(
         return _finish(converted, result, ftz if result == "f32" else "", clamp)
 
     def pair(upper: Array, lower: Array) -> Array:
-        packed: Array = fn(upper).astype("u4") << 16 | fn(lower)
-        return packed
+        return np.asarray(fn(upper).astype("u4") << 16 | fn(lower))
 
     if x2:
         return Semantics(pair, [result + x2], [type_] * 2) if bits(result) == 16 else None

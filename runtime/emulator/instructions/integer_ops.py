@@ -1,16 +1,13 @@
 """Integer arithmetic, logic, bit fields and moves."""
 
-from collections.abc import Callable
-
 import numpy as np
 
-from .isa import DTYPES, Array, Semantics, Shape, bits, instruction, pairwise, unsigned
+from . import isa
+from .isa import DTYPES, Array, Function, Semantics, Shape, bits, family, instruction, unsigned
 
-Function = Callable[..., Array]
-
-_INTEGER = "([su](?:16|32|64))"
-_BITS = "(b(?:16|32|64))"
-_ANY = "([bsu](?:16|32|64)|f32|f64)"
+_INTEGER = "[su](?:16|32|64)"
+_BITS = "b(?:16|32|64)"
+_SHIFT_LIMIT = np.array([64], "u4")
 
 
 def _remainder(a: Array, b: Array) -> Array:
@@ -38,7 +35,7 @@ def _high_product(a: Array, b: Array) -> Array:
     return high
 
 
-_BINARY: dict[str, Function] = {
+BINARY: dict[str, Function] = {
     "add": np.add,
     "sub": np.subtract,
     "mul.lo": np.multiply,
@@ -47,6 +44,8 @@ _BINARY: dict[str, Function] = {
     "rem": _remainder,
     "min": np.minimum,
     "max": np.maximum,
+    "min.relu": lambda a, b: np.minimum(a, b).clip(min=0),
+    "max.relu": lambda a, b: np.maximum(a, b).clip(min=0),
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
@@ -59,37 +58,29 @@ _UNARY: dict[str, Function] = {
 }
 
 
-@instruction(f"(add|sub|mul.lo|mul.hi|div|rem|min|max).{_INTEGER}()")
-@instruction("(add|min|max).([su]16)(x2)")
-@instruction("(and|or|xor).(b16|b32|b64|pred)()")
+@family(f"(add|sub|mul.lo|mul.hi|div|rem|min|max).({_INTEGER})()")
+@family("(add|min|max).([su]16)(x2)")
+@family("(min.relu|max.relu).(s32)()")
+@family("(min.relu|max.relu).(s16)(x2)")
+@family(f"(and|or|xor).({_BITS}|pred)()")
 def _binary(_: Shape, name: str, type_: str, x2: str) -> Semantics:
-    fn = pairwise(_BINARY[name], type_) if x2 else _BINARY[name]
+    fn = isa.pairwise(BINARY[name], type_) if x2 else BINARY[name]
     return Semantics(fn, [type_ + x2], [type_ + x2] * 2)
 
 
-@instruction("(min|max).relu.(s32)()")
-@instruction("(min|max).relu.(s16)(x2)")
-def _clamped(_: Shape, name: str, type_: str, x2: str) -> Semantics:
-    def fn(a: Array, b: Array) -> Array:
-        return _BINARY[name](a, b).clip(min=0)
-
-    return Semantics(pairwise(fn, type_) if x2 else fn, [type_ + x2], [type_ + x2] * 2)
-
-
-@instruction("(abs|neg).(s16|s32|s64)")
-@instruction(f"(not|cnot).{_BITS}")
-@instruction("(not).(pred)")
+@family("(abs|neg).(s16|s32|s64)")
+@family(f"(not|cnot).({_BITS})")
+@family("(not).(pred)")
 def _unary(_: Shape, name: str, type_: str) -> Semantics:
     return Semantics(_UNARY[name], [type_], [type_])
 
 
-@instruction(f"mad.(lo|hi).{_INTEGER}")
-def _multiply_add(_: Shape, half: str, type_: str) -> Semantics:
-    multiply = _BINARY[f"mul.{half}"]
-    return Semantics(lambda a, b, c: multiply(a, b) + c, [type_], [type_] * 3)
+@instruction(f"mad.(lo|hi).{_INTEGER}", "T = T T T")
+def _multiply_add(half: str, a: Array, b: Array, c: Array) -> Array:
+    return np.asarray((a * b if half == "lo" else _high_product(a, b)) + c)
 
 
-@instruction("(mul|mad).wide.([su](?:16|32))")
+@family("(mul|mad).wide.([su](?:16|32))")
 def _wide(_: Shape, name: str, type_: str) -> Semantics:
     wide = f"{type_[0]}{2 * bits(type_)}"
     if name == "mul":
@@ -97,12 +88,12 @@ def _wide(_: Shape, name: str, type_: str) -> Semantics:
     return Semantics(lambda a, b, c: _widened(a) * b + c, [wide], [type_, type_, wide])
 
 
-@instruction("(add|sub)(c)?()(.cc)?.([su](?:32|64))")
-@instruction("(mad)(c)?.(lo|hi)(.cc)?.([su](?:32|64))")
+@family("(add|sub)(c)?()(.cc)?.([su](?:32|64))")
+@family("(mad)(c)?.(lo|hi)(.cc)?.([su](?:32|64))")
 def _with_carry(_: Shape, name: str, reads: str, half: str, writes: str, type_: str) -> Semantics:
     def fn(*values: Array) -> Array | tuple[Array, Array]:
         if half:
-            values = (_BINARY[f"mul.{half}"](*values[:2]), *values[2:])
+            values = (BINARY[f"mul.{half}"](*values[:2]), *values[2:])
         total, carry = unsigned(values[0]), np.zeros(1, "u4")
         for term in values[1:]:
             before, term = total, unsigned(term)
@@ -117,114 +108,83 @@ def _with_carry(_: Shape, name: str, reads: str, half: str, writes: str, type_: 
     return Semantics(fn, results, operands, reads_carry=bool(reads), writes_carry=bool(writes))
 
 
-@instruction(f"(shl).{_BITS}")
-@instruction("(shr).([bsu](?:16|32|64))")
-def _shift(_: Shape, name: str, type_: str) -> Semantics:
+@instruction(f"(shl).{_BITS}", "T = T u32")
+@instruction(f"(shr).(?:{_BITS}|{_INTEGER})", "T = T u32")
+def _shift(name: str, a: Array, count: Array) -> Array:
     """numpy, like PTX, shifts everything out if the count is the width or more."""
-    shift = np.left_shift if name == "shl" else np.right_shift
-    limit = np.array([64], "u4")
-
-    def fn(a: Array, count: Array) -> Array:
-        result: Array = shift(a, np.minimum(count, limit).astype(a.dtype, copy=False))
-        return result
-
-    return Semantics(fn, [type_], [type_, "u32"])
+    count = np.minimum(count, _SHIFT_LIMIT).astype(a.dtype, copy=False)
+    return a << count if name == "shl" else a >> count
 
 
-@instruction("shf.(l|r).(wrap|clamp).b32")
-def _funnel_shift(_: Shape, direction: str, mode: str) -> Semantics:
-    def fn(low: Array, high: Array, count: Array) -> Array:
-        count = count & 31 if mode == "wrap" else np.minimum(count, 32)
-        count = 32 - count if direction == "l" else count
-        result: Array = low >> count | high << 32 - count
-        return result
-
-    return Semantics(fn, ["b32"], ["b32", "b32", "u32"])
+@instruction("shf.(l|r).(wrap|clamp).b32", "T = T T u32")
+def _funnel_shift(direction: str, mode: str, low: Array, high: Array, count: Array) -> Array:
+    count = count & 31 if mode == "wrap" else np.minimum(count, 32)
+    count = 32 - count if direction == "l" else count
+    return np.asarray(low >> count | high << 32 - count)
 
 
 def _low_bits(count: Array, like: Array) -> Array:
-    mask: Array = ~(~np.zeros(1, like.dtype) << count.astype(like.dtype))
-    return mask
+    return np.asarray(~(~np.zeros(1, like.dtype) << count.astype(like.dtype)))
 
 
-@instruction("bfe.([su](?:32|64))")
-def _extract(_: Shape, type_: str) -> Semantics:
-    def fn(a: Array, position: Array, length: Array) -> Array:
-        position, length = (position & 255).astype(a.dtype), (length & 255).astype(a.dtype)
-        mask = _low_bits(length, a)
-        field: Array = a >> position & mask
-        if type_[0] == "u":
-            return field
-        return np.where((a >> position + length - 1 & 1 == 1) & (length != 0), field | ~mask, field)
-
-    return Semantics(fn, [type_], [type_, "u32", "u32"])
+@instruction("bfe.([su])(?:32|64)", "T = T u32 u32")
+def _extract(sign: str, a: Array, position: Array, length: Array) -> Array:
+    position, length = (position & 255).astype(a.dtype), (length & 255).astype(a.dtype)
+    mask = _low_bits(length, a)
+    field: Array = a >> position & mask
+    if sign == "u":
+        return field
+    return np.where((a >> position + length - 1 & 1 == 1) & (length != 0), field | ~mask, field)
 
 
-@instruction("bfi.(b32|b64)")
-def _insert(_: Shape, type_: str) -> Semantics:
-    def fn(field: Array, base: Array, position: Array, length: Array) -> Array:
-        position = (position & 255).astype(base.dtype)
-        mask = _low_bits(length & 255, base) << position
-        result: Array = base & ~mask | field << position & mask
-        return result
-
-    return Semantics(fn, [type_], [type_, type_, "u32", "u32"])
+@instruction("bfi.b(?:32|64)", "T = T T u32 u32")
+def _insert(field: Array, base: Array, position: Array, length: Array) -> Array:
+    position = (position & 255).astype(base.dtype)
+    mask = _low_bits(length & 255, base) << position
+    return np.asarray(base & ~mask | field << position & mask)
 
 
-@instruction("prmt.b32")
-def _permute(_: Shape) -> Semantics:
-    def fn(a: Array, b: Array, selectors: Array) -> Array:
-        pool, result = b.astype("u8") << 32 | a, np.zeros(1, "u4")
-        for i in range(4):
-            selector = selectors >> 4 * i
-            byte = (pool >> (selector & 7) * 8).astype("u4") & 255
-            if (wants_sign := selector & 8 != 0).any():
-                byte = np.where(wants_sign, (byte >> 7) * 255, byte)
-            result = result | byte << 8 * i
-        return result
-
-    return Semantics(fn, ["b32"], ["b32"] * 3)
+@instruction("prmt.b32", "T = T T T")
+def _permute(a: Array, b: Array, selectors: Array) -> Array:
+    pool, result = b.astype("u8") << 32 | a, np.zeros(1, "u4")
+    for i in range(4):
+        selector = selectors >> 4 * i
+        byte = (pool >> (selector & 7) * 8).astype("u4") & 255
+        if (wants_sign := selector & 8 != 0).any():
+            byte = np.where(wants_sign, (byte >> 7) * 255, byte)
+        result = result | byte << 8 * i
+    return result
 
 
-@instruction("lop3.b32")
-def _lookup_table(_: Shape) -> Semantics:
-    def fn(a: Array, b: Array, c: Array, table: Array) -> Array:
-        result = np.zeros(1, "u4")
-        for row in range(8):
-            if table[0] >> row & 1:
-                x, y, z = (v if row & bit else ~v for v, bit in ((a, 4), (b, 2), (c, 1)))
-                result = result | x & y & z
-        return result
-
-    return Semantics(fn, ["b32"], ["b32"] * 4)
+@instruction("lop3.b32", "T = T T T T")
+def _lookup_table(a: Array, b: Array, c: Array, table: Array) -> Array:
+    result = np.zeros(1, "u4")
+    for row in range(8):
+        if table[0] >> row & 1:
+            x, y, z = (v if row & bit else ~v for v, bit in ((a, 4), (b, 2), (c, 1)))
+            result = result | x & y & z
+    return result
 
 
-def _bit_length(a: Array) -> Array:
-    for step in (1, 2, 4, 8, 16, 32):
-        a = a | a >> step
+@instruction("popc.b(?:32|64)", "u32 = T")
+def _count_ones(a: Array) -> Array:
     return np.bitwise_count(a).astype("u4")
 
 
-@instruction("(popc|clz).(b32|b64)")
-@instruction("(bfind).(u32|u64)")
-def _count(_: Shape, name: str, type_: str) -> Semantics:
-    functions: dict[str, Function] = {
-        "popc": lambda a: np.bitwise_count(a).astype("u4"),
-        "clz": lambda a: bits(type_) - _bit_length(a),
-        "bfind": lambda a: _bit_length(a) - 1,
-    }
-    return Semantics(functions[name], ["u32"], [type_])
+@instruction("(clz).b(?:32|64)", "u32 = T")
+@instruction("(bfind).u(?:32|64)", "u32 = T")
+def _highest_one(name: str, a: Array) -> Array:
+    for step in (1, 2, 4, 8, 16, 32):
+        a = a | a >> step
+    return 8 * a.itemsize - _count_ones(a) if name == "clz" else _count_ones(a) - 1
 
 
-@instruction("brev.(b32|b64)")
-def _reverse(_: Shape, type_: str) -> Semantics:
-    def fn(a: Array) -> Array:
-        return np.packbits(np.unpackbits(a.byteswap().view("u1")), bitorder="little").view(a.dtype)
-
-    return Semantics(fn, [type_], [type_])
+@instruction("brev.b(?:32|64)", "T = T")
+def _reverse(a: Array) -> Array:
+    return np.packbits(np.unpackbits(a.byteswap().view("u1")), bitorder="little").view(a.dtype)
 
 
-@instruction("cvt(.sat)?.([su](?:8|16|32|64)).([su](?:8|16|32|64))")
+@family("cvt(.sat)?.([su](?:8|16|32|64)).([su](?:8|16|32|64))")
 def _convert(_: Shape, sat: str, result: str, type_: str) -> Semantics | None:
     dtype, source, target = DTYPES[result], np.iinfo(DTYPES[type_]), np.iinfo(DTYPES[result])
     low, high = max(source.min, target.min), min(source.max, target.max)
@@ -237,51 +197,23 @@ def _convert(_: Shape, sat: str, result: str, type_: str) -> Semantics | None:
     return Semantics(fn, [result], [type_], converts=True)
 
 
-@instruction(f"selp.{_ANY}")
-def _select(_: Shape, type_: str) -> Semantics:
-    def fn(a: Array, b: Array, flag: Array) -> Array:
-        return (a if flag[0] else b) if flag.size == 1 else np.where(flag, a, b)
-
-    return Semantics(fn, [type_], [type_, type_, "pred"])
+@instruction(f"selp.(?:{_BITS}|{_INTEGER}|f32|f64)", "T = T T pred")
+def _select(a: Array, b: Array, flag: Array) -> Array:
+    return (a if flag[0] else b) if flag.size == 1 else np.where(flag, a, b)
 
 
-@instruction("mov.([bsu](?:16|32|64)|f32|f64|pred)")
+@family(f"mov.({_BITS}|b128|{_INTEGER}|f32|f64|pred)")
 def _move(shape: Shape, type_: str) -> Semantics | None:
     count = max(shape, default=1)
     if count == 1:
         return Semantics(lambda a: a, [type_], [type_])
-    width = bits(type_) // count
-    if type_[0] != "b" or count not in (2, 4) or width < 8:
+    part = f"b{bits(type_) // count}"
+    if type_[0] != "b" or count not in (2, 4) or part not in DTYPES:
         return None
-    part, whole = f"b{width}", DTYPES[type_]
-
-    def unpack(a: Array) -> list[Array]:
-        return [(a >> width * i).astype(DTYPES[part]) for i in range(count)]
 
     def pack(*parts: Array) -> Array:
-        result = parts[0]
-        for i in range(1, count):
-            result = result | parts[i].astype(whole) << width * i
-        return result
+        return isa.joined(parts, max(each.size for each in parts)).view(DTYPES[type_])
 
     if shape[0] > 1:
-        return Semantics(unpack, [part] * count, [type_])
+        return Semantics(lambda a: isa.apart(a, part, count), [part] * count, [type_])
     return Semantics(pack, [type_], [part] * count)
-
-
-@instruction("mov.b128")
-def _move_quadword(shape: Shape) -> Semantics | None:
-    count = max(shape, default=1)
-    if count not in (1, 2, 4):
-        return None
-    part = f"b{128 // count}"
-
-    def unpack(a: Array) -> Array:
-        return a.view(DTYPES[part]).reshape(-1, count).T.copy()
-
-    def pack(*parts: Array) -> Array:
-        return np.stack(np.broadcast_arrays(*parts), axis=1).view(DTYPES["b128"]).ravel()
-
-    if shape[0] > 1:
-        return Semantics(unpack, [part] * count, ["b128"])
-    return Semantics(pack, ["b128"], [part] * count)

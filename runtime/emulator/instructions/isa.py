@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from ..errors import InvalidPtx
 
 Array = NDArray[Any]
+Function = Callable[..., Array]
 Shape = tuple[int, ...]  # how many items each operand of an instruction has
 
 # How a value of each PTX type is held. 16-bit floats and pairs stay as bits.
@@ -53,12 +54,30 @@ Builder = Callable[..., Semantics | None]
 _TABLE: list[tuple[re.Pattern[str], Builder]] = []
 
 
-def instruction(pattern: str) -> Callable[[Builder], Builder]:
+def family(pattern: str) -> Callable[[Builder], Builder]:
     """Register `build(shape, *groups)` for the mnemonics that match. A dot is a literal dot."""
 
     def register(build: Builder) -> Builder:
         _TABLE.append((re.compile(pattern.replace(".", r"\.")), build))
         return build
+
+    return register
+
+
+def instruction(pattern: str, types: str, **traits: Any) -> Callable[[Any], Any]:
+    """Register `fn(*groups, *operands)`, for a family that needs no builder of its own.
+
+    `types` are like "pred = T T", where `T` is the type that ends the mnemonic.
+    """
+
+    def register(fn: Callable[..., Any]) -> Callable[..., Any]:
+        @family(f"({pattern})")
+        def build(_: Shape, mnemonic: str, *groups: str) -> Semantics:
+            results, operands = types.replace("T", mnemonic.rpartition(".")[2]).split("=")
+            bound = functools.partial(fn, *groups)
+            return Semantics(bound, results.split(), operands.split(), **traits)
+
+        return fn
 
     return register
 
@@ -80,7 +99,7 @@ def unsigned(value: Array) -> Array:
     return value.view(_UNSIGNED[value.itemsize])
 
 
-def pairwise(fn: Callable[..., Array], lane: str) -> Callable[..., Array]:
+def pairwise(fn: Function, lane: str) -> Function:
     """`fn` on both halves of packed operands."""
 
     def packed(*values: Array) -> Array:
@@ -88,6 +107,19 @@ def pairwise(fn: Callable[..., Array], lane: str) -> Callable[..., Array]:
         return fn(*lanes).view(values[0].dtype)
 
     return packed
+
+
+def joined(parts: Sequence[Array], threads: int) -> Array:
+    """The `parts` of each thread side by side, as a vector is in memory."""
+    rows = np.empty((threads, len(parts)), parts[0].dtype)
+    for column, part in enumerate(parts):
+        rows[:, column] = part
+    return rows.ravel()
+
+
+def apart(vectors: Array, part: str, count: int) -> Array:
+    """A row for each of the `count` parts of the threads' vectors."""
+    return vectors.view(DTYPES[part]).reshape(-1, count).T.copy()
 
 
 def literal(text: str, type_: str) -> Array:

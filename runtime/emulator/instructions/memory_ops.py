@@ -7,8 +7,8 @@ import numpy as np
 from ..errors import Violation, forbid
 from ..memory import MAX_ACCESS
 from ..threads import Threads
-from . import float_ops, rounding
-from .isa import DTYPES, Array, Semantics, Shape, instruction, pairwise
+from . import float_ops, integer_ops, isa, rounding
+from .isa import DTYPES, Array, Function, Semantics, Shape, family, instruction
 
 # A generic address has the number of its space in its top bits. Constants live among the globals.
 _WINDOWS, _WINDOW_BITS = ("global", "shared", "local"), 60
@@ -28,19 +28,19 @@ def _locate(
     threads: Threads, space: str, kind: str, address: Array, size: int
 ) -> tuple[Array, Array]:
     """Validate and record an access. Gives the memory as cells of `size` bytes, and indices."""
-    layout, memory = threads.layout, threads.memories["global" if space == "const" else space]
+    memory = threads.memories["global" if space == "const" else space]
     if space == "local":
         index = memory.locate(address, size, threads.ids)
     elif space == "shared":
-        index = memory.locate(address, size, layout.block[threads.running])
-        threads.races.access(kind, index, size, layout.within[threads.running])
+        index = memory.locate(address, size, threads.block)
+        threads.races.access(kind, index, size, threads.within)
     else:
         index = memory.locate(address, size)
         if kind != "load":
             threads.stores.add(address, size)
         if threads.record and space == "global":
-            threads.record.count((kind, *threads.site), layout.warp[threads.running], address, size)
-    return memory.cells(size), index
+            threads.record.count((kind, *threads.site), threads.warp, address, size)
+    return memory.cells[size], index
 
 
 def _in_any_space(
@@ -77,17 +77,11 @@ def _semantics(
 
     if size > MAX_ACCESS:
         return None
-    return Semantics(
-        fn,
-        results,
-        ["address", "address", *operands],
-        stateful=True,
-        converts=True,
-        shared_access=size if space in ("shared", "") else 0,
-    )
+    types, shared = ["address", "address", *operands], size if space in ("shared", "") else 0
+    return Semantics(fn, results, types, stateful=True, converts=True, shared_access=shared)
 
 
-@instruction(f"ld{_ORDERING}{_SPACE}{_HINTS}{_DATA}")
+@family(f"ld{_ORDERING}{_SPACE}{_HINTS}{_DATA}")
 def _load(_: Shape, space: str, hints: str, vector: str, type_: str) -> Semantics | None:
     count, dtype = int(vector or 1), DTYPES[type_]
     size, is_coherent = count * dtype.itemsize, ".nc" not in hints
@@ -96,23 +90,20 @@ def _load(_: Shape, space: str, hints: str, vector: str, type_: str) -> Semantic
         cells, index = _locate(threads, space, "load", address, size)
         if not is_coherent:
             threads.stores.require_untouched(address, size)
-        values = cells.take(index).view(dtype)
-        return values if count == 1 else values.reshape(-1, count).T.copy()
+        values = cells.take(index)
+        return values.view(dtype) if count == 1 else isa.apart(values, type_, count)
 
     return _semantics(access, [type_] * count, _policy(hints), space, size)
 
 
-@instruction(f"st{_ORDERING}(?!.const|.param){_SPACE}{_HINTS}{_DATA}")
+@family(f"st{_ORDERING}(?!.const|.param){_SPACE}{_HINTS}{_DATA}")
 def _store(_: Shape, space: str, hints: str, vector: str, type_: str) -> Semantics | None:
-    count, dtype = int(vector or 1), DTYPES[type_]
-    size = count * dtype.itemsize
+    count = int(vector or 1)
+    size = count * DTYPES[type_].itemsize
 
     def access(threads: Threads, space: str, address: Array, *values: Array) -> None:
         cells, index = _locate(threads, space, "store", threads.each(address), size)
-        rows = np.empty((index.size, count), dtype)
-        for column, value in enumerate(values[:count]):
-            rows[:, column] = value
-        cells[index] = stored = rows.view(cells.dtype)[:, 0]
+        cells[index] = stored = isa.joined(values[:count], index.size).view(cells.dtype)
         if space == "shared" and cells.take(index).tobytes() != stored.tobytes():
             forbid(cells[index] != stored, "shared-memory race: threads write different values")
 
@@ -123,27 +114,16 @@ def _policy(hints: str) -> list[str]:
     return ["b64"] if "cache_hint" in hints else []
 
 
-def _compare_and_swap(old: Array, expected: Array, new: Array) -> Array:
-    return np.where(old == expected, new, old)
-
-
-_Update = Callable[..., Array]
-_UPDATES: dict[str, _Update] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
+_UPDATES: dict[str, Function] = integer_ops.BINARY | {
     "exch": lambda old, new: new,
-    "cas": _compare_and_swap,
+    "cas": lambda old, expected, new: np.where(old == expected, new, old),
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
 }
 _ATOMIC = f"(atom|red){_ORDERING}(?!.const|.param|.local){_SPACE}{_ORDERING}"
 
 
-def _float_sum(type_: str, space: str) -> _Update:
+def _float_sum(type_: str, space: str) -> Function:
     add = float_ops.rounded("add", type_, "rn")
     assert add is not None
     if type_ == "f32" and space == "global":
@@ -151,19 +131,19 @@ def _float_sum(type_: str, space: str) -> _Update:
     return lambda *xs: add(*(rounding.decode(x, type_) for x in xs))
 
 
-@instruction(f"{_ATOMIC}.(add|min|max).([su](?:32|64))()")
-@instruction(f"{_ATOMIC}.(and|or|xor|exch|cas).(b32|b64)()")
-@instruction(f"{_ATOMIC}.(cas).(b16)()")
-@instruction(f"{_ATOMIC}.(inc|dec).(u32)()")
-@instruction(f"{_ATOMIC}.(add).(f32|f64)()")
-@instruction(f"{_ATOMIC}.(add).noftz.(f16|bf16)(x2)?")
+@family(f"{_ATOMIC}.(add|min|max).([su](?:32|64))()")
+@family(f"{_ATOMIC}.(and|or|xor|exch|cas).(b32|b64)()")
+@family(f"{_ATOMIC}.(cas).(b16)()")
+@family(f"{_ATOMIC}.(inc|dec).(u32)()")
+@family(f"{_ATOMIC}.(add).(f32|f64)()")
+@family(f"{_ATOMIC}.(add).noftz.(f16|bf16)(x2)?")
 def _atomic(_: Shape, form: str, space: str, name: str, lane: str, x2: str) -> Semantics | None:
     """Threads that name the same address take turns, in the order of their numbers."""
     dtype = DTYPES[lane + x2]
 
     def access(threads: Threads, space: str, address: Array, *operands: Array) -> Array:
         update = _float_sum(lane, space) if "f" in lane else _UPDATES[name]
-        update = pairwise(update, lane) if x2 else update
+        update = isa.pairwise(update, lane) if x2 else update
         cells, index = _locate(threads, space, "atomic", threads.each(address), dtype.itemsize)
         order, old = index.argsort(kind="stable"), np.empty(index.size, dtype)
         values = [threads.each(value).take(order) for value in operands]
@@ -176,7 +156,7 @@ def _atomic(_: Shape, form: str, space: str, name: str, lane: str, x2: str) -> S
     return _semantics(access, results, operands, space, dtype.itemsize)
 
 
-def _serve_in_turns(update: _Update, cells: Array, index: Array, values: list[Array]) -> Array:
+def _serve_in_turns(update: Function, cells: Array, index: Array, values: list[Array]) -> Array:
     """Update `cells` at the sorted `index`, and give what each thread saw there."""
     old = np.empty(index.size, cells.dtype)
     turn = np.arange(index.size) - index.searchsorted(index)
@@ -186,7 +166,7 @@ def _serve_in_turns(update: _Update, cells: Array, index: Array, values: list[Ar
     return old
 
 
-def _serve_changes(update: _Update, cells: Array, index: Array, values: list[Array]) -> Array:
+def _serve_changes(update: Function, cells: Array, index: Array, values: list[Array]) -> Array:
     """The same, where most threads change nothing: a round serves all up to the first that does."""
     old, waiting = np.empty(index.size, cells.dtype), np.arange(index.size)
     while waiting.size:
@@ -200,28 +180,25 @@ def _serve_changes(update: _Update, cells: Array, index: Array, values: list[Arr
     return old
 
 
-@instruction("cvta(.to)?.(global|const|shared|local).u64")
+@family("cvta(.to)?.(global|const|shared|local).u64")
 def _convert_address(_: Shape, to: str, space: str) -> Semantics:
     shift = (-1 if to else 1) * _WINDOWS.index(space.replace("const", "global")) << _WINDOW_BITS
     return Semantics((lambda a: a + shift) if shift else (lambda a: a), ["s64"], ["s64"])
 
 
-@instruction("griddepcontrol.(?:wait|launch_dependents)")
-@instruction("membar.(?:cta|gl|sys)|fence(?:.(?:sc|acq_rel|acquire|release))?.(?:cta|gpu|sys)")
-def _fence(_: Shape) -> Semantics:
+@instruction("griddepcontrol.(?:wait|launch_dependents)", "=")
+@instruction("membar.(?:cta|gl|sys)", "=")
+@instruction("fence(?:.(?:sc|acq_rel|acquire|release))?.(?:cta|gpu|sys)", "=")
+def _fence() -> None:
     """Every access takes effect at once and kernels never overlap, so there is nothing to order."""
-    return Semantics(lambda: None, [], [])
 
 
-@instruction("createpolicy.fractional(?:.L2::evict_(?:normal|unchanged|first|last)){1,2}.b64")
+@family("createpolicy.fractional(?:.L2::evict_(?:normal|unchanged|first|last)){1,2}.b64")
 def _create_policy(shape: Shape) -> Semantics:
     """Caches are not modelled, so every policy is the same."""
     return Semantics(lambda *_: np.zeros(1, "u8"), ["b64"], ["f32"] if len(shape) > 1 else [])
 
 
-@instruction("trap")
-def _trap(_: Shape) -> Semantics:
-    def fn() -> None:
-        raise Violation("trap")
-
-    return Semantics(fn, [], [])
+@instruction("trap", "=")
+def _trap() -> None:
+    raise Violation("trap")

@@ -17,7 +17,7 @@ def launch(code, *tensors, grid=1, block=32, shared=0, arch=90, scalars=b""):
     params = scalars + struct.pack(f"{len(tensors)}Q", *(t.data_ptr() for t in tensors))
     grid, block = ((n, 1, 1) if isinstance(n, int) else n for n in (grid, block))
     with driver.record() as launches:
-        driver.launch(function, grid, block, shared, params, tensors)
+        driver.launch(function, grid, block, shared, params, *tensors)
     return launches[0]
 
 
@@ -277,6 +277,7 @@ def test_traffic_counts_the_threads_that_run_in_every_batch():
         (kernel("bra nowhere;"), "unknown label"),
         (kernel("call missing;"), "cannot call 'missing'"),
         (kernel("", arch=100), "sm_100 cannot run on sm_90"),
+        (kernel("mov.b32 %r1, {{%r0; } } .reg .b32 %x;"), "cannot read '}'"),
         (kernel("")[:-1], "lacks its closing brace"),
         ("", "no '.target'"),
         (b"\x7fELF", "not a cubin"),
