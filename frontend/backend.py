@@ -10,7 +10,7 @@ from ..pipelines import progress
 from ..runtime.plans import assignments, calls
 from ..runtime.torch_internals import dispatch_mode_count, dual_level
 from . import cache, capture, fallback
-from .calling import overlaps, replay
+from .calling import overlaps
 from .calling.traced import Traced
 from .capture import untraceable
 from .capture.rewrites import regions
@@ -48,11 +48,10 @@ def compile_dynamo_graph(
         eager.accept("an argument is a fake tensor", takes_memory=False)
         return eager.function
     arguments = [*dynamo.held(gm).values(), *example_inputs]
-    original = replay.Original(eager)
     assigns_data = bool(dynamo.data_assignments(gm))
-    compile_ = functools.partial(_compile, gm, arguments, options, report, original)
+    compile_ = functools.partial(_compile, gm, arguments, options, report, eager)
     if caches and not dynamo.has_ragged_sizes():
-        function = cache.load_or_compile(gm, arguments, options, report, compile_, original)
+        function = cache.load_or_compile(gm, arguments, options, report, compile_, eager)
     else:
         _, function = compile_()
     if function is None:
@@ -65,13 +64,12 @@ def _compile(
     arguments: Sequence[Any],
     options: Options,
     report: Report,
-    original: replay.Original,
+    eager: fallback.Eager,
 ) -> tuple[Traced | None, Callable[..., Any] | None]:
     """A graph's whole way from torch to a launch. Both are None if it must run in eager."""
     from . import compilation, loading  # these import MLIR
     from .capture import dynamo_graph
 
-    eager = original.eager
     try:
         untraceable.refuse(gm, arguments)
         eager.build()
@@ -82,7 +80,7 @@ def _compile(
         ):
             forward_outputs = captured.stages.forward_outputs
             result = compilation.compile_or_refuse(captured.graph, forward_outputs, options)
-            loaded = loading.load(captured, result, original)
+            loaded = loading.load(captured, result, eager)
     except capture.Refused as refusal:
         eager.accept(str(refusal))
         return None, None

@@ -1,5 +1,6 @@
 """When a whole graph runs in eager, and how that is made known."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,24 +11,30 @@ from ..transforms.budget import Budget
 from .calling import eager
 from .options import Options
 from .report import Fallback, Report, announce
-from .torch_internals import dynamo, fake_tensors
+from .torch_internals import dynamo, fake_tensors, modes
 
 
 class Eager:
     """Runs one graph in eager, for all of its calls or for some."""
 
     def __init__(self, gm: fx.GraphModule, options: Options, report: Report) -> None:
-        self.graph = eager.Graph(gm)
-        self.function = self.graph.__call__
-        # This one takes all that the compiled graph takes.
-        self.whole = eager.Graph(gm, takes_held=True) if dynamo.held(gm) else self.graph
-        self.report = report
+        self.gm, self.report = gm, report
+        self.settings = modes.settings()  # in which the graph is traced, and so entered
         self.budget = options.memory_budget if _is_binding(options, gm) else None
 
+    @functools.cached_property
+    def function(self) -> Callable[..., Any]:
+        return eager.build(self.gm)
+
+    @functools.cached_property
+    def whole(self) -> Callable[..., Any]:
+        """This one takes all that the compiled graph takes."""
+        held = list(dynamo.held(self.gm))
+        return eager.build(self.gm, held) if held else self.function
+
     def build(self) -> None:
-        """Before tracing rewrites the graph."""
-        self.graph.build()
-        self.whole.build()
+        """Their first use is too late if tracing has rewritten the graph by then."""
+        _ = self.function, self.whole
 
     def accept(self, reason: str, *, takes_memory: bool = True) -> None:
         """Report that the graph falls back, or raise if the options rule that out."""
@@ -59,8 +66,8 @@ def intercepting_mode() -> Any:
     """The dispatch mode, if any, that must see each operator. Kernels would go past it."""
     if dynamo.is_split_by_ddp():  # AOTAutograd answers DDP's trial call without running a kernel
         return None
-    modes = fake_tensors.dispatch_modes()
-    return next((m for m in modes if m.is_infra_mode() or not m.ignore_compile_internals()), None)
+    active = fake_tensors.dispatch_modes()
+    return next((m for m in active if m.is_infra_mode() or not m.ignore_compile_internals()), None)
 
 
 def is_fake(x: Any) -> bool:

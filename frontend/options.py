@@ -1,8 +1,8 @@
 """The options of `torch.compile(..., options=...)`, and the environment's."""
 
+import contextlib
 import difflib
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -86,10 +86,9 @@ class Options:
         if root.exists() and not root.is_dir():
             raise NotADirectoryError(f"cannot dump into '{root}', which is not a folder")
         root.mkdir(parents=True, exist_ok=True)
-        for number in range(len(list(root.glob("graph*"))), tempfile.TMP_MAX):
-            try:
+        number = len(list(root.glob("graph*")))
+        while True:
+            with contextlib.suppress(FileExistsError):
                 (root / f"graph{number}").mkdir()
-            except FileExistsError:
-                continue
-            return root / f"graph{number}"
-        raise FileExistsError(f"no free name for a dump in '{root}'")
+                return root / f"graph{number}"
+            number += 1

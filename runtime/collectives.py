@@ -6,8 +6,8 @@ the tensors themselves. That takes about half the time.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -16,10 +16,6 @@ from . import torch_internals
 
 MAX_DIRECT_RANKS = 8  # beyond this, a ring's few connections are better than one for each pair
 _TAG = 0x52656D6C  # of our sends, which must match none of the user's
-
-
-class Work(Protocol):
-    def wait(self) -> object: ...
 
 
 def all_reduce(x: Tensor, *, group: str, op: str) -> Any:
@@ -57,12 +53,12 @@ def reduce_scatter(x: Tensor, out: Tensor, *, group: str, op: str, ranks: int, d
     return _Exchange(gloo, trades, total, [rows[found.rank()], *parts[1:]])
 
 
-def wait(work: Work | None) -> None:
+def wait(work: Any) -> None:
     if work is not None:
         work.wait()
 
 
-def drain(pending: Iterable[Work | None]) -> None:
+def drain(pending: Iterable[Any]) -> None:
     """Wait while another error is being raised, which a failing wait must not replace."""
     for work in pending:
         with contextlib.suppress(RuntimeError):
@@ -126,9 +122,6 @@ class _Exchange:
             torch.add(self.total, term, out=self.total)  # type: ignore[arg-type]
 
 
-STARTS: tuple[Callable[..., Any], ...]
 STARTS = (all_reduce, broadcast, all_to_all, all_gather, reduce_scatter)
 WAIT = "remelt.wait"
-HELPERS: dict[str, Callable[..., Any]] = {
-    f"remelt.{function.__name__}": function for function in (*STARTS, wait, assume)
-}
+HELPERS: dict[str, Any] = {f"remelt.{each.__name__}": each for each in (*STARTS, wait, assume)}

@@ -15,8 +15,8 @@ from torch import fx
 from ...runtime import floats
 from ...runtime.plans.program import launches
 from .. import sources
-from ..calling import replay
 from ..calling.traced import Traced
+from ..fallback import Eager
 from ..options import Options
 from ..report import Fallback, Report, announce
 from ..torch_internals import dynamo
@@ -42,7 +42,7 @@ def load_or_compile(
     options: Options,
     report: Report,
     compile_: Compile,
-    original: replay.Original,
+    eager: Eager,
 ) -> Callable[..., Any] | None:
     """`compile_` is to add its fallbacks to `report`."""
     try:
@@ -54,7 +54,7 @@ def load_or_compile(
         return compile_()[1]
     if data := folder.read(digest):
         log.info("hit: %s", digest)
-        return _revive(pickle.loads(data), gm, original)
+        return _revive(pickle.loads(data), gm, eager)
     log.info("miss: %s", digest)
 
     lines = list(_lines(gm))  # tracing adds nodes
@@ -83,7 +83,7 @@ def _keep(digest: str, entry: _Entry) -> None:
         folder.write(digest, data)
 
 
-def _revive(entry: _Entry, gm: fx.GraphModule, original: replay.Original) -> Callable[..., Any]:
+def _revive(entry: _Entry, gm: fx.GraphModule, eager: Eager) -> Callable[..., Any]:
     for condition in entry.conditions:
         dynamo.guard(condition)
     moved = dict(zip(entry.lines, _lines(gm), strict=True))
@@ -91,7 +91,7 @@ def _revive(entry: _Entry, gm: fx.GraphModule, original: replay.Original) -> Cal
         step["source"] = moved.get(step["source"], step["source"])
     for fallback in entry.fallbacks:
         announce(replace(fallback, source=moved.get(fallback.source, fallback.source)))
-    return entry.traced.function(original)
+    return entry.traced.function(eager)
 
 
 def _lines(gm: fx.GraphModule) -> Iterator[str]:

@@ -11,6 +11,7 @@ import torch
 
 from ...runtime.autograd import gradients
 from ...runtime.plans.plan import Data, Function
+from ..fallback import Eager
 from ..torch_internals import dynamo
 from ..torch_internals.wrappers import mark_dynamic
 from . import replay
@@ -25,13 +26,13 @@ class Direct:
     recipe: replay.Recipe
 
     def function(
-        self, forward: Function, backward: Function | None, original: replay.Original
+        self, forward: Function, backward: Function | None, eager: Eager
     ) -> Callable[..., Any]:
         dynamic, detached = self.dynamic, self.detached
         if backward is None:
             run = gradients.untracked(forward)
         else:
-            again = replay.Replay(self.recipe, original)
+            again = replay.Replay(self.recipe, eager)
             run = gradients.differentiable(forward, backward, self.layout, again, dynamo.hide)
 
         def call(*arguments: Any) -> Any:
@@ -59,7 +60,6 @@ def caller_for(record: Wrapped, slots: Sequence[int | None], tensors: int) -> Di
         "results": len(outputs),
         "tensors": tensors,
         "tangents": record.tangents,
-        "gradients": None,
         "rewritten": [],
         "reach": record.reach,
     }

@@ -18,27 +18,8 @@ from ..torch_internals import dynamo, modes
 Function = Callable[..., Any]
 
 
-class Graph:
-    """Runs `gm` as the uncompiled code would run. It takes `gm`'s arguments.
-
-    With `takes_held`, it first takes tensors to use in the places of `dynamo.held(gm)`.
-    """
-
-    def __init__(self, gm: fx.GraphModule, *, takes_held: bool = False) -> None:
-        self.gm, self.takes_held = gm, takes_held
-        self.built: Function | None = None
-
-    def build(self) -> Function:
-        """The first call does this, which is too late if `gm` is rewritten before it."""
-        if self.built is None:
-            self.built = _build(self.gm, list(dynamo.held(self.gm)) if self.takes_held else [])
-        return self.built
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self.build()(*arguments)
-
-
-def _build(gm: fx.GraphModule, held: Sequence[str] = ()) -> Function:
+def build(gm: fx.GraphModule, held: Sequence[str] = ()) -> Function:
+    """The function takes tensors to use in the places of those `held`, then `gm`'s arguments."""
     graph = fx.Graph()
     given = {name: graph.placeholder(f"held_{i}") for i, name in enumerate(held)}
     attributes: dict[str, Any] = {}
@@ -68,7 +49,7 @@ def _build(gm: fx.GraphModule, held: Sequence[str] = ()) -> Function:
             copies[node] = graph.call_method("__call__", (callee, *args[count:]), kwargs)
         elif name in _WRAPPERS:
             at = _WRAPPERS[name]
-            body = constant(_build(dynamo.attribute(gm, node.args[at])))
+            body = constant(build(dynamo.attribute(gm, node.args[at])))
             copies[node] = graph.node_copy(node, copies.__getitem__)
             copies[node].update_arg(at, body)
         else:
@@ -83,12 +64,12 @@ def _call_module(module: torch.nn.Module, state: dict[str, Any], args: Any, kwar
 
 
 def _region(body: fx.GraphModule) -> Function:
-    run = _build(body)
+    run = build(body)
     return lambda _name, *operands: run(*operands)
 
 
 def _checkpoint(body: fx.GraphModule) -> Function:
-    run = _build(body)
+    run = build(body)
     context = dynamo.checkpoint_context(body) or checkpoint.noop_context_fn
     captured = _captured(body)
 
@@ -137,7 +118,7 @@ def _listed(results: Any) -> Sequence[Any]:
 
 
 def _autograd_function(forward_body: fx.GraphModule, backward_body: fx.GraphModule) -> Function:
-    run_forward, run_backward = _build(forward_body), _build(_in_callers_mode(backward_body))
+    run_forward, run_backward = build(forward_body), build(_in_callers_mode(backward_body))
 
     class Function(torch.autograd.Function):
         generate_vmap_rule = True

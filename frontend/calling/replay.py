@@ -55,25 +55,13 @@ class _Note:
     generator: torch.Tensor | None = None
 
 
-@dataclass(frozen=True)
-class Original:
-    """The uncompiled graph, and the modes in which it is traced, and so entered."""
-
-    eager: Eager
-    settings: list[Any] = field(default_factory=modes.settings)
-
-
 class Replay:
     """Autograd's node gives the `mutated` arguments, the results, and the `bases` of some."""
 
     def __init__(
-        self,
-        recipe: Recipe,
-        original: Original,
-        mutated: Sequence[int] = (),
-        bases: Sequence[int] = (),
+        self, recipe: Recipe, eager: Eager, mutated: Sequence[int] = (), bases: Sequence[int] = ()
     ) -> None:
-        self.recipe, self.original, self.mutated, self.bases = recipe, original, mutated, bases
+        self.recipe, self.eager, self.mutated, self.bases = recipe, eager, mutated, bases
         self.dynamic = [i for i, type_ in recipe.types.items() if type_.geometry is None]
 
     def note(self, inputs: Sequence[Any]) -> _Note:
@@ -93,7 +81,7 @@ class Replay:
         return note
 
     def run(self, note: _Note, saved: Sequence[torch.Tensor], cause: str) -> "_Run":
-        recipe, original = self.recipe, self.original
+        recipe, eager = self.recipe, self.eager
         values = dict(zip(recipe.held, note.held, strict=True))
         obstacle = recipe.obstacle
         if [version_of(values[i]) for i in recipe.watched] != note.versions:
@@ -103,7 +91,7 @@ class Replay:
                 f"Remelt must run a compiled graph again in eager, as {cause}, but {obstacle}: "
                 "leave that code uncompiled"
             )
-        original.eager.accept(cause)
+        eager.accept(cause)
         with modes.without_transforms(), torch.random.fork_rng(devices=[]):
             arguments = self._arguments(note, values, saved)
             inputs = [  # edges, since the graph may overwrite the tensors
@@ -112,8 +100,8 @@ class Replay:
             ]
             if note.generator is not None:
                 torch.set_rng_state(note.generator)
-            with modes.applied(original.settings):
-                results = list(original.eager.whole(*arguments))
+            with modes.applied(eager.settings):
+                results = list(eager.whole(*arguments))
         bases = [base_of(results[i]) for i in self.bases]
         return _Run([*(arguments[i] for i in self.mutated), *results, *bases], inputs)
 

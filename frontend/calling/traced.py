@@ -9,8 +9,9 @@ import torch
 from ...runtime.autograd import gradients, missing_tangents
 from ...runtime.plans.plan import Data, Function
 from ...runtime.plans.program import Program
+from ..fallback import Eager
 from ..torch_internals.modes import without_torch_function
-from . import overlaps, replay
+from . import overlaps
 from .direct import Direct
 from .wrapped import Wrapped
 
@@ -38,10 +39,10 @@ class Traced:
         """The forward and the backward."""
         plans, functions = self.program.plans, self.program.load(self.constants, self.device)
         forward = overlaps.refuse_overlap(functions["forward"], plans["forward"], self.overwritten)
-        forward = _spread(forward, self.results, len(plans["forward"]["outputs"]))
+        forward = gradients.spread(forward, self.results, plans["forward"])
         if "backward" not in plans:
             return forward, None
-        backward = _spread(functions["backward"], self.gradients, len(plans["backward"]["outputs"]))
+        backward = gradients.spread(functions["backward"], self.gradients, plans["backward"])
         if self.saves_subclasses:
             backward = _as_plain_tensors(backward)
         if self.reach:
@@ -49,9 +50,9 @@ class Traced:
         backward = gradients.unbatched(_gathered(backward, self.saved), self.tangents)
         return forward, _with_parts(backward, len(self.saved), self.parts)
 
-    def function(self, original: replay.Original) -> Callable[..., Any]:
+    def function(self, eager: Eager) -> Callable[..., Any]:
         assert self.caller is not None
-        return self.caller.function(*self.load(), original)
+        return self.caller.function(*self.load(), eager)
 
 
 def _with_parts(backward: Function, first: int, parts: Sequence[list[Any]]) -> Function:
@@ -76,16 +77,6 @@ def _as_plain_tensors(function: Function) -> Function:
             return function(arguments)
 
     return run
-
-
-def _spread(function: Function, slots: Slots, count: int) -> Function:
-    """Spread the function's `count` results over the graph's outputs, of which some are None."""
-
-    def spread(arguments: list[Any]) -> list[Any]:
-        results = function(arguments)
-        return [None if slot is None else results[slot] for slot in slots]
-
-    return function if slots == list(range(count)) else spread
 
 
 def _gathered(function: Function, places: list[int]) -> Function:

@@ -8,6 +8,7 @@ from typing import Any
 from ...runtime.autograd import routing
 from ...runtime.autograd.derivative import Derivative
 from ...runtime.plans.plan import Data, Function
+from ..fallback import Eager
 from ..torch_internals import dynamo, wrappers
 from . import replay
 
@@ -24,36 +25,32 @@ class Wrapped(wrappers.MakerCall):
     recipe: replay.Recipe = field(default_factory=replay.Recipe)
 
     def function(
-        self, forward: Function, backward: Function | None, original: replay.Original
+        self, forward: Function, backward: Function | None, eager: Eager
     ) -> Callable[..., Any]:
-        with _our_autograd(self, original):
+        with _our_autograd(self, eager):
             return self.repeat(forward, backward)
 
 
 @contextlib.contextmanager
-def recording(
-    complete: Callable[[Wrapped], Wrapped], original: replay.Original
-) -> Iterator[list[Wrapped]]:
+def recording(complete: Callable[[Wrapped], Wrapped], eager: Eager) -> Iterator[list[Wrapped]]:
     """`complete` adds to each record what our own compile has found."""
     records: list[Wrapped] = []
 
     def record(call: wrappers.MakerCall) -> contextlib.AbstractContextManager[None]:
         records.append(complete(Wrapped(call.maker, call.arguments)))
-        return _our_autograd(records[-1], original)
+        return _our_autograd(records[-1], eager)
 
     with wrappers.around_makers(record):
         yield records
 
 
-def _our_autograd(
-    record: Wrapped, original: replay.Original
-) -> contextlib.AbstractContextManager[None]:
+def _our_autograd(record: Wrapped, eager: Eager) -> contextlib.AbstractContextManager[None]:
     """Have the wrappers' autograd function behave as that of a direct call does."""
 
     def subclass(theirs: Any) -> type:
         analysis = record.analysis
         count, mutated = analysis.num_forward_returns, analysis.mutated_inp_runtime_indices
-        again = replay.Replay(record.recipe, original, mutated, record.with_bases)
+        again = replay.Replay(record.recipe, eager, mutated, record.with_bases)
         derivative = Derivative(theirs.backward, count, record.tangents, record.reach, again)
 
         class Remelt(theirs):  # type: ignore[misc]

@@ -26,8 +26,7 @@ from .. import sources
 from ..capture import checkpoints, exposed, gates
 from ..torch_internals import dynamo
 from ..torch_internals.symbols import Symbols, fixed_float, is_symbol
-from . import schemas
-from .pure_forms import PureForms, would_grow
+from . import pure_forms, schemas
 
 _KINDS = {
     "bool": (bool, torch.SymBool),
@@ -81,10 +80,6 @@ def import_graph(
         slots.append(None if data is None else len(function.outputs))
         if data is not None:
             function.outputs.append(data)
-    for each in (*importer.branches, function):
-        each.attrs |= target.attrs
-        each.hints = importer.symbols.hints
-        each.deterministic = torch.are_deterministic_algorithms_enabled()
     if forward_outputs is not None:
         results = [x for x in outputs[:forward_outputs] if x is not None]
         function.forward_inputs, function.forward_outputs = len(primals), len(results)
@@ -92,6 +87,9 @@ def import_graph(
         function.forward_replays = bool(gm.meta.get("may_be_replayed"))
     module = ir.Module.create()
     for each in (*importer.branches, function):
+        each.attrs |= target.attrs
+        each.hints = importer.symbols.hints
+        each.deterministic = torch.are_deterministic_algorithms_enabled()
         serialize.write(each, ir.InsertionPoint(module.body), mutable=True)
     return Imported(module, importer.constants, slots, importer.symbols.symints)
 
@@ -144,7 +142,7 @@ class _Importer:
         self.values: dict[fx.Node, Any] = {}
         self.origins: dict[Var, Any] = {}  # the storage offset of the tensor that owns its memory
         self.borrowed: set[Var] = set()  # arguments and their views
-        self.pure_forms = PureForms()
+        self.pure_types: dict[str, Any] = {}  # as `pure_forms` keeps them
         self.phase = "forward"
 
     def is_target(self, device: torch.device) -> bool:
@@ -314,8 +312,8 @@ class _Importer:
         if attrs["writes"]:
             attrs["pointwise"] = schemas.rejects_overlap(op)
             is_in_place = attrs["pointwise"] and attrs["writes"] == (0,)
-            if not (is_in_place and would_grow(args[0], args[1:])):  # or else ATen is to raise
-                attrs |= self.pure_forms.attributes(op, given, example)
+            if not (is_in_place and pure_forms.would_grow(args[0], args[1:])):  # then ATen raises
+                attrs |= pure_forms.attributes(op, given, example, self.pure_types)
         self.locate(op, args, example)
         if "as_strided" in op.__name__ and given[-1] is not None and args[0] in self.borrowed:
             dynamo.guard_storage_offsets()
@@ -339,9 +337,8 @@ class _Importer:
             end, step = rest
             last = base.shape[axis] if end in (None, sys.maxsize) else end
             last = sizes.minimum(views.start_of(last, base.shape[axis]), base.shape[axis])
-            self.symbols.define(
-                example.shape[axis], sizes.maximum(sizes.ceildiv(last - first, step), 0)
-            )
+            length = sizes.maximum(sizes.ceildiv(last - first, step), 0)
+            self.symbols.define(example.shape[axis], length)
 
     def emit(
         self, node: fx.Node, name: str, args: tuple[Any, ...], example: Any, attrs: dict[str, Any]

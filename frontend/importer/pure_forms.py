@@ -13,32 +13,33 @@ from ..torch_internals import operators
 from . import schemas
 
 
-class PureForms:
-    """Finding the types of a pure form takes a run on fake tensors, so they are remembered."""
+def attributes(
+    op: OpOverload, given: Sequence[Any], example: Any, known: dict[str, Any]
+) -> dict[str, Any]:
+    """`pure` and `pure_type`, as `torch_ir` describes them; none if ATen is to run it.
 
-    def __init__(self) -> None:
-        self.types: dict[str, list[torch.dtype] | None] = {}
-
-    def attributes(self, op: OpOverload, given: Sequence[Any], example: Any) -> dict[str, Any]:
-        """`pure` and `pure_type`, as `torch_ir` describes them; none if ATen is to run it."""
-        pure = schemas.pure_form(op)
-        if pure is None:
-            return {}
-        formals = schema_of(op).arguments
-        taken = {f.name: a for f, a in zip(formals, given, strict=True) if not f.is_out}
-        values: Any = fx.node.map_arg(tuple(taken.values()), lambda node: node.meta.get("val"))
-        leaves = pytree.tree_leaves(values)
-        types = [(x.dtype, x.dim() > 0) if isinstance(x, torch.Tensor) else type(x) for x in leaves]
-        key = repr((op, types, [x for x in leaves if isinstance(x, torch.dtype | str)]))
-        if key not in self.types:
-            self.types[key] = _result_types(pure, values)
-        found, wanted = self.types[key], [x.dtype for x in pytree.tree_leaves(example)]
-        if found == wanted:
-            return {"pure": str(pure)}
-        is_one = found and len(found) == len(wanted) == 1 and torch.Tag.pointwise in pure.tags
-        if found and is_one and torch.can_cast(found[0], wanted[0]):  # or else ATen is to raise
-            return {"pure": str(pure), "pure_type": schemas.dtype(found[0]).name}
+    Finding the types of a pure form takes a run on fake tensors, so they are kept in `known`.
+    """
+    pure = schemas.pure_form(op)
+    if pure is None:
         return {}
+    inputs = (x for f, x in zip(schema_of(op).arguments, given, strict=True) if not f.is_out)
+    taken = list(zip(schema_of(pure).arguments, inputs, strict=True))
+    args = [x for formal, x in taken if not formal.kwarg_only]
+    kwargs = {formal.name: x for formal, x in taken if formal.kwarg_only}
+    values: Any = fx.node.map_arg((args, kwargs), lambda node: node.meta.get("val"))
+    leaves = pytree.tree_leaves(values)
+    types = [(x.dtype, x.dim() > 0) if isinstance(x, torch.Tensor) else type(x) for x in leaves]
+    key = repr((op, types, [x for x in leaves if isinstance(x, torch.dtype | str)]))
+    if key not in known:
+        known[key] = operators.result_types(pure, *values)
+    found, wanted = known[key], [x.dtype for x in pytree.tree_leaves(example)]
+    if found == wanted:
+        return {"pure": str(pure)}
+    is_one = found and len(found) == len(wanted) == 1 and torch.Tag.pointwise in pure.tags
+    if is_one and torch.can_cast(found[0], wanted[0]):  # or else ATen is to raise
+        return {"pure": str(pure), "pure_type": schemas.dtype(found[0]).name}
+    return {}
 
 
 def would_grow(destination: Var, operands: tuple[Any, ...]) -> bool:
@@ -51,11 +52,3 @@ def would_grow(destination: Var, operands: tuple[Any, ...]) -> bool:
         )
         for var in torch_ir.vars_in(operands)
     )
-
-
-def _result_types(op: OpOverload, values: Sequence[Any]) -> list[torch.dtype] | None:
-    """What `op` gives on fake `values`, or None if it cannot run on them."""
-    formals = schema_of(op).arguments
-    args = [x for f, x in zip(formals, values, strict=True) if not f.kwarg_only]
-    kwargs = {f.name: x for f, x in zip(formals, values, strict=True) if f.kwarg_only}
-    return operators.result_types(op, args, kwargs)

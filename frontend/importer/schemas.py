@@ -11,19 +11,10 @@ from ...runtime.torch_internals import OpOverload, schema_of
 from ..torch_internals import operators
 
 # Views of their first argument, whatever the schema says.
-_HIDDEN_VIEWS = frozenset(
-    f"aten::{name}" for name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
-)
+_HIDDEN_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"}
 # These overwrite the running statistics exactly when they train.
-_BATCH_NORMS = frozenset(
-    f"aten::{name}"
-    for name in (
-        "native_batch_norm",
-        "_native_batch_norm_legit",
-        "cudnn_batch_norm",
-        "miopen_batch_norm",
-    )
-)
+_BATCH_NORMS = {f"aten::{kind}_batch_norm" for kind in ("native", "cudnn", "miopen")}
+_BATCH_NORMS.add("aten::_native_batch_norm_legit")
 
 
 def dtype(given: torch.dtype) -> dtypes.DType:

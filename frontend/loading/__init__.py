@@ -14,14 +14,13 @@ from ..calling.traced import Traced
 from ..capture import Refused, dynamo_graph
 from ..capture.dynamo_graph import Captured
 from ..compilation import Result
+from ..fallback import Eager
 from ..torch_internals import dynamo, wrappers
 from . import partition_stubs
 from .partition_stubs import Saved
 
 
-def load(
-    captured: Captured, result: Result, original: replay.Original
-) -> tuple[Traced, Callable[..., Any]]:
+def load(captured: Captured, result: Result, eager: Eager) -> tuple[Traced, Callable[..., Any]]:
     """The function takes `captured.arguments`. The `Traced` is what the cache can keep of it."""
     program, count = result.compiled.program, captured.stages.forward_outputs
     partition_stubs.guard_sizes(result)
@@ -36,7 +35,7 @@ def load(
     forward, backward = wrappers.boxed(*traced.load())
 
     complete = functools.partial(_completed, captured, recipe)
-    with dynamo_graph.refusing(), wrapped.recording(complete, original) as records:
+    with dynamo_graph.refusing(), wrapped.recording(complete, eager) as records:
         stubs = partition_stubs.build(captured, saved, result) if saved else None
         function = captured.stages.finish(forward, backward, stubs)
     if held := len(dynamo.held(captured.gm)):
@@ -54,7 +53,7 @@ def load(
     caller = direct.caller_for(record, traced.gradients, len(saved.tensors) if saved else 0)
     if not dynamo.is_split_by_ddp():
         traced.caller = caller or record.detached()
-        return traced, caller.function(forward, backward, original) if caller else function
+        return traced, caller.function(forward, backward, eager) if caller else function
     # DDP lays out its next piece by what `function` gives, but on a warm start by what `gm` does.
     if dynamo.has_layouts(captured.gm, captured.arguments, outputs[len(traced.overwritten) :]):
         traced.caller = caller or record.detached()

@@ -41,7 +41,7 @@ def checked(compiled: Compiled) -> Program:
     """The same program, whose launches raise `Mismatch`."""
     plans = copy.deepcopy(compiled.program.plans)
     for phase, graph in compiled.fused.items():
-        steps = (step for step in launches(plans[phase]) if "effects" not in step)
+        steps = (step for step in launches({phase: plans[phase]}) if "effects" not in step)
         for step, fusion in zip(steps, graph.all(ops.Fusion), strict=True):
             typed = (size for x in fusion.inputs for size in x.type_sizes)
             symbols = sorted(fusion.symbols | sizes.symbols(*typed))

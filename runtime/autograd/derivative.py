@@ -52,7 +52,7 @@ class Derivative:
         self.routes = None if reach is None else _routes(reach, count, tangents)
         self.router = None
         if self.routes and not self.routes.is_uniform:
-            self.router = routing.routed(self.routes, self.backward, self._stepwise)
+            self.router = routing.Router(self.routes, self.backward, self._stepwise)
 
     def begin(self, ctx: Any, inputs: Sequence[Any]) -> None:
         """In the node's `forward`, before the graph runs."""
@@ -65,7 +65,7 @@ class Derivative:
         """The node's results as the caller is to get them."""
         if self.router is None or (node := results[self.tangents[0]].grad_fn) is None:
             return results
-        return self.router(node, inputs, results)
+        return self.router.route(node, inputs, results)
 
     def backward(self, ctx: Any, gradients: list[Any]) -> Sequence[Any]:
         """It may empty the list, so as to free the gradients early."""

@@ -5,8 +5,7 @@ A signature's `backward` says how they fit, by positions among the plans' inputs
     results    how many of the forward's outputs come before the saved ones
     tensors    how many of the saved ones, the first, are tensors
     tangents   the results whose gradients the backward takes
-    gradients  for each input, which output of the backward is its gradient, if any; None if
-               the backward gives them in order
+    gradients  for each input, which output of the backward is its gradient, if any
     reach      which results lead to which inputs, as `derivative` describes it; without it, the
                gradient of a result that goes unused counts as zeros
     rewritten  pairs of an input that is overwritten under autograd and the result that it becomes
@@ -37,6 +36,16 @@ def untracked(function: Function) -> Function:
             set_grad_enabled(True)
 
     return run
+
+
+def spread(function: Function, slots: list[int | None], plan: Data) -> Function:
+    """Give for each slot the output of the function's `plan` that it names, or None."""
+
+    def run(arguments: list[Any]) -> list[Any]:
+        results = function(arguments)
+        return [None if slot is None else results[slot] for slot in slots]
+
+    return function if slots == list(range(len(plan["outputs"]))) else run
 
 
 def unbatched(backward: Function, count: int) -> Function:
@@ -72,8 +81,8 @@ def differentiable(
     replay: Replay | None = None,
     on_backward: Callable[[Callable[..., Any]], None] | None = None,
 ) -> Function:
-    """`on_backward` is shown the function that autograd will call."""
-    count, tangents, slots = layout["results"], layout["tangents"], layout["gradients"]
+    """`backward` is already `spread`. `on_backward` is shown the function that autograd calls."""
+    count, tangents = layout["results"], layout["tangents"]
     objects_from = count + layout["tensors"]
     rewritten = [(written, result) for written, result in layout["rewritten"]]
     fixed = [i for i in range(count) if i not in tangents]
@@ -85,10 +94,7 @@ def differentiable(
         if not keeps_graph():  # so that the backward frees memory as it goes
             ctx.maybe_clear_saved_tensors()
             ctx.objects = None
-        results = backward(arguments)
-        if slots is None:
-            return results
-        return [None if slot is None else results[slot] for slot in slots]
+        return backward(arguments)
 
     derivative = Derivative(compiled, count, tangents, layout.get("reach"), replay)
 

@@ -54,35 +54,32 @@ class Stepwise(Protocol):
         """What the gradient of one result gives the results `stops`, and else the inputs."""
 
 
-def routed(
-    routes: Routes, backward: Backward, stepwise: Callable[[Any], Stepwise]
-) -> Callable[[Any, Sequence[Any], Sequence[Any]], list[Any]]:
-    """A function of the one node, its inputs and its results, which gives the results to hand out.
+class Router:
+    """`stepwise` is asked for only if the gradient of a result that is used inside is watched."""
 
-    `stepwise` is asked for only if someone watches the gradient of a result that is used inside.
-    """
-    classes: dict[int, list[int]] = {}
-    for position, mask in enumerate(routes.inputs):
-        if mask:
-            classes.setdefault(mask, []).append(position)
-    order = [i for i, mask in enumerate(routes.results) if mask]
-    order.sort(key=lambda i: -routes.inner[i].bit_count())  # so that what it leads to comes first
-    links = [_link(routes, classes, i) for i in order]
+    def __init__(self, routes: Routes, backward: Backward, stepwise: Callable[[Any], Stepwise]):
+        self.routes, self.backward, self.stepwise = routes, backward, stepwise
+        self.classes: dict[int, list[int]] = {}
+        for position, mask in enumerate(routes.inputs):
+            if mask:
+                self.classes.setdefault(mask, []).append(position)
+        order = [i for i, mask in enumerate(routes.results) if mask]
+        order.sort(key=lambda i: -routes.inner[i].bit_count())  # what it leads to comes first
+        self.links = [_link(routes, self.classes, i) for i in order]
 
-    def route(node: Any, inputs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-        call, given = _Call(node, routes, backward, stepwise), list(results)
+    def route(self, node: Any, inputs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+        """The results to hand out, in the place of those of the one `node`."""
+        call, given = _Call(node, self), list(results)
         handles = {
             mask: _deliver(call, positions, *[inputs[i] for i in positions])
-            for mask, positions in classes.items()
+            for mask, positions in self.classes.items()
         }
-        for link in links:
+        for link in self.links:
             i, _, nearest, masks = link
             edges = [*[given[j] for j in nearest], *[handles[mask] for mask in masks]]
             given[i] = _collect(call, (link, [results[i]]), *edges)
             call.note(i, given[i])
         return given
-
-    return route
 
 
 class _Link(NamedTuple):
@@ -117,10 +114,8 @@ class _Task:
 class _Call:
     """What the nodes of one call share. It refers to them weakly, as they refer to it."""
 
-    def __init__(
-        self, node: Any, routes: Routes, backward: Backward, stepwise: Callable[[Any], Stepwise]
-    ) -> None:
-        self.node, self.routes, self.backward, self.stepwise = node, routes, backward, stepwise
+    def __init__(self, node: Any, router: Router) -> None:
+        self.node, self.router, self.routes = node, router, router.routes
         self.collectors: dict[int, Any] = {}
         self.watchable: dict[int, tuple[Any, Any]] = {}  # a result that is used inside; its hooks
         self.tasks: dict[int, _Task] = {}
@@ -156,7 +151,7 @@ class _Call:
         task, (position, stops, nearest, _) = self.task(), link
         task.visited.add(position)
         if gradient is not None and stops and not task.stepwise and self._is_watched(stops):
-            task.stepwise = self.stepwise(self._node_for(task))
+            task.stepwise = self.router.stepwise(self._node_for(task))
         if gradient is not None and task.stepwise:
             inner, found = task.stepwise.step(position, gradient, stops)
             _add(task.inner, zip(stops, inner, strict=True))
@@ -180,7 +175,7 @@ class _Call:
             if task.stepwise:
                 found = task.stepwise.backward(gradients)
             else:
-                found = self.backward(node, gradients)
+                found = self.router.backward(node, gradients)
             _add(task.found, enumerate(found))
         return [task.found.pop(i, None) for i in positions]
 

@@ -73,7 +73,8 @@ def read(path: FilePath) -> Bundle:
         }
         if file.read(1):
             raise BundleError(f"'{path}' is damaged: it goes on after its last section")
-        manifest = migrations.migrated(manifest, version)
+        if version == 1:
+            migrations.from_format_1(manifest)
     return Bundle(manifest, sections)
 
 

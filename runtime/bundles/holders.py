@@ -17,17 +17,19 @@ _ADVICE = (
 )
 
 
-class Tensors(dict[str, Any]):
-    """A module's parameters or its buffers. It takes only the names that it started with."""
+class _Table(dict[str, Any]):
+    """It remembers the `names` that it started with. `prefix` is the path of its module."""
 
-    def __init__(
-        self, prefix: str, items: Mapping[str, Any], names: Iterable[str] | None = None
-    ) -> None:
+    def __init__(self, prefix: str, items: Mapping[str, Any], names: Iterable[str] = ()) -> None:
         super().__init__(items)
-        self.prefix, self.names = prefix, frozenset(items if names is None else names)
+        self.prefix, self.names = prefix, frozenset(names or items)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.prefix, dict(self), self.names)
+
+
+class Tensors(_Table):
+    """A module's parameters or its buffers. It takes no new name."""
 
     def __setitem__(self, name: str, tensor: Any) -> None:
         if name not in self.names:
@@ -38,15 +40,8 @@ class Tensors(dict[str, Any]):
         raise RuntimeError(f"'{self.prefix}{name}' has been removed, but {_ADVICE}")
 
 
-class Children(dict[str, Any]):
+class Children(_Table):
     """A module's children. Even a new name is refused: it may be that of a child without state."""
-
-    def __init__(self, prefix: str, items: Mapping[str, Any]) -> None:
-        super().__init__(items)
-        self.prefix = prefix
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.prefix, dict(self))
 
     def __setitem__(self, name: str, child: Any) -> None:
         if name not in self or self[name] is not child:

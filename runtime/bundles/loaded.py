@@ -103,6 +103,7 @@ def _joined(
         raise ValueError("its signature has more results than its plan")
     if reach := layout.get("reach"):
         backward = missing_tangents.gated(backward, plans["backward"], reach, device)
+    backward = gradients.spread(backward, layout["gradients"], plans["backward"])
     backward = gradients.unbatched(backward, len(layout["tangents"]))
     run = gradients.differentiable(forward, backward, layout)
     return _with_views_of_arguments(run, layout["rewritten"]) if layout["rewritten"] else run
@@ -137,12 +138,17 @@ def _with_views_of_arguments(function: Function, rewritten: list[list[int]]) -> 
 
 def _place(contents: bundle.Bundle, emulate: bool, path: FilePath) -> tuple[torch.device, bytes]:
     """Where the bundle runs, and which of its code."""
-    target, sections = contents.manifest["target"], contents.sections
+    manifest, sections, target = contents.manifest, contents.sections, contents.manifest["target"]
     kind, arch = target.split(":")
     if kind == "cpu":
         if emulate:
             raise BundleError(f"'{path}' is for {target}, but emulate=True runs GPU bundles")
-        _require_cpu(contents.manifest, path)
+        if problem := native.mismatch(target, manifest["machine"], manifest["features"]):
+            portable = "generic" if platform.machine() == "aarch64" else "x86-64"
+            raise BundleError(
+                f"'{path}' {problem}: export it on this machine, or for a portable target such as "
+                f"'cpu:{portable}'"
+            )
         return torch.device("cpu"), sections["object"]
     if kind != "cuda":
         raise ValueError(f"unknown target {target!r}")
@@ -167,12 +173,3 @@ def gpu_code(arch: str, capability: int, has_cubin: bool, path: FilePath) -> str
             f"target='cuda:sm_{capability}'"
         )
     return "cubin" if has_cubin and capability // 10 == needed // 10 else "ptx"
-
-
-def _require_cpu(manifest: Data, path: FilePath) -> None:
-    if problem := native.mismatch(manifest["target"], manifest["machine"], manifest["features"]):
-        portable = "generic" if platform.machine() == "aarch64" else "x86-64"
-        raise BundleError(
-            f"'{path}' {problem}: export it on this machine, or for a portable target such as "
-            f"'cpu:{portable}'"
-        )

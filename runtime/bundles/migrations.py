@@ -1,17 +1,9 @@
 """Brings the manifest of a bundle in an older format to the present one."""
 
-from collections.abc import Callable
-
 from ..plans.plan import Data
 
 
-def migrated(manifest: Data, version: int) -> Data:
-    for migrate in _FROM_EACH_FORMAT[version - 1 :]:
-        migrate(manifest)
-    return manifest
-
-
-def _snapshot_saved_tensors(manifest: Data) -> None:
+def from_format_1(manifest: Data) -> None:
     """Format 1 does not say which saved tensors the caller may change, so protect all it has."""
     if "backward" not in manifest["signature"]:
         return
@@ -36,6 +28,3 @@ def _call(target: str, operand: int, result: Data) -> Data:
     call = {"op": "call", "target": target, "is_library": False, "writes": []}
     given = {"operands": [operand], "args": [{"operand": 0}], "kwargs": {}}
     return call | given | {"outs": [result], "results": [0]}
-
-
-_FROM_EACH_FORMAT: list[Callable[[Data], None]] = [_snapshot_saved_tensors]

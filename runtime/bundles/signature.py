@@ -26,6 +26,11 @@ from . import structure, validation
 
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_NOT_AN_INT = "'{}' is a {.__name__}, but the bundle takes an int"
+_OTHER_SIZE = "{} is {}, but the bundle takes {}"
+_NO_GRADIENT = (
+    "'{}' requires a gradient, but did not when the bundle was exported: detach it, or export again"
+)
 
 
 def build(
@@ -37,9 +42,9 @@ def build(
     is_traced = writer.known(torch.compiler.is_dynamo_compiling)
     hide = writer.known(torch.compiler.disable)
     writer.line(f"if {is_traced}(): return {hide}(forward)(self, *args, **kwargs)")
-    has_modes = writer.known(torch_internals.dispatch_mode_count)
-    is_jit = writer.known(torch_internals.is_jit_tracing)
-    writer.line(f"if {has_modes}() or {is_jit}(): {writer.known(refuse_tracing)}()")
+    has_modes = writer.call(torch_internals.dispatch_mode_count)
+    is_jit = writer.call(torch_internals.is_jit_tracing)
+    writer.line(f"if {has_modes} or {is_jit}: {writer.call(refuse_tracing)}")
     writer.arguments()
     writer.state(written)
     writer.sizes()
@@ -82,10 +87,6 @@ class _Writer(Script):
         super().__init__()
         self.signature, self.device = signature, device
         self.inputs: list[Data] = signature["inputs"]
-
-    def call(self, function: Callable[..., Any], code: str, *objects: Any) -> str:
-        """A call whose first arguments are the Python `code`, and whose last are the `objects`."""
-        return f"{self.known(function)}({', '.join([code, *map(self.known, objects)])})"
 
     def arguments(self) -> None:
         arguments = self.signature["arguments"]
@@ -130,8 +131,8 @@ class _Writer(Script):
         holders = {symbol["input"] for symbol in symbols}
         for i, value in enumerate(self.inputs):
             if "dtype" not in value and value["name"]:
-                refuse = self.call(validation.refuse_non_integer, f"x{i}", value["name"])
-                self.line(f"if type(x{i}) is not int: {refuse}")
+                fields = self.known(value["name"]), f"type(x{i})"
+                self.refuse(f"type(x{i}) is not int", TypeError, _NOT_AN_INT, *fields)
             elif i in holders:
                 rank = len(value["shape"])
                 differs = f"type(x{i}) is not {self.known(torch.Tensor)} or x{i}.dim() != {rank}"
@@ -142,7 +143,7 @@ class _Writer(Script):
             name, scale, offset = python(symbol["name"]), symbol["scale"], symbol["offset"]
             read = symbol_place(symbol, f"x{symbol['input']:d}")
             place = symbol_place(symbol, self.inputs[symbol["input"]]["name"])
-            places[symbol["name"]] = (read, place)
+            places[symbol["name"]] = place
             tests = []
             if symbol["min"] is not None:
                 tests.append(f"{name} < {symbol['min']:d}")
@@ -154,15 +155,16 @@ class _Writer(Script):
                 self.line(f"{name}, rest = divmod({read} - {offset:d}, {scale:d})")
                 tests.append("rest")
             if tests:
-                refuse = self.call(validation.refuse_size, read, place, symbol_range(symbol))
-                self.line(f"if {' or '.join(tests)}: {refuse}")
+                wanted = self.known(place), read, self.known(symbol_range(symbol))
+                self.refuse(" or ".join(tests), ValueError, _OTHER_SIZE, *wanted)
         for condition in self.signature["conditions"]:
             text = condition_text(condition)
             used = [name for name in places if name in re.findall(r"\w+", text)]
-            values = ", ".join(f"{self.known(name)}: {python(name)}" for name in used)
-            text += "".join(f" ({name} from {places[name][1]})" for name in used)
-            refuse = f"{self.known(validation.refuse_sizes)}({self.known(text)}, {{{values}}})"
-            self.line(f"if not ({condition_text(condition, python)}): {refuse}")
+            text += "".join(f" ({name} from {places[name]})" for name in used)
+            values = ", ".join(f"{name} is {{}}" for name in used)
+            message = f"the bundle holds only where {{}}, but {values}"
+            test = f"not ({condition_text(condition, python)})"
+            self.refuse(test, ValueError, message, self.known(text), *map(python, used))
 
     def tensors(self) -> None:
         for i, value in enumerate(self.inputs):
@@ -171,9 +173,8 @@ class _Writer(Script):
             elif not value["name"]:
                 self.line(f"x{i} = {python(value['size'])}")
             else:
-                size = python(value["size"])
-                arguments = f"x{i}, {self.known(value['name'])}, str({size})"
-                self.line(f"if x{i} != {size}: {self.call(validation.refuse_size, arguments)}")
+                name, size = self.known(value["name"]), python(value["size"])
+                self.refuse(f"x{i} != {size}", ValueError, _OTHER_SIZE, name, f"x{i}", size)
 
     def tensor(self, x: str, value: Data) -> None:
         shape, strides = python_tuple(value["shape"]), python_tuple(value["strides"])
@@ -190,22 +191,19 @@ class _Writer(Script):
         ]
         if dtype.is_complex:
             tests.append(f"{x}.is_conj()")
-        call = self.call(
-            validation.require_tensor, f"{x}, {shape}, {strides}", dtype, device, value["name"]
-        )
+        facts = dtype, device, value["name"]
+        call = self.call(validation.require_tensor, f"{x}, {shape}, {strides}", *facts)
         self.line(f"try: is_amiss = {' or '.join(tests)}")
         self.line("except RuntimeError: is_amiss = True")  # it has no strides or no storage
         self.line(f"if is_amiss: {call}")
         can_have_gradient = dtype.is_floating_point or dtype.is_complex
         if "backward" in self.signature and can_have_gradient and not value["requires_grad"]:
-            refuse = self.call(validation.refuse_gradient, self.known(value["name"]))
-            self.line(f"if {x}.requires_grad and {self.known(torch.is_grad_enabled)}(): {refuse}")
+            test = f"{x}.requires_grad and {self.call(torch.is_grad_enabled)}"
+            self.refuse(test, ValueError, _NO_GRADIENT, self.known(value["name"]))
 
     def tangents(self) -> None:
         names = {f"x{i}, ": x["name"] for i, x in enumerate(self.inputs) if "dtype" in x}
-        call = self.call(
-            validation.require_no_tangents, f"({''.join(names)})", list(names.values())
-        )
+        call = self.call(validation.require_no_tangents, f"({''.join(names)})", [*names.values()])
         self.line(f"if {self.known(torch_internals.dual_level)}() >= 0: {call}")
 
     def writes(self, written: set[int]) -> None:
@@ -213,10 +211,9 @@ class _Writer(Script):
             return
         followed = {i for i, _ in self.signature.get("backward", {}).get("rewritten", ())}
         for i in sorted(written):
-            call = self.call(
-                validation.require_writable, f"x{i}", self.inputs[i]["name"], i in followed
-            )
-            is_state = "paths" in self.inputs[i]  # which keeps no history
+            name, is_state = self.inputs[i]["name"], "paths" in self.inputs[i]
+            call = self.call(validation.require_writable, f"x{i}", name, i in followed)
+            # State keeps no history, so only inference mode can stand in the way.
             self.line(f"if x{i}.is_inference(): {call}" if is_state else call)
         tensors = {i: value for i, value in enumerate(self.inputs) if "dtype" in value}
         spans = []

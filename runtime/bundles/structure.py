@@ -17,7 +17,6 @@ from ..plans import calls
 from ..plans.plan import Data
 
 _PLAIN = (type(None), bool, int, str)
-_PARSED = {"float": float, "complex": complex}  # spelled as text, since JSON has no infinities
 
 
 class Record(dict[str, Any]):
@@ -37,7 +36,7 @@ class Record(dict[str, Any]):
 def encode_constant(value: Any) -> Any:
     if type(value) in _PLAIN:
         return value
-    if type(value) in _PARSED.values():
+    if type(value) in (float, complex):
         return {type(value).__name__: repr(value)}
     if type(value) in calls.NAMED:
         return {calls.NAMED[type(value)]: str(value).removeprefix("torch.")}
@@ -48,7 +47,7 @@ def decode_constant(data: Any) -> Any:
     if type(data) in _PLAIN:
         return data
     ((tag, text),) = data.items()
-    return _PARSED[tag](text) if tag in _PARSED else calls.named(tag, text)
+    return calls.named(tag, text)
 
 
 def keys(tree: Data) -> list[Any]:

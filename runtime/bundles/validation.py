@@ -1,6 +1,6 @@
 """Validates a bundle's arguments in full, once the quick tests of `signature` find something amiss.
 
-A `require_` function may find that all is well, and return. A `refuse_` function always raises.
+Each function may find that all is well, and return.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,8 @@ import torch
 from torch.autograd import forward_ad
 
 from .. import overlap, snapshots, torch_internals
+
+Sizes = tuple[int, ...]
 
 
 def require_rank(value: Any, wanted: int, name: str) -> None:
@@ -27,12 +29,7 @@ def require_rank(value: Any, wanted: int, name: str) -> None:
 
 
 def require_tensor(
-    value: Any,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-    name: str,
+    value: Any, shape: Sizes, strides: Sizes, dtype: torch.dtype, device: torch.device, name: str
 ) -> None:
     require_rank(value, len(shape), name)
     if value.dtype is not dtype:
@@ -77,26 +74,6 @@ def require_no_tangents(tensors: Sequence[torch.Tensor], names: Sequence[str]) -
             raise RuntimeError(
                 f"'{name}' has a tangent, but a bundle has no forward-mode derivative"
             )
-
-
-def refuse_non_integer(value: Any, name: str) -> None:
-    raise TypeError(f"'{name}' is a {type(value).__name__}, but the bundle takes an int")
-
-
-def refuse_size(size: int, name: str, wanted: str) -> None:
-    raise ValueError(f"{name} is {size}, but the bundle takes {wanted}")
-
-
-def refuse_sizes(condition: str, sizes: dict[str, int]) -> None:
-    values = ", ".join(f"{name} is {size}" for name, size in sizes.items())
-    raise ValueError(f"the bundle holds only where {condition}, but {values}")
-
-
-def refuse_gradient(name: str) -> None:
-    raise ValueError(
-        f"'{name}' requires a gradient, but did not when the bundle was exported: detach it, or "
-        "export again"
-    )
 
 
 def require_writable(value: torch.Tensor, name: str, is_differentiated: bool) -> None:

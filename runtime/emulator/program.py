@@ -144,7 +144,9 @@ class Kernel:
     def _slot(self, name: str) -> int:
         if name not in self._slots:
             self._slots[name] = len(self.registers)
-            self.registers.append(_undefined(self._types[name]))
+            # All bits are set until it is written. LLVM moves such undefined values around.
+            type_ = "pred" if self._types[name] == "pred" else f"b{isa.bits(self._types[name])}"
+            self.registers.append(isa.literal("-1", type_))
         return self._slots[name]
 
     def _constant(self, text: str, type_: str) -> int:
@@ -198,11 +200,6 @@ class Kernel:
         block.reads = [self._slot(name) for name in draft.reads if name in self._types]
         block.writes = [self._slot(name) for name in draft.writes & draft.live_out - {"_"}]
         return block
-
-
-def _undefined(type_: str) -> Array:
-    """What a register holds before it is written. LLVM moves such values around."""
-    return isa.literal("-1", "pred" if type_ == "pred" else f"b{isa.bits(type_)}")
 
 
 def _operation(instruction: syntax.Instruction) -> _Operation:

@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 
-from ..torch_internals import IS_PROFILING, profiler_state
-from . import device_errors, generator, native
+from .. import forks
+from ..torch_internals import GENERATOR_STATE_BYTES, IS_PROFILING, profiler_state
+from . import device_errors, native
 from .profiling import record
 
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # a call releases the GIL
 _DRAW = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # so that no other draw starts meanwhile
+_generator_lock = forks.RenewedLock()
 
 
 class CpuKernels:
@@ -46,6 +48,29 @@ class CpuKernels:
                 raise device_errors.error(code, device_errors.where(step))
 
         def draw(*arguments: int) -> None:
-            generator.advance(lambda before, after: launch(*arguments, before, after))
+            with_generator(lambda before, after: launch(*arguments, before, after))
 
         return draw if is_draw else launch
+
+
+def with_generator(draw: Callable[[int, int], None]) -> None:
+    """Lend `draw` the address of the generator's state, and of a copy to leave the next one in.
+
+    Torch's own lock is out of reach. So if another thread's eager code has drawn meanwhile, this
+    draws again. One that draws between that comparison and the update gets numbers that we took.
+    """
+    generator = torch.default_generator
+    with _generator_lock.current:
+        while True:
+            before, after = generator.get_state(), generator.get_state()
+            seen = _contents(before)
+            draw(before.data_ptr(), after.data_ptr())
+            if _contents(generator.get_state()) == seen:
+                generator.set_state(after)
+                return
+
+
+def _contents(state: torch.Tensor) -> bytes:
+    if state.nbytes != GENERATOR_STATE_BYTES:
+        raise RuntimeError(f"kernels cannot draw from the generator of torch {torch.__version__}")
+    return ctypes.string_at(state.data_ptr(), GENERATOR_STATE_BYTES)

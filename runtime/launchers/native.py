@@ -63,18 +63,11 @@ def mismatch(target: str, machine: str, features: Iterable[str]) -> str | None:
 @functools.cache
 def symbol(name: str) -> int:
     """The address of a function that kernels may call."""
-    for library in _libraries():
-        try:
-            return ctypes.cast(library[name], ctypes.c_void_p).value or 0
-        except AttributeError:
-            continue
-    raise LookupError(f"the object code needs {name!r}, which is not in libc, libm or OpenMP")
-
-
-@functools.cache
-def _libraries() -> list[ctypes.CDLL]:
     libraries = ctypes.CDLL("libm.so.6"), torch_internals.openmp_library(), ctypes.CDLL(None)
-    return [library for library in libraries if library is not None]
+    for library in filter(None, libraries):
+        with contextlib.suppress(AttributeError):
+            return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+    raise LookupError(f"the object code needs {name!r}, which is not in libc, libm or OpenMP")
 
 
 @functools.cache

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import collectives, snapshots, torch_internals
-from . import assignments, attention, preconditions
+from . import assignments, attention
 
 _SCALAR_FUNCTIONS: dict[str, tuple[Any, str]] = {
     "operator": (
@@ -53,7 +54,9 @@ def resolve(target: str) -> Callable[..., Any]:
 
 
 def named(kind: str, name: str) -> Any:
-    """The dtype, layout or memory format of that name."""
+    """The dtype, layout or memory format of that name, or the number that is spelled so."""
+    if kind in ("float", "complex"):  # JSON has no infinities
+        return float(name) if kind == "float" else complex(name)
     found = vars(torch).get(name)
     if NAMED.get(type(found)) != kind:
         raise ValueError(f"{name!r} is not a {kind}")
@@ -67,21 +70,15 @@ def leaves(result: Any) -> list[Any]:
     return [result]
 
 
-def multiply_by_columns(
-    columns: int, a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor
-) -> torch.Tensor:
+def multiply_by_columns(columns: int, a: Tensor, b: Tensor, *, out: Tensor) -> Tensor:
     for first in range(0, out.shape[1], columns):
         torch.mm(a, b[:, first : first + columns], out=out[:, first : first + columns])
     return out
 
 
 def conform(
-    tensor: torch.Tensor,
-    shape: Sequence[int],
-    strides: Sequence[int],
-    dtype: torch.dtype,
-    what: str,
-) -> torch.Tensor:
+    tensor: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, what: str
+) -> Tensor:
     """`tensor` as kernels expect it. A library's result may not have the strides we predicted."""
     if tensor.shape != shape or tensor.dtype is not dtype:
         raise RuntimeError(
@@ -95,13 +92,13 @@ def conform(
 
 
 def repair(
-    tensor: torch.Tensor | None,
+    tensor: Tensor | None,
     shape: Sequence[int],
     dtype: torch.dtype,
     device: torch.device,
     policy: str | None,
     what: str,
-) -> torch.Tensor:
+) -> Tensor:
     """For a result that is missing, or has another type or shape. `plan` describes the policies."""
     if tensor is None and (policy == "convert" or 0 in shape):
         return torch.zeros(shape, dtype=dtype, device=device)
@@ -112,12 +109,28 @@ def repair(
     raise EarlyMismatch(reason) if policy == "restart" else RuntimeError(reason)
 
 
-def _scalar(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _scalar(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A number or a 0-d host tensor on the device. A fill, unlike a copy, does not synchronise."""
-    number = value.item() if isinstance(value, torch.Tensor) else value
+    number = value.item() if isinstance(value, Tensor) else value
     if device.type == "cpu":
         return torch.tensor(number, dtype=dtype, device="cpu")
     return torch.empty((), dtype=dtype, device=device).fill_(number)
+
+
+def _check_nonempty(count: int, is_index_error: bool, message: str) -> None:
+    if count == 0:
+        raise (IndexError if is_index_error else RuntimeError)(message)
+
+
+def _check_fits(value: Any, dtype: str, lowest: float, highest: float) -> None:
+    """Eager's check of a number or a 0-d tensor. A floating-point type has floats for bounds."""
+    number = value.item() if isinstance(value, Tensor) else value
+    if isinstance(highest, float) and not math.isfinite(number):
+        return
+    if lowest == 0 and isinstance(number, int):  # an unsigned type takes -1 for its largest value
+        lowest = -highest
+    if not lowest <= number <= highest:
+        raise RuntimeError(f"value cannot be converted to type {dtype} without overflow")
 
 
 def _cond(
@@ -129,7 +142,8 @@ def _cond(
 _HELPERS: dict[str, Callable[..., Any]] = {
     "higher_order.cond": _cond,
     **collectives.HELPERS,
-    **preconditions.HELPERS,
+    "remelt.check_nonempty": _check_nonempty,
+    "remelt.check_fits": _check_fits,
     "remelt.assign_data.default": assignments.assign,
     "remelt.copy": snapshots.copy,
     "remelt.snapshot": snapshots.take,

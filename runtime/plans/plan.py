@@ -33,18 +33,25 @@ import contextvars
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import MappingProxyType
 from typing import Any, Protocol
 
 import torch
 
 from .. import collectives, snapshots, torch_internals
+from ..torch_internals import without_autocast
 from . import calls, expressions, pages
 from .expressions import python, python_tuple
 from .script import Script
 
 Data = dict[str, Any]
 Function = Callable[[list[Any]], list[Any]]
+Constants = Mapping[str, torch.Tensor]
+Branches = Mapping[str, Function]  # by name
+
+_TOO_LARGE = (
+    "a tensor is too large for the 32-bit indices of kernel '{}': "
+    "compile with the option index_width=64"
+)
 
 missing_tangents = contextvars.ContextVar("of the running backward, as a bit mask", default=0)
 
@@ -62,12 +69,7 @@ class Kernels(Protocol):
         """A function of that, each operand, and each size."""
 
 
-def build(
-    plan: Data,
-    kernels: Kernels,
-    constants: Mapping[str, torch.Tensor],
-    functions: Mapping[str, Function] = MappingProxyType({}),
-) -> Function:
+def build(plan: Data, kernels: Kernels, constants: Constants, functions: Branches) -> Function:
     """The function takes its arguments in a list and empties it, so that it can free them.
 
     `functions` are the branches that it may call, which need not be there until it runs.
@@ -75,12 +77,11 @@ def build(
     writer = _Writer(kernels, constants, functions)
     inputs = plan["inputs"]
     if plan["name"] == "backward":  # whoever calls a forward has looked already
-        has_modes = writer.known(torch_internals.dispatch_mode_count)
-        writer.line(f"if {has_modes}(): {writer.known(refuse_tracing)}()")
+        has_modes = writer.call(torch_internals.dispatch_mode_count)
+        writer.line(f"if {has_modes}: {writer.call(refuse_tracing)}")
     if any(step["op"] == "call" for step in plan["steps"]):  # its types are settled already
-        without_autocast = writer.known(torch_internals.without_autocast)
-        writer.line(f"if {writer.known(torch_internals.is_any_autocast_enabled)}():")
-        writer.line(f"    with {without_autocast}(): return run(arguments)")
+        with writer.block(f"if {writer.call(torch_internals.is_any_autocast_enabled)}"):
+            writer.line(f"with {writer.call(without_autocast)}: return run(arguments)")
     writer.line(f"[{', '.join(_name(value['id']) for value in inputs)}] = arguments")
     writer.line("arguments.clear()")
     for value in inputs:
@@ -99,7 +100,7 @@ def build(
             writer.line(f"{_name(number)}.data_ptr()")
     with writer.draining_collectives(plan["steps"]):
         for step in plan["steps"]:
-            _STEPS[step["op"]](writer, step)
+            getattr(writer, f"write_{step['op']}")(step)
     writer.line(f"return [{', '.join(map(_name, plan['outputs']))}]")
     return writer.define("run", "arguments", "launch plan")
 
@@ -120,22 +121,10 @@ def _geometry(value: Data) -> str:
     return f"{python_tuple(value['shape'])}, {python_tuple(value['strides'])}"
 
 
-def _too_large(kernel: str) -> None:
-    raise RuntimeError(
-        f"a tensor is too large for the 32-bit indices of kernel '{kernel}': "
-        "compile with the option index_width=64"
-    )
-
-
 class _Writer(Script):
-    """Has a method for each kind of step. The value with the `id` 3 is the variable `v3`."""
+    """Has a `write_` method for each kind of step. The value with the `id` 3 is called `v3`."""
 
-    def __init__(
-        self,
-        kernels: Kernels,
-        constants: Mapping[str, torch.Tensor],
-        functions: Mapping[str, Function],
-    ) -> None:
+    def __init__(self, kernels: Kernels, constants: Constants, functions: Branches) -> None:
         super().__init__()
         self.kernels, self.constants, self.functions = kernels, constants, functions
         self.bound: set[str] = set()
@@ -144,14 +133,16 @@ class _Writer(Script):
     def dtype(self, value: Data) -> str:
         return self.known(calls.named("dtype", value["dtype"]))
 
+    def assign(self, value: Data, code: str) -> None:
+        self.line(f"{_name(value['id'])} = {code}")
+
     def bind(self, value: Data) -> None:
         """Read from the value each symbol that it is the first to have."""
         name = _name(value["id"])
         reads = [(value.get("size", 0), name)]
         for field, method in (("shape", "size"), ("strides", "stride")):
-            reads += (
-                (size, f"{name}.{method}({i})") for i, size in enumerate(value.get(field, ()))
-            )
+            for i, size in enumerate(value.get(field, ())):
+                reads.append((size, f"{name}.{method}({i})"))
         for size, read in reads:
             if expressions.is_symbol(size) and size not in self.bound:
                 self.bound.add(size)
@@ -161,8 +152,8 @@ class _Writer(Script):
         """The tensor is to be there, with its dtype and shape. Or else its `mismatch` decides."""
         name, shape, dtype = _name(value["id"]), python_tuple(value["shape"]), self.dtype(value)
         differs = f"{name} is None or {name}.dtype is not {dtype} or {name}.shape != {shape}"
-        facts = ", ".join(map(self.known, (self.kernels.device, value.get("mismatch"), what)))
-        repaired = f"{self.known(calls.repair)}({name}, {shape}, {dtype}, {facts})"
+        facts = self.kernels.device, value.get("mismatch"), what
+        repaired = self.call(calls.repair, f"{name}, {shape}, {dtype}", *facts)
         self.line(f"if {differs}: {name} = {repaired}")
 
     def ensure_layout(self, value: Data, what: str, address: str | None) -> None:
@@ -171,8 +162,8 @@ class _Writer(Script):
         differs = f"{name}.stride() != {python_tuple(value['strides'])}"
         if address:
             differs += f" or {name}.is_neg() or not {name}.{address}()"
-        wanted = f"{_geometry(value)}, {self.dtype(value)}, {self.known(what)}"
-        self.line(f"if {differs}: {name} = {self.known(calls.conform)}({name}, {wanted})")
+        wanted = f"{name}, {_geometry(value)}, {self.dtype(value)}"
+        self.line(f"if {differs}: {name} = {self.call(calls.conform, wanted, what)}")
 
     @contextlib.contextmanager
     def draining_collectives(self, steps: Sequence[Data]) -> Iterator[None]:
@@ -187,65 +178,60 @@ class _Writer(Script):
             self.line(f"{self.known(collectives.drain)}(pending.values())")
             self.line("raise")
 
-    def empty(self, step: Data) -> None:
+    def write_empty(self, step: Data) -> None:
         out, device = step["out"], self.kernels.device
         if device.type == "cpu":
             allocate, settings = torch_internals.empty_strided_cpu, self.dtype(out)
         else:
             allocate = torch.empty_strided
             settings = f"dtype={self.dtype(out)}, device={self.known(device)}"
-        self.line(f"{_name(out['id'])} = {self.known(allocate)}({_geometry(out)}, {settings})")
+        self.assign(out, self.call(allocate, f"{_geometry(out)}, {settings}"))
         sizes = [calls.named("dtype", out["dtype"]).itemsize, *out["shape"]]
         is_small = all(type(n) is int for n in sizes) and math.prod(sizes) < pages.WORTHWHILE
         if device.type == "cpu" and not is_small:
-            advise = f"{self.known(pages.prefer_large)}({_name(out['id'])})"
+            advise = self.call(pages.prefer_large, _name(out["id"]))
             self.line(f"if {' * '.join(map(python, sizes))} >= {pages.WORTHWHILE}: {advise}")
 
-    def alias(self, step: Data) -> None:
-        out, reinterpret = step["out"], self.known(torch_internals.reinterpret)
-        arguments = f"{_name(step['of'])}, {_geometry(out)}, {python(step['offset'])}"
-        self.line(f"{_name(out['id'])} = {reinterpret}({arguments})")
+    def write_alias(self, step: Data) -> None:
+        arguments = f"{_name(step['of'])}, {_geometry(step['out'])}, {python(step['offset'])}"
+        self.assign(step["out"], self.call(torch_internals.reinterpret, arguments))
 
-    def view(self, step: Data) -> None:
+    def write_view(self, step: Data) -> None:
         out, offset = step["out"], f"{_name(step['of'])}.storage_offset()"
-        self.line(
-            f"{_name(out['id'])} = {_name(step['base'])}.as_strided({_geometry(out)}, {offset})"
-        )
+        self.assign(out, f"{_name(step['base'])}.as_strided({_geometry(out)}, {offset})")
 
-    def global_(self, step: Data) -> None:
-        self.line(f"{_name(step['out']['id'])} = {self.known(self.constants[step['key']])}")
+    def write_global(self, step: Data) -> None:
+        self.assign(step["out"], self.known(self.constants[step["key"]]))
 
-    def size(self, step: Data) -> None:
-        self.line(f"{_name(step['out']['id'])} = {python(step['out']['size'])}")
+    def write_size(self, step: Data) -> None:
+        self.assign(step["out"], python(step["out"]["size"]))
 
-    def free(self, step: Data) -> None:
+    def write_free(self, step: Data) -> None:
         self.line(f"del {', '.join(map(_name, step['values']))}")
 
-    def launch(self, step: Data) -> None:
+    def write_launch(self, step: Data) -> None:
         for limit in step.get("limits", ()):
             if limit not in self.limits:
                 self.limits.add(limit)
-                complaint = f"{self.known(_too_large)}({self.known(step['kernel'])})"
-                self.line(f"if {python(limit)} >= {2**31}: {complaint}")
+                test = f"{python(limit)} >= {2**31}"
+                self.refuse(test, RuntimeError, _TOO_LARGE, self.known(step["kernel"]))
         suffix = "" if self.kernels.takes_tensors else f".{snapshots.ADDRESS}()"
         operands = [_name(number) + suffix for number in step["operands"]]
         arguments = ", ".join(["context", *operands, *map(python, step["sizes"])])
         self.line(f"{self.known(self.kernels.launcher(step))}({arguments})")
 
-    def call(self, step: Data) -> None:
+    def write_call(self, step: Data) -> None:
         target, operands = step["target"], [_name(number) for number in step["operands"]]
         outs = [_name(out["id"]) for out in step["outs"]]
         count = len(outs) - len(step["writes"])
         for position, out in zip(step["writes"], step["outs"][count:], strict=True):
             strides = python_tuple(out["strides"])
-            copy = f"{self.known(snapshots.copy)}({operands[position]}, {strides})"
+            self.assign(out, self.call(snapshots.copy, f"{operands[position]}, {strides}"))
             operands[position] = _name(out["id"])
-            self.line(f"{operands[position]} = {copy}")
         arguments = [self.argument(data, operands) for data in step["args"]]
         if step["kwargs"]:
-            pairs = (
-                f"{self.known(k)}: {self.argument(v, operands)}" for k, v in step["kwargs"].items()
-            )
+            given = step["kwargs"].items()
+            pairs = (f"{self.known(k)}: {self.argument(v, operands)}" for k, v in given)
             arguments.append(f"**{{{', '.join(pairs)}}}")
         function = calls.resolve(target)
         if target == collectives.WAIT:
@@ -300,18 +286,4 @@ class _Writer(Script):
             return f"{self.known(self.functions)}[{self.known(value)}]"
         if tag == "device":
             return self.known(self.kernels.device if value == "target" else torch.device(value))
-        if tag in ("float", "complex"):  # spelled as text, since JSON has no infinities
-            return self.known(float(value) if tag == "float" else complex(value))
         return self.known(calls.named(tag, value))
-
-
-_STEPS: dict[str, Callable[[_Writer, Data], None]] = {
-    "empty": _Writer.empty,
-    "alias": _Writer.alias,
-    "view": _Writer.view,
-    "global": _Writer.global_,
-    "size": _Writer.size,
-    "free": _Writer.free,
-    "launch": _Writer.launch,
-    "call": _Writer.call,
-}

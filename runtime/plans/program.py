@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -30,9 +29,7 @@ class Program:
 
         return GpuKernels(self.code, device, self.target)
 
-    def load(
-        self, constants: Mapping[str, torch.Tensor], device: torch.device
-    ) -> dict[str, plan.Function]:
+    def load(self, constants: plan.Constants, device: torch.device) -> dict[str, plan.Function]:
         """A function for each plan."""
         kernels = self.kernels(device)
         functions: dict[str, plan.Function] = {}
@@ -41,11 +38,5 @@ class Program:
         return functions
 
 
-def launches(data: Any) -> Iterator[plan.Data]:
-    """The launch steps in any part of a plan, or in several plans, in order."""
-    if isinstance(data, dict) and data.get("op") == "launch":
-        yield data
-    elif isinstance(data, dict | list):
-        for item in data.values() if isinstance(data, dict) else data:
-            if isinstance(item, dict | list):
-                yield from launches(item)
+def launches(plans: Mapping[str, plan.Data]) -> Iterator[plan.Data]:
+    return (step for each in plans.values() for step in each["steps"] if step["op"] == "launch")

@@ -29,6 +29,15 @@ class Script:
         self.names[name] = anything
         return name
 
+    def call(self, function: Callable[..., Any], code: str = "", *objects: Any) -> str:
+        """A call whose first arguments are the Python `code`, and whose last are the `objects`."""
+        return f"{self.known(function)}({', '.join([code, *map(self.known, objects)])})"
+
+    def refuse(self, test: str, error: type[Exception], message: str, *values: str) -> None:
+        """Raise if `test` holds. The `values` are Python code for the fields of the `message`."""
+        text = self.call(message.format, ", ".join(values))
+        self.line(f"if {test}: raise {self.call(error, text)}")
+
     def define(self, name: str, parameters: str, origin: str) -> Callable[..., Any]:
         """A traceback shows `origin` in the place of a file."""
         text = "\n    ".join([f"def {name}({parameters}):", *self.lines])

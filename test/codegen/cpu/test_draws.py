@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import remelt
-from remelt.runtime.launchers import generator
+from remelt.runtime.launchers.cpu import with_generator
 from remelt.transforms.torch_to_melt import rules
 
 from support.compiled import Compiled, leaf, twin
@@ -142,7 +142,7 @@ def test_a_draw_of_another_thread_is_not_undone():
             thread.start(), thread.join()
         states.append(torch.get_rng_state())
 
-    generator.advance(draw)
+    with_generator(draw)
     assert len(states) == 2 and torch.equal(torch.get_rng_state(), states[0])
 
 
