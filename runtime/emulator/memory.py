@@ -84,7 +84,7 @@ class Memory:
         """Validate an access, and give its index in `cells[size]`."""
         self.spans.validate(address, size, self.space)
         offset = address - self.base if owners is None else owners * self.stride + address
-        return offset >> size.bit_length() - 1
+        return np.asarray(offset >> size.bit_length() - 1)
 
 
 def process_memory(spans: Spans) -> Memory:

@@ -11,6 +11,8 @@ import numpy as np
 
 from . import syntax
 from .errors import InvalidPtx
+
+# The `*_ops` modules add their rows to the table in `isa`.
 from .instructions import float_ops, group_ops, integer_ops, isa, legality, memory_ops  # noqa: F401
 from .instructions.isa import DTYPES, Array, Semantics
 from .memory import MAX_ACCESS

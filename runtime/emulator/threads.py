@@ -71,7 +71,7 @@ class Threads:
 
     def lanes_among(self, ids: Array) -> Array:
         """For each running thread, the lanes of its warp that are among `ids`."""
-        return self.layout.lanes_of(ids).take(self.warp)
+        return np.asarray(self.layout.lanes_of(ids)[self.warp])
 
     def each(self, value: Array) -> Array:
         """`value` with an element for each running thread, even if they all agree."""

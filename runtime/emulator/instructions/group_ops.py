@@ -30,8 +30,8 @@ def _barrier(threads: Threads, number: Array) -> None:
 def _counting_barrier(name: str, threads: Threads, number: Array, flag: Array) -> Array:
     _barrier(threads, number)
     votes = threads.each(~flag if name == "and" else flag)
-    counts: Array = np.bincount(threads.block, votes)[threads.block].astype("u4")
-    return {"popc": counts, "and": counts == 0, "or": counts != 0}[name]
+    counts = np.bincount(threads.block, votes)[threads.block].astype("u4")
+    return np.asarray({"popc": counts, "and": counts == 0, "or": counts != 0}[name])
 
 
 def _require_membership(threads: Threads, members: Array) -> None:

@@ -113,7 +113,7 @@ def _with_carry(_: Shape, name: str, reads: str, half: str, writes: str, type_: 
 def _shift(name: str, a: Array, count: Array) -> Array:
     """numpy, like PTX, shifts everything out if the count is the width or more."""
     count = np.minimum(count, _SHIFT_LIMIT).astype(a.dtype, copy=False)
-    return a << count if name == "shl" else a >> count
+    return np.asarray(a << count if name == "shl" else a >> count)
 
 
 @instruction("shf.(l|r).(wrap|clamp).b32", "T = T T u32")
@@ -176,7 +176,8 @@ def _count_ones(a: Array) -> Array:
 def _highest_one(name: str, a: Array) -> Array:
     for step in (1, 2, 4, 8, 16, 32):
         a = a | a >> step
-    return 8 * a.itemsize - _count_ones(a) if name == "clz" else _count_ones(a) - 1
+    length: Array = _count_ones(a)
+    return 8 * a.itemsize - length if name == "clz" else length - 1
 
 
 @instruction("brev.b(?:32|64)", "T = T")

@@ -114,9 +114,10 @@ def _policy(hints: str) -> list[str]:
     return ["b64"] if "cache_hint" in hints else []
 
 
-_UPDATES: dict[str, Function] = integer_ops.BINARY | {
+_UPDATES: dict[str, Function] = {
+    **integer_ops.BINARY,
     "exch": lambda old, new: new,
-    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+    "cas": lambda old, expected, new: np.asarray(np.where(old == expected, new, old)),
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
 }
