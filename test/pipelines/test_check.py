@@ -153,7 +153,7 @@ def test_a_fault_on_a_gpu_is_raised_at_once(monkeypatch):
 
     def without_waiting(self, step):
         launch = launcher(self, step)
-        launch.__globals__["check"] = lambda: None
+        launch.__globals__["finish"] = lambda: None
         return launch
 
     monkeypatch.setattr(GpuKernels, "launcher", without_waiting)
