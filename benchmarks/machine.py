@@ -21,10 +21,10 @@ from torch_mlir.dialects import func
 from torch_mlir.passmanager import PassManager
 
 from remelt.codegen import targets
-from remelt.codegen.cpu.memory import CpuMemory
 from remelt.codegen.emission import llvm
 from remelt.codegen.emitter import casts, control, functions
 from remelt.codegen.emitter.lanes import Emitter
+from remelt.codegen.emitter.pointers import Pointer, pointer_type
 from remelt.dialects.dtypes import F32, I32, I64
 from remelt.dialects.machines.cpus import Core
 from remelt.pipelines import registry
@@ -37,11 +37,11 @@ DOT_PRODUCTS = ("avxvnni", "avx512vnni", "avx512bf16", "dotprod", "i8mm", "bf16"
 
 
 def kernel(body):
-    """Compile `body(memory, data, size, repeats)` to a function of an address and two integers."""
+    """Compile `body(data, size, repeats)` to a function of an address and two integers."""
     with ir.Context() as context, ir.Location.unknown():
         for dialect in ("arith", "func", "llvm", "scf", "vector"):
             context.dialects[dialect]
-        module, pointer = ir.Module.create(), control.pointer_type()
+        module, pointer = ir.Module.create(), pointer_type()
         i32, i64 = (ir.IntegerType.get_signless(bits) for bits in (32, 64))
         with ir.InsertionPoint(module.body):
             team = ir.FunctionType.get([pointer], [])
@@ -51,7 +51,7 @@ def kernel(body):
             entry = func.FuncOp("run", ([pointer, i64, i64], [])).add_entry_block()
         with ir.InsertionPoint(entry):
             emit, (data, *integers) = Emitter(HOST, entry), entry.arguments
-            body(CpuMemory(emit, {}, data), data, *(emit.wrap(n, I64) for n in integers))
+            body(Pointer(emit, data), *(emit.wrap(n, I64) for n in integers))
             func.ReturnOp([])
         PassManager.parse(f"builtin.module({registry.CPU_LOWERING})").run(module.operation)
         text = llvm.to_llvm_ir(module.operation)
@@ -61,56 +61,49 @@ def kernel(body):
     return function
 
 
-def _vector(memory, data, dtype, offset):
-    """The address of a whole vector, and what it holds."""
-    emit = memory.emit
-    address = memory.address(data, dtype, emit.constant(0, I64) + offset)
-    return address, emit.wrap(memory.read(address, dtype, MODEL.lanes), dtype, MODEL.lanes)
-
-
 def multiply_adds(chains):
     """Each repeat takes one step of every chain, and touches no memory."""
     is_fused = MODEL.is_arm or "fma" in MODEL.features
 
-    def body(memory, data, _, repeats):
-        found = [_vector(memory, data, F32, k * MODEL.lanes) for k in range(chains + 1)]
-        addresses, (factor, *sums) = zip(*found, strict=True)
+    def body(data, _, repeats):
+        addresses = [data.view(F32).at(k * MODEL.lanes) for k in range(chains + 1)]
+        factor, *sums = (address.read(MODEL.lanes) for address in addresses)
 
         def step(_, xs):
             if is_fused:
                 return [functions.apply("fma", factor, factor, x) for x in xs]
             return [x * factor + factor for x in xs]
 
-        sums = control.loop(memory.emit, I64, (0, repeats, 1), step, sums)
+        sums = control.loop(data.emit, I64, (0, repeats, 1), step, sums)
         for address, x in zip(addresses, sums, strict=False):
-            memory.write(address, x)
+            address.write(x)
 
     return kernel(body)
 
 
-def reading(memory, data, size, repeats):
+def reading(data, size, repeats):
     """Each repeat adds up `size` bytes."""
-    emit, lanes = memory.emit, MODEL.lanes
+    emit, lanes, words = data.emit, MODEL.lanes, data.view(I32)
 
     def step(first, sums):
-        return [x + _vector(memory, data, I32, first + k * lanes)[1] for k, x in enumerate(sums)]
+        return [x + words.at(first + k * lanes).read(lanes) for k, x in enumerate(sums)]
 
     def sweep(_, sums):
         return control.loop(emit, I64, (0, size >> 2, READ_VECTORS * lanes), step, sums)
 
     zeros = [emit.constant(0, I32, lanes)] * READ_VECTORS
     first, *others = control.loop(emit, I64, (0, repeats, 1), sweep, zeros)
-    memory.write(data, sum(others, first))
+    words.write(sum(others, first))
 
 
-def launching(memory, data, threads, repeats):
+def launching(data, threads, repeats):
     """Each repeat has `threads` threads run an empty function."""
-    emit = memory.emit
-    idle = func.ConstantOp(ir.FunctionType.get([data.type], []), "idle").result
-    operands = [idle, data, casts.cast(threads, I32).ir, emit.constant(0, I32).ir]
+    emit = data.emit
+    idle = func.ConstantOp(ir.FunctionType.get([data.ir.type], []), "idle").result
+    operands = [Pointer(emit, idle), data, casts.cast(threads, I32), emit.constant(0, I32)]
 
     def launch(*_):
-        control.call(emit, "GOMP_parallel", operands)
+        control.call("GOMP_parallel", operands)
 
     control.loop(emit, I64, (0, repeats, 1), launch)
 

@@ -6,6 +6,8 @@ Each fit minimises the greatest weighted error by Lawson's iteration. Coefficien
 one at a time from the constant term up, and the rest refitted to absorb the rounding.
 """
 
+import itertools
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,6 +16,18 @@ import numpy as np
 
 mp.mp.dps = 60
 Real = Callable[[mp.mpf], mp.mpf]
+HEADER = '''\
+"""Minimax polynomials, lowest term first: for f32, and after an empty line for f64.
+
+Written by benchmarks/minimax.py. Errors are relative, in exact arithmetic.
+"""
+
+
+def _read(table: str) -> dict[int, list[float]]:
+    """By the bits of the float type. A term is exact once it is rounded to that type."""
+    rows = zip((32, 64), table.split("\\n\\n"), strict=False)
+    return {bits: [float(term) for term in row.split()] for bits, row in rows}
+'''
 
 
 @dataclass(frozen=True)
@@ -136,16 +150,24 @@ def solve(fit: Fit, bits: int) -> tuple[list[float], float]:
     return [float(term) for term in terms], abs(residual()).max()
 
 
+def row(terms: list[float], bits: int) -> str:
+    """The shortest decimals that give the same floats."""
+    return " ".join(str(np.dtype(f"float{bits}").type(term)) for term in terms)
+
+
+def definition(name: str, fit: Fit) -> str:
+    solved = {bits: solve(fit, bits) for bits in fit.terms}
+    errors = " and ".join(f"{error:.1e}" for _, error in solved.values())
+    rows = [row(terms, bits) for bits, (terms, _) in solved.items()]
+    code = f'{name} = _read("{rows[0]}")'
+    if len(rows) > 1 or len(code) > 100:
+        lines = (textwrap.indent(textwrap.fill(row, 96), "    ") for row in rows)
+        code = f'{name} = _read("""\n' + "\n\n".join(lines) + '\n""")'
+    return f"# {fit.identity}, to within {errors}\n{code}"
+
+
 def main() -> None:
-    print('"""Minimax polynomials, lowest term first, by the bits of the float type.\n')
-    print('Written by benchmarks/minimax.py. Errors are relative, in exact arithmetic.\n"""')
-    for name, fit in FITS.items():
-        print(f"\n# {fit.identity}\n{name} = {{")
-        for bits in fit.terms:
-            terms, error = solve(fit, bits)
-            print(f"    {bits}: [  # error {error:.1e}")
-            print("".join(f"        {term!r},\n" for term in terms) + "    ],")
-        print("}")
+    print(HEADER, *itertools.starmap(definition, FITS.items()), sep="\n\n")
 
 
 if __name__ == "__main__":

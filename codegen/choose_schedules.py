@@ -12,7 +12,7 @@ from .cpu import choice as cpu_choice
 from .gpu import choice as gpu_choice
 from .nests.kernel import Kernel, Wiring, kernel_of
 from .nests.nest import Nest
-from .schedules import KernelSchedule, NestSchedule, fields
+from .schedules import NARROW_INDICES, KernelSchedule, NestSchedule, fields
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,12 @@ class ChooseSchedules(Pass):
 
     It needs planned memory, and leaves a fusion alone that has a schedule. The choices come from
     the machine model. Indices have 32 bits if that is enough at the sizes that were traced, unless
-    `index-width` says 32 or 64. You may edit a schedule before `lower-kernels` obeys it. Its
-    fields are declared in `codegen/cpu/schedule.py` and `codegen/gpu/schedule.py`.
+    `index-width` says 32 or 64. You may edit a schedule before `lower-kernels` obeys it.
+    [Schedules](schedules.md) has an example, and every field.
 
         %y = "melt.fusion"(%x, %destination) ({ ... })
     becomes
-        %y = "melt.fusion"(%x, %destination) ({ ... }) {schedule = {target = "cpu", nests = [
+        %y = "melt.fusion"(%x, %destination) ({ ... }) {schedule = {nests = [
           {kind = "pointwise", loops = ["v0: parallel 65536"], width = 32, ...}], ...}}
     """
 
@@ -58,7 +58,7 @@ def choose(
     kernel: Kernel, target: Target, index_width: int | None, loc: ir.Location | None
 ) -> KernelSchedule:
     def with_index(schedule: NestSchedule, nest: Nest) -> NestSchedule:
-        fits = schedule.fits_32_bits(nest)
+        fits = schedule.largest_index(nest) < NARROW_INDICES
         if index_width == 32 and not fits:
             spanned = f"a tensor that spans {schedule.largest_index(nest)} elements"
             raise OptionError(f"index width 32 is too narrow for {spanned}", loc)

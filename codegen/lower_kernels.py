@@ -98,7 +98,9 @@ class _Lowering:
             try:
                 self.launches[identity] = self._build(fusion, kernel)
             except fields.FieldError as error:
-                raise Diagnostic(str(error), fusion.loc) from None
+                raise Diagnostic(
+                    f"schedule field '{error.path}' {error.problem}", fusion.loc
+                ) from None
         launch = self.launches[identity].clone(fusion.inputs, fusion.outputs)
         launch.loc = fusion.loc
         launch.sizes = tuple(sizes.substitute(size, kernel.streams) for size in launch.sizes)
@@ -107,11 +109,8 @@ class _Lowering:
     def _schedule(self, fusion: ops.Fusion, kernel: Kernel) -> KernelSchedule:
         if fusion.schedule is None:
             return choose_schedules.choose(kernel, self.target, self.index_width, fusion.loc)
-        data, own = fusion.schedule, self.target.kind
-        if data.get("target", own) != own:
-            raise fields.FieldError("target", data["target"], f"the function is for '{own}'")
         cls = self.kernels.schedule_type
-        schedule: KernelSchedule = fields.from_data(cls, data, cls.kinds)
+        schedule: KernelSchedule = fields.from_data(cls, fusion.schedule, cls.kinds)
         for each in (*schedule.nests, *schedule.general):
             if self.index_width not in (None, each.index_width):
                 said = f"the schedule says {each.index_width}"

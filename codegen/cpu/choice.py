@@ -8,24 +8,17 @@ from ...dialects.machines import Cpu
 from ..nests import sweeps
 from ..nests.nest import Nest, walk
 from ..nests.sweeps import Sweep
-from ..schedules import Tiling, choose_tiling, common
-from . import prefetch
-from .schedule import (
-    MOST_LANES,
-    CpuSchedule,
-    SweepSchedule,
-    Tiled,
-    Vectorised,
-    is_cascaded,
-    lanes_may_collide,
-)
-from .scratch import ScratchLayout
+from ..schedules import choose_tiling, common
+from . import prefetch, schedule
+from .schedule import MOST_LANES, CpuSchedule, SweepSchedule, Tiled, Vectorised
+from .scratch import Scratch
+
+_LONGEST_SUM = 4096  # elements in one level of a cascade; more would lose accuracy
 
 
 def choose(nests: Sequence[Nest], machine: Cpu) -> CpuSchedule:
     touched = sum(map(prefetch.touched_bytes, nests))
     return CpuSchedule(
-        target="cpu",
         nests=tuple(_choose_nest(nest, machine) for nest in nests),
         shares=min(max(touched // machine.share_bytes, 1), machine.most_shares),
         parallel_work=machine.parallel_work,
@@ -38,31 +31,30 @@ def _choose_nest(nest: Nest, machine: Cpu) -> Vectorised:
     row_bytes = 4 * nest.estimate(nest.volume("row")) * rows_at_once
     keep = sweeps.choose_kept(nest, machine.worth_keeping, machine.kept_bytes // max(row_bytes, 1))
     plan = sweeps.plan_sweeps(nest, keep)
-    traffic = prefetch.Traffic()
-    if width > 1:
-        traffic = prefetch.choose(nest, plan, machine, may_peel=tiling is None)
-    is_small = ScratchLayout(nest, plan, width).is_within(machine.stack_bytes)
+    prefetches = prefetch.prefetches(nest, plan, machine) if width > 1 else {}
+    streaming = prefetch.streaming(nest, plan, machine, tiling is None) if width > 1 else {}
+    streamed = {store.buffer for store in streaming}
+
+    def of_sweep(sweep: Sweep) -> SweepSchedule:
+        unroll = _unroll(nest, machine, sweep, width, bool(streaming))
+        own = SweepSchedule(unroll=unroll, prefetch=tuple(prefetches.get(sweep, ())))
+        if peeled := [nest.names[store] for store in sweep.stores if streaming.get(store)]:
+            is_short = nest.estimate(nest.axes[-1].extent) <= machine.block_elements
+            return replace(own, peel=peeled[0], peel_ahead=machine.rows_ahead if is_short else 0)
+        return own
+
     chosen = Vectorised(
         **common(nest),
         width=width,
         block=_block(nest, machine),
-        sweeps=tuple(_sweep(nest, machine, sweep, width, traffic) for sweep in plan),
+        sweeps=tuple(map(of_sweep, plan)),
         keep=keep,
-        scratch="stack" if is_small else "heap",
-        streaming=tuple(buffer.name for buffer in nest.buffers if buffer in traffic.streaming),
+        scratch="stack" if Scratch(nest, plan, width).is_within(machine.stack_bytes) else "heap",
+        streaming=tuple(buffer.name for buffer in nest.buffers if buffer in streamed),
+        prefetch_level=machine.prefetch_level,
     )
-    if tiling:
-        chosen = _with_tiles(chosen, nest, machine, tiling)
-    if (
-        traffic.prefetches
-        or traffic.peeled
-        or (isinstance(chosen, Tiled) and chosen.prefetch_tiles)
-    ):
-        return replace(chosen, prefetch_level=machine.prefetch_level)
-    return chosen
-
-
-def _with_tiles(chosen: Vectorised, nest: Nest, machine: Cpu, tiling: Tiling) -> Tiled:
+    if tiling is None:
+        return chosen
     large = (load for load in tiling.loads if prefetch.is_large(nest, load.data, machine))
     return Tiled(
         **vars(replace(chosen, kind="transpose", block=machine.tile_side)),
@@ -77,7 +69,7 @@ def _with_tiles(chosen: Vectorised, nest: Nest, machine: Cpu, tiling: Tiling) ->
 def _width(nest: Nest, machine: Cpu) -> int:
     """Lanes for several registers at once, whose chains of instructions then overlap."""
     last, native = nest.axes[-1], machine.lanes
-    if (lanes_may_collide(nest) or last.extent == 1) and not nest.packs_bits:
+    if (schedule.lanes_may_collide(nest) or last.extent == 1) and not nest.packs_bits:
         return 1
     scalars = [scalar for scalar in nest.scalars() if last.name in scalar.axes]
     cost = sum(scalar.cost for scalar in scalars)
@@ -102,8 +94,8 @@ def _width(nest: Nest, machine: Cpu) -> int:
 
 def _block(nest: Nest, machine: Cpu) -> int:
     longest = machine.block_elements
-    if is_cascaded(nest):
-        return longest
+    if schedule.is_cascaded(nest):
+        return min(longest, _LONGEST_SUM)
     extent = max(nest.estimate(nest.axes[-1].extent), 1)
     others = nest.estimate(nest.volume("parallel") * nest.parts) // extent
     if others >= machine.enough_items and extent <= machine.longest_item:
@@ -114,24 +106,10 @@ def _block(nest: Nest, machine: Cpu) -> int:
     return min(max(1 << wanted.bit_length(), machine.shortest_block), longest)
 
 
-def _sweep(
-    nest: Nest, machine: Cpu, sweep: Sweep, width: int, traffic: prefetch.Traffic
-) -> SweepSchedule:
-    chosen = SweepSchedule(
-        unroll=_unroll(nest, machine, sweep, width, bool(traffic.streaming)),
-        prefetch=tuple(traffic.prefetches.get(sweep, ())),
-    )
-    if sweep not in traffic.peeled:
-        return chosen
-    is_short = nest.estimate(nest.axes[-1].extent) <= machine.block_elements
-    ahead = machine.rows_ahead if is_short else 0
-    return replace(chosen, peel=nest.names[traffic.peeled[sweep]], peel_ahead=ahead)
-
-
 def _unroll(nest: Nest, machine: Cpu, sweep: Sweep, width: int, is_streaming: bool) -> int:
     """Enough vectors at once to hide the latency of a reduction, and no more code than that."""
     last = nest.axes[-1]
-    if is_cascaded(nest) and (width == 1 or last.role == "parallel"):
+    if schedule.is_cascaded(nest) and (width == 1 or last.role == "parallel"):
         return 0  # the sweep takes one element at a time
     carried = [r for r in sweep.reductions if last.role == "split" or not r.partials]
     cost = sum(scalar.cost for scalar in walk(sweep.roots(nest), sweep.reloads))

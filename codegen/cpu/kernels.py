@@ -3,9 +3,13 @@
 A kernel is `i64 kernel(i64 *arguments)`. The arguments are the number of threads, the address of
 each operand, and the sizes. It returns 0, or the code of a device error. One that draws also takes
 the addresses of the generator's state before and after.
+
+The threads have one *frame* of three words: the error flag, the address of the arguments, and a
+count of the shares that have been taken.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,11 +17,12 @@ from torch_mlir import ir
 from torch_mlir.dialects import func
 
 from ...dialects import ops, sizes
-from ...dialects.dtypes import I32, I64
+from ...dialects.dtypes import I32, I64, U8
 from ...dialects.machines import Cpu
 from ...dialects.target import Target
 from ..emitter import casts, control
 from ..emitter.lanes import Emitter, Lanes
+from ..emitter.pointers import Pointer, on_stack, pointer_type
 from ..emitter.scope import Scope
 from ..nests.kernel import Kernel
 from ..nests.nest import Nest
@@ -33,7 +38,7 @@ _BUILDERS: dict[type[NestSchedule], Callable[[Scope, CpuMemory, Any], NestLoops]
     Vectorised: NestLoops,
     Tiled: TiledLoops,
 }
-_ADD, _MONOTONIC = 1, 2  # as `llvm.atomicrmw` numbers them
+_ARGUMENTS, _TAKEN = 1, 2  # their places in the frame
 
 
 class CpuKernels:
@@ -42,39 +47,40 @@ class CpuKernels:
     schedule_type = CpuSchedule
 
     def __init__(self, module: ir.Operation, target: Target, machine: Cpu) -> None:
-        self.body, self.target, self.machine = module.regions[0].blocks[0], target, machine
+        self.module, self.target, self.machine = module, target, machine
         self.i32, self.i64 = (ir.IntegerType.get_signless(bits) for bits in (32, 64))
-        self.pointer = control.pointer_type()
+        self.team_type = ir.FunctionType.get([pointer_type()], [])
         self.functions: dict[tuple[Any, NestSchedule], str] = {}  # by the key of their nest
-        self.is_declared = False
 
-    def _declare(self) -> None:
-        if self.is_declared:
-            return
-        self.is_declared = True
-        team = ir.FunctionType.get([self.pointer], [])
-        declared = {
-            op.attributes["sym_name"].value for op in self.body if "sym_name" in op.attributes
-        }
+    @functools.cached_property
+    def _end(self) -> ir.InsertionPoint:
+        """Where functions go, once those of the libraries are declared."""
+        body, pointer = self.module.regions[0].blocks[0], pointer_type()
+        declared = {op.attributes["sym_name"].value for op in body if "sym_name" in op.attributes}
         for name, signature in {
-            "GOMP_parallel": ([team, self.pointer, self.i32, self.i32], []),
+            "GOMP_parallel": ([self.team_type, pointer, self.i32, self.i32], []),
             "omp_get_thread_num": ([], [self.i32]),
             "omp_get_num_threads": ([], [self.i32]),
-            "aligned_alloc": ([self.i64, self.i64], [self.pointer]),
-            "free": ([self.pointer], []),
+            "aligned_alloc": ([self.i64, self.i64], [pointer]),
+            "free": ([pointer], []),
         }.items():
             if name not in declared:
-                func.FuncOp(name, signature, visibility="private", ip=ir.InsertionPoint(self.body))
+                func.FuncOp(name, signature, visibility="private", ip=ir.InsertionPoint(body))
+        return ir.InsertionPoint(body)
 
     @contextlib.contextmanager
     def _function(
-        self, name: str, inputs: Sequence[ir.Type], results: Sequence[ir.Type] = ()
-    ) -> Iterator[tuple[Emitter, list[ir.Value]]]:
-        function = func.FuncOp(name, (inputs, results), ip=ir.InsertionPoint(self.body))
+        self, name: str, pointers: int, integers: int, results: Sequence[ir.Type] = ()
+    ) -> Iterator[tuple[list[Pointer], list[Lanes]]]:
+        """Gives its parameters: first the addresses of words, and then the integers."""
+        types = [pointer_type()] * pointers + [self.i64] * integers
+        function = func.FuncOp(name, (types, results), ip=self._end)
         function.attributes["melt.kernel"] = ir.UnitAttr.get()
         block = function.add_entry_block()
         with ir.InsertionPoint(block):
-            yield Emitter(self.target, block), list(block.arguments)
+            emit, given = Emitter(self.target, block), list(block.arguments)
+            addresses = [Pointer(emit, x, I64) for x in given[:pointers]]
+            yield addresses, [emit.wrap(x, I64) for x in given[pointers:]]
             if not results:
                 func.ReturnOp([])
 
@@ -83,134 +89,90 @@ class CpuKernels:
         assert isinstance(schedule, CpuSchedule)
         name, nests = launch.kernel, apply_all("nests", schedule.nests, kernel.nests)
         schedule.verify(self.machine)
-        self._declare()
-        functions = []
-        for number, (nest, own) in enumerate(zip(nests, schedule.nests, strict=True)):
-            key = kernel.wirings[number].key, own
-            if key not in self.functions:
-                self.functions[key] = f"{name}.nest{number}"
-                self._nest(self.functions[key], nest, own)
-            functions.append(self.functions[key])
-        self._share(name, kernel, functions)
+        places = {symbol: 1 + kernel.operands + i for i, symbol in enumerate(kernel.symbols)}
+        functions = [
+            self._nest(f"{name}.nest{number}", nest, kernel.wirings[number].key, own)
+            for number, (nest, own) in enumerate(zip(nests, schedule.nests, strict=True))
+        ]
+        with self._function(f"{name}.share", 1, 2) as ((frame,), team):
+            arguments = frame.at(_ARGUMENTS).follow(I64)
+            for nest, wiring, function in zip(nests, kernel.wirings, functions, strict=True):
+                pointers = [arguments.at(1 + i).follow(U8) for i in wiring.operands]
+                known = [arguments.at(places[symbol]).read() for symbol in nest.symbols]
+                control.call(function, [frame, *pointers, *team, *known])
         self._team(name, schedule.shares)
 
-        def is_large(memory: CpuMemory, word: Callable[[int], Lanes]) -> Lanes:
-            known = {s: word(1 + kernel.operands + i) for i, s in enumerate(kernel.symbols)}
-            work = sum(map(_work, nests), start=0)
-            scope = Scope(memory.emit, nests[0], memory, known)
-            return scope.first(work, I64) >= schedule.parallel_work
+        def is_large(arguments: Pointer) -> Lanes:
+            known = {symbol: arguments.at(place).read() for symbol, place in places.items()}
+            scope = Scope(arguments.emit, nests[0], CpuMemory({}, arguments), known)
+            return scope.first(sum(map(_work, nests), start=0), I64) >= schedule.parallel_work
 
         self._entry(name, is_large)
 
     def add_draw(self, name: str, is_mask: bool) -> None:
         """Build the kernel `name`. It takes its result, a count and, for a mask, a threshold."""
-        self._declare()
-        with self._function(f"{name}.share", [self.pointer, self.i64, self.i64]) as (emit, given):
-            frame, *team = given
-            arguments = self._word(emit, frame, 1, self.pointer)
-            states = 4 if is_mask else 3
-            out, before, after = (
-                self._word(emit, arguments, i, self.pointer) for i in (1, states, states + 1)
-            )
-            count = emit.wrap(self._word(emit, arguments, 2, self.i64), I64)
-            threshold = (
-                emit.wrap(self._word(emit, arguments, 3, self.i64), I64) if is_mask else None
-            )
-            share = twister.Twister(CpuMemory(emit, {}, frame), out, count, threshold)
-            share.build(before, after, *(emit.wrap(x, I64) for x in team))
+        with self._function(f"{name}.share", 1, 2) as ((frame,), team):
+            arguments, states = frame.at(_ARGUMENTS).follow(I64), 4 if is_mask else 3
+            out, before, after = (arguments.at(i).follow(U8) for i in (1, states, states + 1))
+            count, threshold = arguments.at(2).read(), arguments.at(3).read() if is_mask else None
+            twister.Twister(out, count, threshold).build(before, after, *team)
         self._team(name, 1)
-        self._entry(
-            name, lambda _, word: twister.words_for(word(2), is_mask) >= self.machine.parallel_words
-        )
+        enough = self.machine.parallel_words
+        self._entry(name, lambda given: twister.words_for(given.at(2).read(), is_mask) >= enough)
 
-    def _nest(self, name: str, nest: Nest, schedule: NestSchedule) -> None:
-        types = [self.pointer] * (len(nest.buffers) + 1) + [self.i64] * (len(nest.symbols) + 2)
-        with self._function(name, types) as (emit, arguments):
-            flag, *pointers = arguments[: len(nest.buffers) + 1]
-            thread, threads, *given = (
-                emit.wrap(x, I64) for x in arguments[len(nest.buffers) + 1 :]
-            )
-            memory = CpuMemory(emit, dict(zip(nest.buffers, pointers, strict=True)), flag)
-            scope = Scope(emit, nest, memory, dict(zip(nest.symbols, given, strict=True)))
-            _BUILDERS[type(schedule)](scope, memory, schedule).build(thread, threads)
-
-    def _word(self, emit: Emitter, base: ir.Value, position: int, type_: ir.Type) -> ir.Value:
-        address = control.element_pointer(base, self.i64, emit.constant(position, I64))
-        return emit.op("llvm.load", [type_], [address], control.aligned(emit, 1)).result
-
-    def _share(self, name: str, kernel: Kernel, functions: Sequence[str]) -> None:
-        """One share of every nest. The frame is the error flag, the arguments and a counter."""
-        with self._function(f"{name}.share", [self.pointer, self.i64, self.i64]) as (emit, given):
-            frame, *team = given
-            arguments = self._word(emit, frame, 1, self.pointer)
-            symbols = kernel.symbols
-            for nest, wiring, function in zip(kernel.nests, kernel.wirings, functions, strict=True):
-                pointers = [
-                    self._word(emit, arguments, 1 + i, self.pointer) for i in wiring.operands
-                ]
-                places = (1 + kernel.operands + symbols.index(symbol) for symbol in nest.symbols)
-                known = [self._word(emit, arguments, place, self.i64) for place in places]
-                control.call(emit, function, [frame, *pointers, *team, *known])
+    def _nest(self, name: str, nest: Nest, key: Any, schedule: NestSchedule) -> str:
+        """The name of a function that runs one share of the nest: `name`, if none does yet."""
+        if self.functions.setdefault((key, schedule), name) == name:
+            counts = 1 + len(nest.buffers), 2 + len(nest.symbols)
+            with self._function(name, *counts) as ((frame, *addresses), (share, shares, *given)):
+                pointers = {
+                    b: x.view(b.dtype) for b, x in zip(nest.buffers, addresses, strict=True)
+                }
+                memory, known = CpuMemory(pointers, frame), zip(nest.symbols, given, strict=True)
+                scope = Scope(frame.emit, nest, memory, dict(known))
+                _BUILDERS[type(schedule)](scope, memory, schedule).build(share, shares)
+        return self.functions[key, schedule]
 
     def _team(self, name: str, shares: int) -> None:
         """With several `shares` for each thread, whichever is free takes the next one.
 
         A core that wakes late, or that another process slows down, then holds up no other.
         """
-        with self._function(f"{name}.team", [self.pointer]) as (emit, (frame,)):
-            asked = (
-                control.call(emit, f"omp_get_{what}", [], self.i32)
-                for what in ("thread_num", "num_threads")
-            )
-            thread, threads = (casts.cast(emit.wrap(call.result, I32), I64) for call in asked)
+        with self._function(f"{name}.team", 1, 0) as ((frame,), _):
+            emit, questions = frame.emit, ("omp_get_thread_num", "omp_get_num_threads")
+            answers = (control.call(question, [], self.i32).result for question in questions)
+            thread, threads = (casts.cast(emit.wrap(x, I32), I64) for x in answers)
             if shares == 1:
-                control.call(emit, f"{name}.share", [frame, thread.ir, threads.ir])
+                control.call(f"{name}.share", [frame, thread, threads])
                 return
-            count = threads * shares
-            taken = control.element_pointer(frame, self.i64, emit.constant(2, I64))
+            count, taken = threads * shares, frame.at(_TAKEN)
 
             def run(number: Lanes) -> list[Lanes]:
-                control.call(emit, f"{name}.share", [frame, number.ir, count.ir])
-                return [threads + _increment(emit, taken)]
+                control.call(f"{name}.share", [frame, number, count])
+                return [threads + emit.wrap(taken.add_atomically(emit.constant(1, I64)), I64)]
 
             def turn(_: Lanes, state: list[Lanes]) -> list[Lanes]:
                 return emit.patch(state[0] < count, state, lambda: run(state[0]))
 
-            control.loop(emit, I64, (emit.constant(0, I64), count, 1), turn, [thread])
+            control.loop(emit, I64, (0, count, 1), turn, [thread])
 
-    def _entry(
-        self, name: str, is_large: Callable[[CpuMemory, Callable[[int], Lanes]], Lanes]
-    ) -> None:
-        """`is_large` reads the arguments by position, and says if the work repays threads."""
-        with self._function(name, [self.pointer], [self.i64]) as (emit, (arguments,)):
-            memory = CpuMemory(emit, {}, arguments)
-            frame, zero, one = memory.stack(24), emit.constant(0, I64), emit.constant(1, I64)
-            memory.write(frame, zero)
-            memory.write(memory.address(frame, I64, emit.constant(2, I64)), zero)
-            emit.op("llvm.store", [], [arguments, memory.address(frame, I64, one)])
-
-            def word(position: int) -> Lanes:
-                return emit.wrap(self._word(emit, arguments, position, self.i64), I64)
-
+    def _entry(self, name: str, is_large: Callable[[Pointer], Lanes]) -> None:
+        """`is_large` reads the arguments, and says if the work repays threads."""
+        with self._function(name, 1, 0, [self.i64]) as ((arguments,), _):
+            emit = arguments.emit
+            frame, zero, one = on_stack(emit, I64, 3), emit.constant(0, I64), emit.constant(1, I64)
+            frame.write(zero)
+            frame.at(_TAKEN).write(zero)
+            frame.at(_ARGUMENTS).store(arguments.ir, I64.bytes)
             # All the threads or one: libgomp would end those that a smaller team leaves out.
-            is_parallel = (word(0) > 1) & is_large(memory, word)
+            is_parallel = (arguments.read() > 1) & is_large(arguments)
             with control.when(is_parallel):
-                team = func.ConstantOp(
-                    ir.FunctionType.get([self.pointer], []), f"{name}.team"
-                ).result
-                counts = [casts.cast(word(0), I32).ir, emit.constant(0, I32).ir]
-                control.call(emit, "GOMP_parallel", [team, frame, *counts])
+                team = Pointer(emit, func.ConstantOp(self.team_type, f"{name}.team").result)
+                threads = casts.cast(arguments.read(), I32)
+                control.call("GOMP_parallel", [team, frame, threads, emit.constant(0, I32)])
             with control.when(~is_parallel):
-                control.call(emit, f"{name}.share", [frame, zero.ir, one.ir])
-            func.ReturnOp([self._word(emit, frame, 0, self.i64)])
-
-
-def _increment(emit: Emitter, counter: ir.Value) -> Lanes:
-    """Atomically. Returns the value before."""
-    kinds = {"bin_op": _ADD, "ordering": _MONOTONIC}
-    attrs = {key: ir.IntegerAttr.get(emit.type(I64), kind) for key, kind in kinds.items()}
-    op = emit.op("llvm.atomicrmw", [emit.type(I64)], [counter, emit.constant(1, I64).ir], attrs)
-    return emit.wrap(op.result, I64)
+                control.call(f"{name}.share", [frame, zero, one])
+            func.ReturnOp([frame.read().ir])
 
 
 def _work(nest: Nest) -> sizes.Size:

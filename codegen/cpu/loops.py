@@ -27,6 +27,7 @@ from . import vector_loops
 from .memory import CpuMemory
 from .schedule import Vectorised
 from .scratch import Scratch
+from .vector_loops import Span, Spans, block_of, cover, share_of, tail_mask
 
 
 class NestLoops:
@@ -38,7 +39,7 @@ class NestLoops:
         self.sweeps = sweeps.plan_sweeps(nest, schedule.keep)
         self.sweep_schedules = dict(zip(self.sweeps, schedule.sweeps, strict=True))
         memory.streaming = {buffer for buffer in nest.buffers if buffer.name in schedule.streaming}
-        self.scratch = Scratch(scope, memory, self.sweeps, self.width)
+        self.scratch = Scratch(nest, self.sweeps, self.width)
         # The partial reductions that accumulate in memory, where each lane has a column.
         self.columns = [r for r in nest.reductions if r.partials and self.last.role != "split"]
         # The parallel axes of which an item takes several indices, and how many; 0 is all.
@@ -59,15 +60,12 @@ class NestLoops:
         def item(number: Lanes, _: list[Lanes]) -> None:
             place = dict(zip(counts, unflatten(scope, number, list(counts.values())), strict=True))
             plain = {a.name if a else PART: i for a, i in place.items() if a not in self.blocks}
-            spans = {
-                axis: vector_loops.block_of(scope, axis, place[axis], size or None)
-                for axis, size in self.blocks.items()
-            }
+            spans = {a: block_of(scope, a, place[a], size) for a, size in self.blocks.items()}
             self._item(scope.at(**plain), spans)
 
-        items = vector_loops.share_of(scope, sizes.product(counts.values()), thread, threads)
+        items = share_of(scope, sizes.product(counts.values()), thread, threads)
         is_on_stack = self.schedule.scratch == "stack"
-        with self.scratch.allocated(is_on_stack), control.when(items[0] < items[1]):
+        with self.scratch.allocated(scope, is_on_stack), control.when(items[0] < items[1]):
             self._hoist(scope, self.sweeps[0])
             control.loop(self.emit, nest.index, (*items, 1), item)
         self.memory.fence()
@@ -75,51 +73,45 @@ class NestLoops:
     def _hoist(self, scope: Scope, sweep: Sweep) -> None:
         scope.hoist(sweep.roots(self.nest), sweep.reloads)
 
-    def _item(self, scope: Scope, spans: dict[Axis, vector_loops.Span]) -> None:
+    def _item(self, scope: Scope, spans: Spans) -> None:
         last = self.last
         if last.role == "split":
             states = self._sweep(scope, self.splits, self.sweeps[0], is_part=True)
             for reduction, state in states.items():
-                for (buffer, offset), value in zip(reduction.partials, state, strict=True):
-                    self.memory.put(scope, buffer, offset, value)
+                scope.put_partials(reduction, state)
         elif last.role == "row":
             self._over_part(scope, spans, self._row)
         elif self.rows:
             start, stop = spans[last]
             is_whole = sizes.exact_div(last.extent, self.width) is not None
-            mask = None if is_whole else vector_loops.tail_mask(start, stop, self.width)
+            mask = None if is_whole else tail_mask(start, stop, self.width)
             self._row(scope.lanes(last.name, start, self.width, mask))
         else:
             self._over_part(scope, spans, lambda inner: self._block(inner, spans[last]))
 
-    def _over_part(
-        self, scope: Scope, spans: dict[Axis, vector_loops.Span], body: Callable[[Scope], None]
-    ) -> None:
+    def _over_part(self, scope: Scope, spans: Spans, body: Callable[[Scope], None]) -> None:
         """Run `body` at each step of the split axes that belongs to this item."""
         if not self.splits:
             body(scope)
             return
         nest = self.nest
         total, parts = nest.volume("split"), scope.first(nest.parts)
-        start, stop = vector_loops.share_of(scope, total, scope.indices[PART], parts)
+        start, stop = share_of(scope, total, scope.indices[PART], parts)
 
         def clear(points: list[Scope], _: list[Lanes]) -> None:
             for reduction in self.columns:
                 state = REDUCERS[reduction.kind].start(self.emit, reduction.input.dtype, 1)
                 if reduction.kind == "welford":
                     state[2] = casts.cast(stop - start, reduction.input.dtype)
-                for (buffer, offset), value in zip(reduction.partials, state, strict=True):
-                    self.memory.put(points[0], buffer, offset, value)
+                points[0].put_partials(reduction, state)
+
+        def clear_all(at: Scope, span: Span, _: Sequence[Lanes] = ()) -> None:
+            cover(at, self.last, span, self.width, 0, clear)
 
         if self.columns and self.rows:
-            self._units(
-                scope,
-                self.rows,
-                None,
-                lambda at, span, _: vector_loops.cover(at, self.last, span, self.width, 0, clear),
-            )
+            self._units(scope, self.rows, 0, clear_all)
         elif self.columns:
-            vector_loops.cover(scope, self.last, spans[self.last], self.width, 0, clear)
+            clear_all(scope, spans[self.last])
 
         def step(position: Lanes, _: list[Lanes]) -> None:
             index = unflatten(scope, position, [axis.extent for axis in self.splits])
@@ -131,12 +123,12 @@ class NestLoops:
 
         control.loop(self.emit, nest.index, (start, stop, 1), step)
 
-    def _block(self, scope: Scope, span: vector_loops.Span) -> None:
+    def _block(self, scope: Scope, span: Span) -> None:
         sweep = self.sweeps[0]
         self._hoist(scope, sweep)
         self._cover(scope, span, sweep)
 
-    def _cover(self, scope: Scope, span: vector_loops.Span, sweep: Sweep) -> None:
+    def _cover(self, scope: Scope, span: Span, sweep: Sweep) -> None:
         """Run a sweep that carries nothing along over a part of the last axis."""
 
         def step(points: list[Scope], _: list[Lanes]) -> None:
@@ -144,7 +136,7 @@ class NestLoops:
 
         own = self.sweep_schedules[sweep]
         if not own.peel:
-            vector_loops.cover(scope, self.last, span, self.width, own.unroll, step)
+            cover(scope, self.last, span, self.width, own.unroll, step)
             return
         store = self.nest.named_stores[own.peel]
         narrow = min(self.width, LINE_BYTES // store.buffer.dtype.bytes)
@@ -169,17 +161,15 @@ class NestLoops:
         self,
         scope: Scope,
         axes: list[Axis],
-        block: int | None,
-        body: Callable[[Scope, vector_loops.Span, list[Lanes]], Sequence[Lanes] | None],
+        block: int,
+        body: Callable[[Scope, Span, list[Lanes]], Sequence[Lanes] | None],
         carried: Sequence[Lanes] = (),
         is_part: bool = False,
     ) -> list[Lanes]:
         """Loop over all but the last of `axes`, and over the blocks of the last."""
         *outer, inner = axes
-        counts = [
-            *(axis.extent for axis in outer),
-            sizes.ceildiv(inner.extent, block) if block else 1,
-        ]
+        blocks = sizes.ceildiv(inner.extent, block) if block else 1
+        counts = [*(axis.extent for axis in outer), blocks]
         number = count = self.emit.constant(1, self.nest.index)
         if is_part:
             number, count = scope.indices[PART], scope.first(self.nest.parts)
@@ -187,9 +177,9 @@ class NestLoops:
         def unit(position: Lanes, state: list[Lanes]) -> Sequence[Lanes] | None:
             *index, which = unflatten(scope, position, counts)
             at = scope.at(**{axis.name: i for axis, i in zip(outer, index, strict=True)})
-            return body(at, vector_loops.block_of(at, inner, which, block), state)
+            return body(at, block_of(at, inner, which, block), state)
 
-        bounds = vector_loops.share_of(scope, sizes.product(counts), number, count)
+        bounds = share_of(scope, sizes.product(counts), number, count)
         return control.loop(self.emit, self.nest.index, (*bounds, 1), unit, carried)
 
     def _sweep(
@@ -202,12 +192,11 @@ class NestLoops:
         longest = self.schedule.block * width // self.width
         extent = axes[-1].extent
         is_short = isinstance(extent, int) and extent <= longest
-        block = None if is_short or not (carried or is_part) else longest
-        is_cascade = block is not None or len(axes) > 1 or is_part
+        block = 0 if is_short or not (carried or is_part) else longest
+        is_cascade = block > 0 or len(axes) > 1 or is_part
         own = self.sweep_schedules[sweep]
-        fresh = [
-            x for r in carried for x in REDUCERS[r.kind].start(self.emit, r.input.dtype, self.width)
-        ]
+        starts = (REDUCERS[r.kind].start(self.emit, r.input.dtype, self.width) for r in carried)
+        fresh = [x for state in starts for x in state]
 
         def add(points: list[Scope], flat: list[Lanes]) -> list[Lanes]:
             self._step(points, sweep)
@@ -222,12 +211,12 @@ class NestLoops:
                     result += reducer.add_where(state, xs, [mask] * len(xs))
             return result
 
-        def unit(at: Scope, span: vector_loops.Span, totals: list[Lanes]) -> list[Lanes]:
+        def unit(at: Scope, span: Span, totals: list[Lanes]) -> list[Lanes]:
             self._hoist(at, sweep)
             if own.peel:
                 self._cover(at, span, sweep)
                 return []
-            found = vector_loops.cover(at, axes[-1], span, width, own.unroll, add, fresh)
+            found = cover(at, axes[-1], span, width, own.unroll, add, fresh)
             if not is_cascade:
                 return found
             old, new = states_of(carried, totals), states_of(carried, found)
@@ -254,7 +243,7 @@ class NestLoops:
             for scalar in roots:
                 point.value(scalar)
             for scalar in sweep.keeps:
-                self.scratch.keep(point, scalar)
+                self.scratch.keep(point, scalar, self.width)
             for store in sweep.stores:
                 self.memory.store(point, store)
             for reduction in sweep.reductions:
@@ -268,5 +257,4 @@ class NestLoops:
             state = WELFORD.step(state, x, point.indices[f"1/count.{x.dtype}"])
         else:
             state = REDUCERS[reduction.kind].add(state, [x])
-        for (buffer, offset), value in zip(cells, state, strict=True):
-            self.memory.put(point, buffer, offset, value)
+        point.put_partials(reduction, state)

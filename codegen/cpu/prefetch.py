@@ -3,8 +3,6 @@
 The hardware's prefetcher stops at each page, and rests while a row is swept for the second time.
 """
 
-from dataclasses import dataclass, field
-
 from ...dialects import sizes
 from ...dialects.machines import Cpu
 from ...dialects.sizes import Size
@@ -13,31 +11,24 @@ from ..nests.sweeps import Sweep
 from .schedule import Prefetch, can_peel, can_prefetch, can_stream
 
 
-@dataclass
-class Traffic:
-    prefetches: dict[Sweep, list[Prefetch]] = field(default_factory=dict)  # at every step
-    streaming: set[Buffer] = field(default_factory=set)
-    peeled: dict[Sweep, Store] = field(default_factory=dict)  # the store that a sweep aligns to
-
-
-def choose(nest: Nest, sweeps: list[Sweep], machine: Cpu, may_peel: bool) -> Traffic:
-    traffic, last = Traffic(_prefetches(nest, sweeps, machine)), nest.axes[-1]
+def streaming(nest: Nest, sweeps: list[Sweep], machine: Cpu, may_peel: bool) -> dict[Store, bool]:
+    """The stores that bypass the caches, and whether each needs its sweep to be peeled."""
     if machine.is_arm or touched_bytes(nest) < machine.streaming_bytes:
-        return traffic
+        return {}
+    found = {}
     for sweep in sweeps:
         for store in sweep.stores:
             if not can_stream(nest, store) or _bytes(nest, store.buffer) < machine.streamed_bytes:
                 continue
-            row_bytes = nest.estimate(last.extent) * store.buffer.dtype.bytes
+            row_bytes = nest.estimate(nest.axes[-1].extent) * store.buffer.dtype.bytes
             if _is_aligned(nest, store, machine.vector_bits // 8):
-                traffic.streaming.add(store.buffer)
+                found[store] = False
             elif may_peel and can_peel(nest, sweep) and row_bytes >= machine.shortest_peeled:
-                traffic.streaming.add(store.buffer)
-                traffic.peeled.setdefault(sweep, store)
-    return traffic
+                found[store] = True
+    return found
 
 
-def _prefetches(nest: Nest, sweeps: list[Sweep], machine: Cpu) -> dict[Sweep, list[Prefetch]]:
+def prefetches(nest: Nest, sweeps: list[Sweep], machine: Cpu) -> dict[Sweep, list[Prefetch]]:
     first: dict[Scalar, Sweep] = {}
     for sweep in sweeps:
         for scalar in walk(sweep.roots(nest), sweep.reloads):
@@ -72,9 +63,8 @@ def _is_aligned(nest: Nest, store: Store, vector_bytes: int) -> bool:
     *outer, last = nest.axes
     steps = sizes.coefficients(store.offset, [axis.name for axis in nest.axes])
     steps[sizes.symbol(last.name)] = last.extent if outer else 0
-    return not any(
-        nest.estimate(n) * store.buffer.dtype.bytes % vector_bytes for n in steps.values()
-    )
+    size = store.buffer.dtype.bytes
+    return all(nest.estimate(step) * size % vector_bytes == 0 for step in steps.values())
 
 
 def _ahead(nest: Nest, load: Scalar, elements: int, by_rows: bool) -> Size:

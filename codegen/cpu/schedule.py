@@ -7,25 +7,17 @@ whole ones start where the result's do.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 from ...dialects import sizes
 from ...dialects.machines import Cpu
+from ...dialects.schema import Count, integer, one_of
 from ...dialects.sizes import Size
 from ..nests.nest import Nest, Scalar, Store, walk
 from ..nests.sweeps import Sweep
-from ..schedules import KernelSchedule, NestSchedule, Transposing, verified_sweeps
-from ..schedules.fields import (
-    inside,
-    refusal,
-    require,
-    require_among,
-    require_between,
-    require_each_among,
-    require_length,
-    require_power_of_two,
-)
-from .scratch import ScratchLayout
+from ..schedules import KernelSchedule, NestSchedule, Transposing, fields, verified_sweeps
+from ..schedules.fields import FieldError, inside, require, require_among, require_length
+from .scratch import Scratch
 
 MOST_LANES = 32  # the bits of a packed mask are read 64 at a time, from anywhere in a byte
 _LARGEST_BLOCK = 1 << 16  # elements, which is well within the margin of an index
@@ -35,44 +27,43 @@ _FARTHEST = 1 << 40  # elements ahead, so that the address of a prefetch cannot 
 
 @dataclass(frozen=True, kw_only=True)
 class Prefetch:
-    load: str
+    load: str  # a load that is contiguous along the last axis
     ahead: Size  # elements from the one that is loaded now
 
 
 @dataclass(frozen=True, kw_only=True)
 class SweepSchedule:
-    unroll: int  # whole vectors in a trip; with 0, one loop of masked vectors does it all
-    prefetch: tuple[Prefetch, ...] = ()
+    unroll: int  # 1, 2, 4 or 8 whole vectors in a trip; with 0, masked vectors do it all
+    prefetch: tuple[Prefetch, ...] = ()  # what each trip asks the caches for
     peel: str = ""  # the streaming store to whose addresses the vectors are aligned
-    peel_ahead: int = 0  # the first line of its row is prefetched this many rows ahead
+    peel_ahead: Annotated[int, integer(0, 64)] = 0  # rows by which its first line is prefetched
 
 
 @dataclass(frozen=True, kw_only=True)
 class Vectorised(NestSchedule):
     """Vectors along the last axis, as `loops.NestLoops` builds them."""
 
-    width: int  # lanes of a vector, which may span several registers
-    block: int  # elements in an item (0: the whole last axis), or in one level of a cascaded sum
-    sweeps: tuple[SweepSchedule, ...]
+    width: Annotated[int, fields.power_of_two(1, MOST_LANES)]  # lanes, in one register or more
+    block: Count  # elements in an item (0: the whole last axis), or in one level of a cascaded sum
+    sweeps: tuple[SweepSchedule, ...]  # one for each loop over the row
     keep: tuple[str, ...] = ()  # values that wait in scratch memory for a later sweep
-    scratch: str = "stack"  # or "heap"
-    streaming: tuple[str, ...] = ()  # results
-    prefetch_level: int = 2  # the cache that prefetches fill
+    scratch: Annotated[str, one_of(("stack", "heap"))] = "stack"  # where that memory is
+    streaming: tuple[str, ...] = ()  # results that bypass the caches, on x86
+    prefetch_level: Annotated[int, integer(1, 2)] = 2  # the cache that prefetches fill
 
     def verify(self, nest: Nest) -> None:
         super().verify(nest)
-        require_power_of_two("width", self.width, 8 if nest.packs_bits else 1, MOST_LANES)
+        if nest.packs_bits:
+            require(self.width >= 8, "width", self.width, "a vector must fill a byte of a mask")
         if lanes_may_collide(nest):
             require(self.width == 1, "width", self.width, "two lanes might add to one element")
-        require_among("prefetch_level", self.prefetch_level, (1, 2))
         sweeps = verified_sweeps(nest, self.keep)
-        require_among("scratch", self.scratch, ("stack", "heap"))
         if self.scratch == "stack":
-            fits = ScratchLayout(nest, sweeps, self.width).is_within(_MOST_STACK_BYTES)
+            fits = Scratch(nest, sweeps, self.width).is_within(_MOST_STACK_BYTES)
             require(fits, "scratch", "stack", "the kept values may be too large for it")
         stores = [s for sweep in sweeps for s in sweep.stores if can_stream(nest, s)]
         results = dict.fromkeys(store.buffer.name for store in stores if self.width > 1)
-        require_each_among("streaming", self.streaming, results)
+        require_among("streaming", self.streaming, results)
         require_length("sweeps", self.sweeps, len(sweeps), "sweep")
         for number, (own, sweep) in enumerate(zip(self.sweeps, sweeps, strict=True)):
             with inside(f"sweeps[{number}]"):
@@ -81,7 +72,8 @@ class Vectorised(NestSchedule):
                 self._verify_peel(nest, own, sweep)
         if self.block or is_cascaded(nest):
             trip = self.width * max(1, *(own.unroll for own in self.sweeps))
-            require_power_of_two("block", self.block, trip, _LARGEST_BLOCK)
+            valid = fields.power_of_two(trip, _LARGEST_BLOCK)
+            require(valid.admits(self.block), "block", self.block, f"must be {valid.description}")
 
     def _verify_prefetches(self, nest: Nest, own: SweepSchedule) -> None:
         for number, prefetch in enumerate(own.prefetch):
@@ -101,26 +93,24 @@ class Vectorised(NestSchedule):
         streaming = (s for s in sweep.stores if s.buffer.name in self.streaming)
         require_among("peel", own.peel, (nest.names[s] for s in streaming if can_stream(nest, s)))
         require(own.unroll == 1, "unroll", own.unroll, "a peeled sweep must have 1")
-        require_between("peel_ahead", own.peel_ahead, 0, 64)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tiled(Vectorised, Transposing):
     """An item is a tile of `rows` by `block` elements, as `tiles.TiledLoops` builds it."""
 
-    rows: int  # along the axis `across`
-    square: int  # the side of the pieces that are transposed in registers
+    rows: Annotated[int, fields.power_of_two(2, _LARGEST_BLOCK)]  # along the axis `across`
+    square: Annotated[int, fields.power_of_two(2, 16)]  # the side that is transposed in registers
     prefetch_tiles: tuple[str, ...] = ()  # loads whose next tile is prefetched
 
     def verify(self, nest: Nest) -> None:
         super().verify(nest)
-        require_power_of_two("square", self.square, 2, 16)
-        require_power_of_two("rows", self.rows, self.square, _LARGEST_BLOCK)
-        require_power_of_two("block", self.block, self.square, _LARGEST_BLOCK)
+        holds = self.square <= min(self.rows, self.block)
+        require(holds, "square", self.square, "must not exceed 'rows' or 'block'")
         size = self.rows * self.block * sum(load.dtype.bytes for load in self.tiling(nest).loads)
         problem = f"tiles of {self.block} columns then take {size} bytes of the stack"
         require(size <= _MOST_STACK_BYTES, "rows", self.rows, problem)
-        require_each_among("prefetch_tiles", self.prefetch_tiles, self.tiled)
+        require_among("prefetch_tiles", self.prefetch_tiles, self.tiled)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,18 +124,16 @@ class CpuSchedule(KernelSchedule):
         "transpose": Tiled,
     }
 
-    shares: int  # for each thread; of several, whichever thread is free takes the next
-    parallel_work: int  # with less work than this, one thread does it all
+    shares: Annotated[int, integer(1, 64)]  # for each thread; whichever is free takes the next
+    parallel_work: Count  # with less work than this, one thread does it all
 
     def verify(self, machine: Cpu) -> None:
         """What concerns the whole kernel or the machine. Each nest verifies the rest."""
         if self.general:
-            raise refusal("general", "is only for a GPU")
-        require_between("shares", self.shares, 1, 64)
-        require_between("parallel_work", self.parallel_work, 0, 1 << 62)
+            raise FieldError("general", "is only for a GPU")
         for number, own in enumerate(self.nests):
             if machine.is_arm and isinstance(own, Vectorised) and own.streaming:
-                raise refusal(f"nests[{number}].streaming", "is only for x86")
+                raise FieldError(f"nests[{number}].streaming", "is only for x86")
 
 
 def is_cascaded(nest: Nest) -> bool:

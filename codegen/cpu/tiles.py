@@ -1,17 +1,16 @@
 """The transpose schedule: strided operands pass through a tile that is transposed in registers."""
 
-from torch_mlir import ir
-
 from ...dialects import dtypes, sizes
 from ..emitter import control
 from ..emitter.lanes import Lanes
+from ..emitter.pointers import Pointer, on_stack
 from ..emitter.scope import Scope, exact
-from ..nests.nest import Axis, Scalar
+from ..nests.nest import Scalar
 from ..nests.sweeps import Sweep
-from . import vector_loops
 from .loops import NestLoops
 from .memory import CpuMemory
 from .schedule import Tiled
+from .vector_loops import Span, Spans, cover
 
 _RAW = {1: dtypes.U8, 2: dtypes.I16, 4: dtypes.I32, 8: dtypes.I64}
 
@@ -38,21 +37,19 @@ class TiledLoops(NestLoops):
         self.square, self.prefetched = schedule.square, schedule.prefetch_tiles
         self.blocks = {self.across: schedule.rows, self.last: schedule.block}
         cells = schedule.rows * schedule.block
-        self.tiles = {load: memory.stack(cells * load.dtype.bytes) for load in loads}
+        self.tiles = {load: on_stack(self.emit, load.dtype, cells) for load in loads}
 
-    def _item(self, scope: Scope, spans: dict[Axis, vector_loops.Span]) -> None:
+    def _item(self, scope: Scope, spans: Spans) -> None:
         rows, columns = spans[self.across], spans[self.last]
         self._fill(scope, rows, columns)
-        vector_loops.cover(
-            scope, self.across, rows, 1, 0, lambda at, _: self._block(at[0], columns)
-        )
+        cover(scope, self.across, rows, 1, 0, lambda at, _: self._block(at[0], columns))
 
-    def _cell(self, load: Scalar, row: Lanes, column: Lanes) -> ir.Value:
+    def _cell(self, load: Scalar, row: Lanes, column: Lanes) -> Pointer:
         rows, columns = self.blocks[self.across], self.blocks[self.last]
         offset = exact("add", exact("mul", row & rows - 1, columns), column & columns - 1)
-        return self.memory.address(self.tiles[load], load.dtype, offset)
+        return self.tiles[load].at(offset)
 
-    def _fill(self, scope: Scope, rows: vector_loops.Span, columns: vector_loops.Span) -> None:
+    def _fill(self, scope: Scope, rows: Span, columns: Span) -> None:
         emit, width = scope.emit, self.square
         last = exact("sub", columns[1], 1)
 
@@ -62,20 +59,14 @@ class TiledLoops(NestLoops):
                 raw, vectors = _RAW[load.dtype.bytes], []
                 for k in range(width):  # past the end, the last column is read again
                     at = inner.at(**{self.last.name: emit.imin(exact("add", column, k), last)})
-                    pointer = self.memory.address(
-                        self.memory.pointers[load.data], raw, at.first(load.exprs[0])
-                    )
+                    pointer = self.memory.pointers[load.data].view(raw).at(at.first(load.exprs[0]))
                     self._prefetch(at, load)
-                    vectors.append(
-                        emit.wrap(self.memory.read(pointer, raw, width, inner.mask), raw, width)
-                    )
+                    vectors.append(pointer.read(width, inner.mask))
                 for k, vector in enumerate(transpose(vectors)):
-                    self.memory.write(self._cell(load, exact("add", row, k), column), vector)
+                    self._cell(load, exact("add", row, k), column).write(vector)
 
         def strip(column: Lanes, _: list[Lanes]) -> None:
-            vector_loops.cover(
-                scope, self.across, rows, width, 0, lambda at, _: square(at[0], column)
-            )
+            cover(scope, self.across, rows, width, 0, lambda at, _: square(at[0], column))
 
         control.loop(emit, scope.nest.index, (*columns, width), strip)
 
@@ -90,5 +81,4 @@ class TiledLoops(NestLoops):
         super()._prepare(scope, sweep)
         row, column = scope.indices[self.across.name], scope.indices[self.last.name]
         for load in self.tiles:
-            raw = self.memory.read(self._cell(load, row, column), load.dtype, scope.width)
-            scope.values[load] = scope.emit.from_memory(raw, load.dtype, scope.width)
+            scope.values[load] = self._cell(load, row, column).read(scope.width)

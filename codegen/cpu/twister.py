@@ -10,12 +10,10 @@ through the words of those before it, and takes a share that is half as large as
 
 from collections.abc import Callable
 
-from torch_mlir import ir
-
 from ...dialects.dtypes import I32, I64, U8, U32, U64
 from ..emitter import casts, control
 from ..emitter.lanes import Lanes
-from .memory import CpuMemory
+from ..emitter.pointers import Pointer, on_stack
 
 BLOCK, MIDDLE = 624, 397
 CHUNK = 4 * BLOCK  # with one block more it fills a third of a first-level cache
@@ -34,15 +32,12 @@ def words_for(count: Lanes, is_mask: bool) -> Lanes:
 class Twister:
     """Builds one thread's share of `count` words, or bits of a mask if there is a `threshold`."""
 
-    def __init__(
-        self, memory: CpuMemory, out: ir.Value, count: Lanes, threshold: Lanes | None
-    ) -> None:
-        self.memory, self.emit = memory, memory.emit
-        self.out, self.threshold = out, threshold
+    def __init__(self, out: Pointer, count: Lanes, threshold: Lanes | None) -> None:
+        self.emit, self.out, self.threshold = out.emit, out, threshold
         self.words = words_for(count, threshold is not None)
-        self.buffer = memory.stack(4 * (BLOCK + CHUNK + 2 * LANES))
+        self.buffer = on_stack(self.emit, U32, BLOCK + CHUNK + 2 * LANES)
 
-    def build(self, before: ir.Value, after: ir.Value, thread: Lanes, threads: Lanes) -> None:
+    def build(self, before: Pointer, after: Pointer, thread: Lanes, threads: Lanes) -> None:
         """`before` is the generator's state. The last share leaves the new one in `after`."""
         emit, chunks = self.emit, self.emit.udiv(self.words + (CHUNK - 1), CHUNK)
         sharing = emit.imin(threads, MOST_THREADS)
@@ -73,35 +68,28 @@ class Twister:
         control.loop(self.emit, I64, (0, stop, LANES), lambda k, _: body(k))
 
     def _load(self, position: Lanes) -> Lanes:
-        pointer = self.memory.address(self.buffer, U32, position)
-        return self.emit.wrap(self.memory.read(pointer, U32, LANES), U32, LANES)
+        return self.buffer.at(position).read(LANES)
 
     def _store(self, position: Lanes, words: Lanes) -> None:
-        self.memory.write(self.memory.address(self.buffer, U32, position), words)
+        self.buffer.at(position).write(words)
 
-    def _field(self, state: ir.Value, offset: Lanes | int) -> ir.Value:
-        return self.memory.address(state, U8, self.emit.constant(0, I64) + offset)
-
-    def _read_state(self, state: ir.Value) -> Lanes:
+    def _read_state(self, state: Pointer) -> Lanes:
         """Returns how many words of the block have been used. Torch counts down from 625."""
-        emit, memory = self.emit, self.memory
 
         def copy(k: Lanes) -> None:
-            wide = memory.read(self._field(state, k * 8 + _WORDS), U64, LANES)
-            self._store(k, casts.cast(emit.wrap(wide, U64, LANES), U32))
+            self._store(k, casts.cast(state.at(k * 8 + _WORDS).view(U64).read(LANES), U32))
 
         self._each(BLOCK, copy)
-        left = emit.wrap(memory.read(self._field(state, _LEFT), I32, 1), I32)
-        return BLOCK + 1 - casts.cast(left, I64)
+        return BLOCK + 1 - casts.cast(state.at(_LEFT).view(I32).read(), I64)
 
-    def _write_state(self, state: ir.Value, block: Lanes, used: Lanes) -> None:
+    def _write_state(self, state: Pointer, block: Lanes, used: Lanes) -> None:
         def copy(k: Lanes) -> None:
             wide = casts.cast(self._load(block + k), U64)
-            self.memory.write(self._field(state, k * 8 + _WORDS), wide)
+            state.at(k * 8 + _WORDS).view(U64).write(wide)
 
         self._each(BLOCK, copy)
-        self.memory.write(self._field(state, _LEFT), casts.cast(BLOCK + 1 - used, I32))
-        self.memory.write(self._field(state, _NEXT), used)
+        state.at(_LEFT).view(I32).write(casts.cast(BLOCK + 1 - used, I32))
+        state.at(_NEXT).view(I64).write(used)
 
     def _twist(self, count: Lanes) -> None:
         def step(k: Lanes) -> None:
@@ -120,8 +108,7 @@ class Twister:
         def vector(k: Lanes, left: Lanes | None) -> None:
             if self.threshold is None:
                 mask = None if left is None else emit.iota(I32, LANES) < casts.cast(left, I32)
-                pointer = self.memory.address(self.out, U32, done + k)
-                self.memory.write(pointer, _tempered(self._load(start + k)), mask)
+                self.out.view(U32).at(done + k).write(_tempered(self._load(start + k)), mask)
             else:
                 self._put_bits(done + k >> 4, self._kept(start + k, self.threshold), left)
 
@@ -146,10 +133,7 @@ class Twister:
             elements = casts.cast(words_left >> 1, I32)
             kept &= emit.iota(I32, LANES) < elements
             mask = emit.iota(I32, count) * 8 < elements
-        packed = emit.op("llvm.bitcast", [emit.type(U8, count)], [kept.ir]).result
-        self.memory.write(
-            self.memory.address(self.out, U8, byte), emit.wrap(packed, U8, count), mask
-        )
+        self.out.at(byte).write(emit.build("llvm.bitcast", U8, count, [kept.ir]), mask)
 
 
 def _tempered(x: Lanes) -> Lanes:

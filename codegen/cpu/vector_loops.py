@@ -12,12 +12,13 @@ from ..nests.nest import Axis
 
 Step = Callable[[list[Scope], list[Lanes]], Sequence[Lanes] | None]
 Span = tuple[Lanes, Lanes]
+Spans = dict[Axis, Span]
 
 
-def block_of(scope: Scope, axis: Axis, number: Lanes, size: int | None) -> Span:
-    """The indices in one block of an axis. With no `size`, the whole axis is one block."""
+def block_of(scope: Scope, axis: Axis, number: Lanes, size: int) -> Span:
+    """The indices in one block of an axis. With `size` 0, the whole axis is one block."""
     extent = scope.first(axis.extent)
-    if size is None:
+    if size == 0:
         return scope.emit.constant(0, extent.dtype), extent
     start = exact("mul", number, size)
     stop = exact("add", start, size)
@@ -26,13 +27,11 @@ def block_of(scope: Scope, axis: Axis, number: Lanes, size: int | None) -> Span:
 
 def share_of(scope: Scope, total: Size, number: Lanes, count: Lanes) -> Span:
     """One of `count` nearly equal ranges that cover `total`."""
-    emit, whole = scope.emit, scope.first(total, I64)
+    emit, index, whole = scope.emit, scope.nest.index, scope.first(total, I64)
     if count.known == 1:
-        return emit.constant(0, scope.nest.index), casts.cast(whole, scope.nest.index)
+        return emit.constant(0, index), casts.cast(whole, index)
     number, count = casts.cast(number, I64), casts.cast(count, I64)
-    start, stop = (
-        casts.cast(emit.udiv(whole * n, count), scope.nest.index) for n in (number, number + 1)
-    )
+    start, stop = (casts.cast(emit.udiv(whole * n, count), index) for n in (number, number + 1))
     return start, stop
 
 
@@ -63,11 +62,9 @@ def cover(
     stride = unroll * width
 
     def at(first: Lanes, mask: Lanes | None = None) -> Scope:
-        return (
-            scope.lanes(axis.name, first, width, mask)
-            if width > 1
-            else scope.at(**{axis.name: first})
-        )
+        if width == 1:
+            return scope.at(**{axis.name: first})
+        return scope.lanes(axis.name, first, width, mask)
 
     def whole(first: Lanes, state: list[Lanes]) -> Sequence[Lanes] | None:
         return step([at(exact("add", first, k * width)) for k in range(unroll)], state)

@@ -97,7 +97,6 @@ def _optimized(llvm_ir: str, target: Target) -> llvm.ModuleRef:
         f'"prefer-vector-width"="{target.vector_bits}" '
         f'"min-legal-vector-width"="{target.vector_bits}"'
     )
-    targets.check(target)
     module = parse(_DEFINITION.sub(rf"\1 {attributes}\2", llvm_ir), target)
     simplify(module, target)
     return module

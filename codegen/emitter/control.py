@@ -1,16 +1,15 @@
-"""Loops, branches and pointers, as Python control flow around an `Emitter`."""
+"""Loops, branches and calls, as Python control flow around an `Emitter`."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 from torch_mlir import ir
-from torch_mlir.dialects import llvm
 
-from ...dialects.dtypes import I64, DType
+from ...dialects.dtypes import DType
 from .lanes import Emitter, Lanes
+from .pointers import Pointer
 
 Bound = Lanes | int
-_DYNAMIC_INDEX = -(2**31)  # how llvm.getelementptr says that an index is an operand
 
 
 def loop(
@@ -73,27 +72,6 @@ def when(condition: Lanes | None) -> Iterator[None]:
         condition.emit.op("scf.yield", [], [])
 
 
-def element_pointer(base: ir.Value, element: ir.Type, offset: Lanes) -> ir.Value:
-    """`&base[offset]`; a vector of offsets gives a vector of pointers."""
-    type_ = base.type if offset.width == 1 else ir.VectorType.get([offset.width], base.type)
-    attrs = {
-        "elem_type": ir.TypeAttr.get(element),
-        "rawConstantIndices": ir.DenseI32ArrayAttr.get([_DYNAMIC_INDEX]),
-    }
-    return offset.emit.op("llvm.getelementptr", [type_], [base, offset.ir], attrs).result
-
-
-def address_of(emit: Emitter, pointer: ir.Value) -> Lanes:
-    return emit.wrap(emit.op("llvm.ptrtoint", [emit.type(I64)], [pointer]).result, I64)
-
-
-def call(emit: Emitter, name: str, operands: Sequence[ir.Value], *results: ir.Type) -> ir.Operation:
-    return emit.op("func.call", results, operands, {"callee": ir.FlatSymbolRefAttr.get(name)})
-
-
-def pointer_type(address_space: int = 0) -> ir.Type:
-    return llvm.PointerType.get(address_space)
-
-
-def aligned(emit: Emitter, alignment: int) -> dict[str, ir.Attribute]:
-    return {"alignment": ir.IntegerAttr.get(emit.type(I64), alignment)}
+def call(name: str, operands: Sequence[Lanes | Pointer], *results: ir.Type) -> ir.Operation:
+    attrs = {"callee": ir.FlatSymbolRefAttr.get(name)}
+    return ir.Operation.create("func.call", results, [x.ir for x in operands], attrs)

@@ -34,15 +34,14 @@ def widen(bits: Lanes, dtype: DType) -> Lanes:
     """The value whose encoding is `bits`."""
     emit, width = bits.emit, bits.width
     if dtype is BF16 and emit.target.is_gpu and width > 1:  # a register holds a pair
-        packed = emit.op("llvm.bitcast", [emit.type(U32, width // 2)], [bits.ir]).result
-        word = emit.wrap(packed, U32, width // 2)
+        word = emit.build("llvm.bitcast", U32, width // 2, [bits.ir])
         pair = (word << 16).view(dtype), (word & 0xFFFF0000).view(dtype)
         result = emit.shuffle(*pair, [i // 2 + i % 2 * word.width for i in range(width)])
     elif dtype is BF16:
         result = (bits.convert("arith.extui", U32) << 16).view(dtype)
     elif emit.has_f16:
         half = emit.op("arith.bitcast", [_native_type(dtype, width)], [bits.ir]).result
-        result = emit.wrap(half, dtype, width).convert("arith.extf", dtype)
+        result = emit.build("arith.extf", dtype, width, [half])
     else:
         word = bits.convert("arith.extui", U32)
         size = word & 0x7FFF
@@ -75,7 +74,7 @@ def _round_to_bits(x: Lanes, dtype: DType) -> Lanes:
     emit = x.emit
     if _is_native(x, dtype):
         half = emit.op("arith.truncf", [_native_type(dtype, x.width)], [x.ir]).result
-        return emit.wrap(half, dtype, x.width).convert("arith.bitcast", I16)
+        return emit.build("arith.bitcast", I16, x.width, [half])
     size = abs(x)
     word = size.view(U32)
     normal = emit.imin(word + (0xFFF - _REBIAS) + (word >> 13 & 1) >> 13, 0x7C00)

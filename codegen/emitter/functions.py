@@ -6,6 +6,7 @@ from functools import partial
 
 from ...dialects.dtypes import F32, I64
 from .. import math as vector_math
+from ..math.floats import fma, sqrt
 from . import control
 from .casts import cast
 from .lanes import Lanes, Operand
@@ -126,41 +127,31 @@ def _recurrence(n: Lanes, first: Lanes, *coefficients: Lanes) -> Lanes:
     return emit.select(last > 0, term, cast(last.eq(0), n.dtype))
 
 
-_sqrt = _instruction("llvm.intr.sqrt")
 _DIVISIONS = ("floordiv", "truncdiv", "remainder", "fmod")
 
 # These give a 16-bit float that needs no rounding.
 _EXACT: dict[str, Callable[..., Lanes]] = {
-    "neg": operator.neg,
-    "abs": abs,
+    **{fn: getattr(operator, fn) for fn in ("neg", "abs", "lt", "le", "gt", "ge", "xor")},
+    **{fn: _instruction(f"llvm.intr.{fn}") for fn in ("floor", "ceil", "trunc", "copysign")},
+    "round": _instruction("llvm.intr.roundeven"),
     "minimum": partial(_extremum, "minimum"),
     "maximum": partial(_extremum, "maximum"),
     "eq": Lanes.eq,
     "ne": Lanes.ne,
-    "lt": operator.lt,
-    "le": operator.le,
-    "gt": operator.gt,
-    "ge": operator.ge,
     "and": operator.and_,
     "or": operator.or_,
-    "xor": operator.xor,
     "not": operator.invert,
     "shl": partial(_shift, True),
     "shr": partial(_shift, False),
-    "floor": _instruction("llvm.intr.floor"),
-    "ceil": _instruction("llvm.intr.ceil"),
-    "trunc": _instruction("llvm.intr.trunc"),
-    "round": _instruction("llvm.intr.roundeven"),
-    "copysign": _instruction("llvm.intr.copysign"),
 }
 _ROUNDED: dict[str, Callable[..., Lanes]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
-    "fma": _instruction("llvm.intr.fma"),
-    "sqrt": _sqrt,
-    "rsqrt": lambda x: 1 / _sqrt(x),
+    "fma": fma,
+    "sqrt": sqrt,
+    "rsqrt": lambda x: 1 / sqrt(x),
     "remainder": _remainder,
     "gcd": _gcd,
     "recurrence": _recurrence,

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 from torch_mlir import ir
 
 from ...dialects import machines
-from ...dialects.dtypes import BF16, BOOL, F16, F32, F64, I16, U8, DType
+from ...dialects.dtypes import BF16, BOOL, F16, F32, F64, I16, I64, U8, DType
 from ...dialects.schema import Number
 from ...dialects.target import Target
 from . import float16
@@ -29,6 +29,11 @@ _PREDICATES = {
     "gt": (2, 4, 8),
     "ge": (3, 5, 9),
 }
+
+
+def _operator(method: str, name: str) -> Callable[[Lanes, Operand], Lanes]:
+    """An operator of `Lanes`, which that method of the `Emitter` builds."""
+    return lambda a, b: getattr(a.emit, method)(name, a, b)
 
 
 class Lanes:
@@ -51,41 +56,29 @@ class Lanes:
     def __bool__(self) -> bool:
         raise TypeError("lanes have no truth value while a kernel is being built; use select")
 
-    def __add__(self, other: Operand) -> Lanes:
-        return self.emit.arithmetic("add", self, other)
-
-    def __sub__(self, other: Operand) -> Lanes:
-        return self.emit.arithmetic("sub", self, other)
+    __add__ = __radd__ = _operator("arithmetic", "add")
+    __mul__ = __rmul__ = _operator("arithmetic", "mul")
+    __sub__ = _operator("arithmetic", "sub")
+    __truediv__ = _operator("arithmetic", "div")
+    __and__ = __rand__ = _operator("lanewise", "arith.andi")
+    __or__ = __ror__ = _operator("lanewise", "arith.ori")
+    __xor__ = __rxor__ = _operator("lanewise", "arith.xori")
+    __lshift__ = _operator("lanewise", "arith.shli")
+    __lt__ = _operator("compare", "lt")
+    __le__ = _operator("compare", "le")
+    __gt__ = _operator("compare", "gt")
+    __ge__ = _operator("compare", "ge")
+    eq = _operator("compare", "eq")
+    ne = _operator("compare", "ne")
 
     def __rsub__(self, other: Number) -> Lanes:
         return self.emit.arithmetic("sub", other, self)
 
-    def __mul__(self, other: Operand) -> Lanes:
-        return self.emit.arithmetic("mul", self, other)
-
-    def __truediv__(self, other: Operand) -> Lanes:
-        return self.emit.arithmetic("div", self, other)
-
     def __rtruediv__(self, other: Number) -> Lanes:
         return self.emit.arithmetic("div", other, self)
 
-    def __and__(self, other: Operand) -> Lanes:
-        return self.emit.lanewise("arith.andi", self, other)
-
-    def __or__(self, other: Operand) -> Lanes:
-        return self.emit.lanewise("arith.ori", self, other)
-
-    def __xor__(self, other: Operand) -> Lanes:
-        return self.emit.lanewise("arith.xori", self, other)
-
-    __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
-
-    def __lshift__(self, count: Operand) -> Lanes:
-        """Shift by a count that is known to be less than the type's bits."""
-        return self.emit.lanewise("arith.shli", self, count)
-
     def __rshift__(self, count: Operand) -> Lanes:
-        """Likewise; the sign is kept if the type has one."""
+        """As with `<<`, `count` must be less than the type's bits. A sign is kept."""
         name = "arith.shrsi" if self.dtype.kind == "signed" else "arith.shrui"
         return self.emit.lanewise(name, self, count)
 
@@ -100,28 +93,9 @@ class Lanes:
             return self.emit.lanewise("llvm.intr.fabs", self)
         return self.emit.imax(self, -self) if self.dtype.kind == "signed" else self
 
-    def __lt__(self, other: Operand) -> Lanes:
-        return self.emit.compare("lt", self, other)
-
-    def __le__(self, other: Operand) -> Lanes:
-        return self.emit.compare("le", self, other)
-
-    def __gt__(self, other: Operand) -> Lanes:
-        return self.emit.compare("gt", self, other)
-
-    def __ge__(self, other: Operand) -> Lanes:
-        return self.emit.compare("ge", self, other)
-
-    def eq(self, other: Operand) -> Lanes:
-        return self.emit.compare("eq", self, other)
-
-    def ne(self, other: Operand) -> Lanes:
-        return self.emit.compare("ne", self, other)
-
     def convert(self, name: str, dtype: DType) -> Lanes:
         """Apply the conversion op `name`, such as `arith.extui`."""
-        result = self.emit.op(name, [self.emit.type(dtype, self.width)], [self.ir]).result
-        return Lanes(self.emit, result, dtype, self.width)
+        return self.emit.build(name, dtype, self.width, [self.ir])
 
     def view(self, dtype: DType) -> Lanes:
         """The same register read as another type that is held in as many bits."""
@@ -150,9 +124,9 @@ def representable(value: Number, dtype: DType) -> Number:
             bits = int.from_bytes(single, "little")
             single = (bits + 0x7FFF + (bits >> 16 & 1) & 0xFFFF0000).to_bytes(4, "little")
         (rounded,) = struct.unpack("<f", single)
-        return float(
-            struct.unpack("<e", struct.pack("<e", rounded))[0] if dtype is F16 else rounded
-        )
+        if dtype is F16:
+            (rounded,) = struct.unpack("<e", struct.pack("<e", rounded))
+        return float(rounded)
     except OverflowError:
         return math.inf if value > 0 else -math.inf
 
@@ -164,23 +138,26 @@ class Emitter:
         self.target, self.entry = target, entry
         self._types: dict[tuple[DType, int], ir.Type] = {}
         self._constants: dict[tuple[str, DType, int], Lanes] = {}
-        self._predicates: dict[int, dict[str, ir.Attribute]] = {}
+        self._predicates: dict[int, ir.Attribute] = {}
         machine = target.machine
         features = machine.features if isinstance(machine, machines.Cpu) else ()
-        self.is_x86 = "sse2" in features
         self.has_avx512 = target.vector_bits == 512 and "avx512f" in features
-        self.has_f16 = not self.is_x86 or "f16c" in features
+        self.has_f16 = "sse2" not in features or "f16c" in features
         self.capability = int(target.arch.removeprefix("sm_")) if target.is_gpu else 0
 
     def op(
-        self,
-        name: str,
-        result_types: Sequence[ir.Type],
-        operands: Sequence[Value],
-        attrs: dict[str, Any] | None = None,
-        regions: int = 0,
+        self, name: str, types: Sequence[ir.Type], operands: Sequence[Value], **attrs: Any
     ) -> ir.Operation:
-        return ir.Operation.create(name, result_types, operands, attrs, None, regions).operation
+        """`types` are those of its results. `regions=n` gives it so many, and is no attribute."""
+        regions = attrs.pop("regions", 0)
+        return ir.Operation.create(name, types, operands, attrs, None, regions).operation
+
+    def build(
+        self, name: str, dtype: DType, width: int, operands: Sequence[Value], **attrs: ir.Attribute
+    ) -> Lanes:
+        """The one result of a new operation."""
+        op = ir.Operation.create(name, [self.type(dtype, width)], operands, attrs)
+        return Lanes(self, op.result, dtype, width)
 
     def type(self, dtype: DType, width: int = 1) -> ir.Type:
         """The type of a register."""
@@ -207,7 +184,7 @@ class Emitter:
         found = self._constants.get(key)
         if found is None:
             value = representable(value, dtype)
-            attr = self._attribute(value, dtype)
+            attr = self.attribute(value, dtype)
             if width > 1:
                 attr = ir.DenseElementsAttr.get_splat(self.type(dtype, width), attr)
             found = self._constants[key] = self._materialize(attr, dtype, width)
@@ -220,12 +197,12 @@ class Emitter:
             return self.constant(values[0], dtype)
         key = repr(list(values)), dtype, len(values)
         if key not in self._constants:
-            elements = [self._attribute(representable(value, dtype), dtype) for value in values]
+            elements = [self.attribute(representable(value, dtype), dtype) for value in values]
             attr = ir.DenseElementsAttr.get(elements, self.type(dtype, len(values)))
             self._constants[key] = self._materialize(attr, dtype, len(values))
         return self._constants[key]
 
-    def _attribute(self, value: Number, dtype: DType) -> ir.Attribute:
+    def attribute(self, value: Number, dtype: DType) -> ir.Attribute:
         if dtype.is_float:
             return ir.FloatAttr.get(self.type(dtype), value)
         if dtype is BOOL:
@@ -235,8 +212,7 @@ class Emitter:
 
     def _materialize(self, attr: ir.Attribute, dtype: DType, width: int) -> Lanes:
         with ir.InsertionPoint.at_block_begin(self.entry):
-            op = self.op("arith.constant", [self.type(dtype, width)], [], {"value": attr})
-        return Lanes(self, op.result, dtype, width)
+            return self.build("arith.constant", dtype, width, [], value=attr)
 
     def iota(self, dtype: DType, width: int) -> Lanes:
         return self.constants(range(width), dtype)
@@ -248,8 +224,7 @@ class Emitter:
             return self.constant(x.known, x.dtype, width)
         if x.width != 1:
             raise TypeError(f"cannot splat {x} to {width} lanes")
-        op = self.op("vector.broadcast", [self.type(x.dtype, width)], [x.ir])
-        return Lanes(self, op.result, x.dtype, width)
+        return self.build("vector.broadcast", x.dtype, width, [x.ir])
 
     def unify(self, *operands: Operand, width: int = 1) -> list[Lanes]:
         """Give numbers the type of the first `Lanes`, and everything the greatest width."""
@@ -271,8 +246,7 @@ class Emitter:
         dtype, width = lanes[0].dtype, lanes[0].width
         if self.capability and name.startswith("llvm.intr."):  # convert-gpu-to-nvvm refuses these
             return self.intrinsic(name.replace(".intr", ""), dtype, *lanes)
-        op = self.op(name, [self.type(dtype, width)], [x.ir for x in lanes])
-        return Lanes(self, op.result, dtype, width)
+        return self.build(name, dtype, width, [x.ir for x in lanes])
 
     def arithmetic(self, name: str, a: Operand, b: Operand) -> Lanes:
         a, b = self.unify(a, b)
@@ -286,51 +260,43 @@ class Emitter:
         kind = a.dtype.kind
         code = _PREDICATES[name][0 if kind == "float" else 1 if kind == "signed" else 2]
         if code not in self._predicates:
-            attr = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), code)
-            self._predicates[code] = {"predicate": attr}
+            self._predicates[code] = self.attribute(code, I64)
         op_name = "arith.cmpf" if kind == "float" else "arith.cmpi"
-        op = self.op(op_name, [self.type(BOOL, a.width)], [a.ir, b.ir], self._predicates[code])
-        return Lanes(self, op.result, BOOL, a.width)
+        return self.build(op_name, BOOL, a.width, [a.ir, b.ir], predicate=self._predicates[code])
 
     def select(self, cond: Lanes, a: Operand, b: Operand) -> Lanes:
         a, b = self.unify(a, b, width=cond.width)
         if cond.known is not None:
             return a if cond.known else b
-        op = self.op("arith.select", [self.type(a.dtype, a.width)], [cond.ir, a.ir, b.ir])
-        return Lanes(self, op.result, a.dtype, a.width)
+        return self.build("arith.select", a.dtype, a.width, [cond.ir, a.ir, b.ir])
 
     def shuffle(self, a: Lanes, b: Lanes, mask: Sequence[int]) -> Lanes:
         """Lane i of the result is lane `mask[i]` of `a` followed by `b`."""
         if len(mask) == 1 or a.width == 1 or b.width == 1:
             sources = [(a, i) if i < a.width else (b, i - a.width) for i in mask]
             return self.pack([self.extract(*source) for source in sources])
-        attrs = {"mask": ir.DenseI64ArrayAttr.get(list(mask))}
-        op = self.op("vector.shuffle", [self.type(a.dtype, len(mask))], [a.ir, b.ir], attrs)
-        return Lanes(self, op.result, a.dtype, len(mask))
+        attr = ir.DenseI64ArrayAttr.get(list(mask))
+        return self.build("vector.shuffle", a.dtype, len(mask), [a.ir, b.ir], mask=attr)
 
     def extract(self, x: Lanes, lane: int) -> Lanes:
         if x.width == 1:
             return x
         if x.known is not None:
             return self.constant(x.known, x.dtype)
-        attrs = {"static_position": ir.DenseI64ArrayAttr.get([lane])}
-        op = self.op("vector.extract", [self.type(x.dtype)], [x.ir], attrs)
-        return Lanes(self, op.result, x.dtype, 1)
+        position = ir.DenseI64ArrayAttr.get([lane])
+        return self.build("vector.extract", x.dtype, 1, [x.ir], static_position=position)
 
     def pack(self, scalars: Sequence[Lanes]) -> Lanes:
-        dtype, width = scalars[0].dtype, len(scalars)
-        if width == 1:
+        if len(scalars) == 1:
             return scalars[0]
-        op = self.op("vector.from_elements", [self.type(dtype, width)], [x.ir for x in scalars])
-        return Lanes(self, op.result, dtype, width)
+        values = [x.ir for x in scalars]
+        return self.build("vector.from_elements", scalars[0].dtype, len(values), values)
 
     def any(self, cond: Lanes) -> Lanes:
         """Whether any lane is true, as a scalar."""
         if cond.width == 1:
             return cond
-        return self.wrap(
-            self.op("llvm.intr.vector.reduce.or", [self.type(BOOL)], [cond.ir]).result, BOOL
-        )
+        return self.build("llvm.intr.vector.reduce.or", BOOL, 1, [cond.ir])
 
     def patch(
         self, cond: Lanes, usual: Sequence[Lanes], rare: Callable[[], Sequence[Lanes]]
@@ -361,10 +327,8 @@ class Emitter:
             "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
             "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(operands), 0]),
         }
-        width = operands[0].width
         values = [x.ir for x in operands]
-        op = self.op("llvm.call_intrinsic", [self.type(dtype, width)], values, attrs)
-        return Lanes(self, op.result, dtype, width)
+        return self.build("llvm.call_intrinsic", dtype, operands[0].width, values, **attrs)
 
     def from_memory(self, value: Value, dtype: DType, width: int = 1) -> Lanes:
         if dtype is BOOL:

@@ -1,5 +1,6 @@
 """Evaluates the scalars of a nest at a point, or at several neighbouring points in lanes."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -7,11 +8,12 @@ from typing import Protocol
 from torch_mlir import ir
 
 from ...dialects import sizes
-from ...dialects.dtypes import I64, U32, U64, DType
+from ...dialects.dtypes import BOOL, I64, U32, U64, DType
 from ...dialects.sizes import Atom, Size
-from ..nests.nest import Buffer, Nest, Reduction, Scalar, ScalarKind, walk
-from . import casts, functions, random
+from ..nests.nest import Buffer, Nest, Reduction, Scalar, ScalarKind, Store, walk
+from . import casts, control, functions, random
 from .lanes import Emitter, Lanes
+from .pointers import Pointer
 
 # What a kernel tells the runtime; `runtime.launchers.device_errors` has the messages.
 BAD_INDEX, ZERO_DIVISION, NO_MEMORY, NO_PROBABILITY = 1, 2, 3, 4
@@ -20,11 +22,13 @@ BAD_INDEX, ZERO_DIVISION, NO_MEMORY, NO_PROBABILITY = 1, 2, 3, 4
 class Memory(Protocol):
     """What differs between targets."""
 
+    flag: Pointer  # where the kernel leaves the code of an error
+
     def load(self, scope: "Scope", buffer: Buffer, offset: Size, guard: Lanes | None) -> Lanes: ...
 
     def bit(self, scope: "Scope", buffer: Buffer, offset: Size, guard: Lanes | None) -> Lanes: ...
 
-    def error_if(self, condition: Lanes, code: int) -> None: ...
+    def put(self, scope: "Scope", buffer: Buffer, offset: Size, value: Lanes) -> None: ...
 
 
 @dataclass
@@ -80,6 +84,21 @@ class Scope:
             if scalar.kind == "reduced" and scalar.data[0] in states:
                 self.values[scalar] = states[scalar.data[0]][scalar.data[1]]
 
+    def write(self, store: Store, value: Lanes) -> None:
+        """Set the element that `store` points to, or add to it if no other thread does."""
+        if store.combine == "add":
+            old = self.memory.load(self, store.buffer, store.offset, None)
+            value = functions.apply("or" if value.dtype is BOOL else "add", old, value)
+        self.memory.put(self, store.buffer, store.offset, value)
+
+    def put_partials(self, reduction: Reduction, state: list[Lanes]) -> None:
+        for (buffer, offset), value in zip(reduction.partials, state, strict=False):
+            self.memory.put(self, buffer, offset, value)
+
+    def error_if(self, condition: Lanes, code: int) -> None:
+        with control.when(self.emit.any(condition)):
+            self.memory.flag.write(self.emit.constant(code, self.memory.flag.dtype))
+
     def active(self, guard: Lanes | None) -> Lanes | None:
         if guard is None or self.mask is None:
             return self.mask if guard is None else guard
@@ -112,21 +131,18 @@ class Scope:
         return below(raw, self.first(lookup.exprs[0], I64))
 
     def _evaluate(self, expr: Size, dtype: DType, lane: str | None) -> Lanes:
-        total = None
         # What changes least comes first, so that LLVM can hoist the partial sums.
         order = {name: position for position, name in enumerate(self.indices)}
-        for monomial, coefficient in sorted(
-            sizes.terms(expr).items(),
-            key=lambda t: max(
-                (order.get(n, len(order)) for a in t[0] for n in a.symbols), default=-1
-            ),
-        ):
+
+        def depth(monomial: tuple[Atom, ...]) -> int:
+            return max((order.get(n, len(order)) for a in monomial for n in a.symbols), default=-1)
+
+        total, terms = None, sizes.terms(expr)
+        for monomial in sorted(terms, key=depth):
             factors = [self._atom(atom, dtype, lane) for atom in monomial]
-            if coefficient != 1 or not factors:
-                factors.insert(0, self.emit.constant(coefficient, dtype))
-            term = factors[0]
-            for factor in factors[1:]:
-                term = exact("mul", term, factor)
+            if terms[monomial] != 1 or not factors:
+                factors.insert(0, self.emit.constant(terms[monomial], dtype))
+            term = functools.reduce(lambda a, b: exact("mul", a, b), factors)
             total = term if total is None else exact("add", total, term)
         return self.emit.constant(0, dtype) if total is None else total
 
@@ -140,23 +156,20 @@ class Scope:
         if atom.fn in ("min", "max"):
             return emit.imin(a, b) if atom.fn == "min" else emit.imax(a, b)
         if not sizes.is_nonnegative(atom.args[1] - 1):  # it is 0 only where nothing is computed
-            return functions.apply(
-                "floordiv" if atom.fn == "//" else "remainder", a, b, on_error=_ignore
-            )
+            return functions.apply("floordiv" if atom.fn == "//" else "remainder", a, b)
         if sizes.is_nonnegative(atom.args[0], {axis.name: axis.extent for axis in self.nest.axes}):
             return emit.udiv(a, b) if atom.fn == "//" else emit.urem(a, b)
         return emit.floordiv(a, b) if atom.fn == "//" else emit.floormod(a, b)
 
     def _compute(self, scalar: Scalar) -> Lanes:
-        args = [self.values[arg] for arg in scalar.args]
-        return _COMPUTE[scalar.kind](self, scalar, *args)
+        return _COMPUTE[scalar.kind](self, scalar, *(self.values[arg] for arg in scalar.args))
 
     def _guard(self, scalar: Scalar) -> Lanes | None:
         return self.values[scalar.guard] if scalar.guard else None
 
-    def _error_if(self, scalar: Scalar, condition: Lanes, code: int) -> None:
+    def _fail(self, scalar: Scalar, condition: Lanes, code: int) -> None:
         active = self.active(self._guard(scalar))
-        self.memory.error_if(condition if active is None else condition & active, code)
+        self.error_if(condition if active is None else condition & active, code)
 
     def _within(self, scalar: Scalar) -> Lanes:
         entry, size = scalar.exprs
@@ -165,14 +178,12 @@ class Scope:
 
     def _checked(self, scalar: Scalar, raw: Lanes) -> Lanes:
         is_valid = self.is_valid(scalar)
-        self._error_if(scalar, ~is_valid, BAD_INDEX)
+        self._fail(scalar, ~is_valid, BAD_INDEX)
         return self.emit.select(is_valid, casts.cast(raw, I64), 0)
 
     def _elementwise(self, scalar: Scalar, *args: Lanes) -> Lanes:
         code = NO_PROBABILITY if scalar.data == "probability" else ZERO_DIVISION
-        return functions.apply(
-            scalar.data, *args, on_error=lambda bad: self._error_if(scalar, bad, code)
-        )
+        return functions.apply(scalar.data, *args, on_error=lambda x: self._fail(scalar, x, code))
 
     def _random(self, scalar: Scalar, seed: Lanes) -> Lanes:
         position, stream = scalar.exprs[0], self.first(scalar.exprs[1], I64)
@@ -212,10 +223,6 @@ def is_alike_in_lanes(within: Scalar, lane: str | None, width: int) -> bool:
     return is_even and all(is_multiple(expr, width, lane) for expr in within.exprs)
 
 
-def _ignore(condition: Lanes) -> None:
-    """For a division whose divisor is replaced if it is zero."""
-
-
 def below(index: Lanes, size: Lanes) -> Lanes:
     """0 <= index < size, in one comparison."""
     unsigned = U64 if index.dtype.bits == 64 else U32
@@ -232,20 +239,18 @@ def exact(name: str, a: Lanes | int, b: Lanes | int) -> Lanes:
     identity = 1 if name == "mul" else 0
     if b.known == identity:
         return a
-    attrs = {"overflowFlags": ir.Attribute.parse("#arith.overflow<nsw>")}
-    op = emit.op(f"arith.{name}i", [emit.type(a.dtype, a.width)], [a.ir, b.ir], attrs)
-    return emit.wrap(op.result, a.dtype, a.width)
+    flags = ir.Attribute.parse("#arith.overflow<nsw>")
+    return emit.build(f"arith.{name}i", a.dtype, a.width, [a.ir, b.ir], overflowFlags=flags)
 
 
 def unflatten(scope: Scope, position: Lanes, counts: list[Size]) -> list[Lanes]:
     """The row-major index of `position` in a shape that is not empty."""
     index = []
     for count in reversed(counts[1:]):
-        size = scope.first(count, position.dtype)
-        index.append(
-            scope.emit.constant(0, position.dtype)
-            if count == 1
-            else scope.emit.urem(position, size)
-        )
-        position = position if count == 1 else scope.emit.udiv(position, size)
+        if count == 1:
+            index.append(scope.emit.constant(0, position.dtype))
+        else:
+            size = scope.first(count, position.dtype)
+            index.append(scope.emit.urem(position, size))
+            position = scope.emit.udiv(position, size)
     return [position, *reversed(index)][: len(counts)]

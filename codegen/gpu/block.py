@@ -1,49 +1,26 @@
 """A block of threads: where each one is, its shared memory, and how they merge their results."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from torch_mlir import ir
 
 from ...dialects import sizes
-from ...dialects.dtypes import I32, U8, DType
+from ...dialects.dtypes import I32, DType
 from ...dialects.machines.gpus import VECTOR_BYTES, WARP
 from ...dialects.sizes import Size
 from ..emitter import control
 from ..emitter.casts import cast
 from ..emitter.lanes import Lanes
+from ..emitter.pointers import Cells, Pointer, pointer_type
 from ..emitter.reductions import REDUCERS, State, tree
-from ..emitter.scope import Scope, below
-from . import warps
+from ..emitter.scope import Scope, below, exact, unflatten
+from ..nests.nest import Axis
+from . import accesses, warps
 from .schedule import Mapping
 
 _SHARED = "shared_memory"
 SHARED_SPACE = 3
 _WARP_BITS = WARP.bit_length() - 1
-
-
-@dataclass(frozen=True)
-class Cells:
-    """An array in shared memory. It holds values as registers do: 16-bit floats as f32."""
-
-    base: ir.Value
-    dtype: DType
-
-    def _access(self, offset: Lanes, width: int) -> tuple[ir.Value, dict[str, ir.Attribute]]:
-        emit, held = offset.emit, self.dtype.computed_in
-        pointer = control.element_pointer(self.base, emit.memory_type(held), offset)
-        return pointer, control.aligned(emit, min(width * held.bytes, VECTOR_BYTES))
-
-    def read(self, offset: Lanes, width: int = 1) -> Lanes:
-        emit, held = offset.emit, self.dtype.computed_in
-        pointer, alignment = self._access(offset, width)
-        raw = emit.op("llvm.load", [emit.memory_type(held, width)], [pointer], alignment).result
-        return emit.from_memory(raw, held, width).view(self.dtype)
-
-    def write(self, offset: Lanes, value: Lanes) -> None:
-        pointer, alignment = self._access(offset, value.width)
-        raw = offset.emit.to_memory(value.view(self.dtype.computed_in))
-        offset.emit.op("llvm.store", [], [raw, pointer], alignment)
 
 
 class Block:
@@ -78,6 +55,38 @@ class Block:
     def is_among(self, blocks: Size) -> Lanes:
         return below(self._number, self.scope.first(blocks, I32))
 
+    def locate(self, scope: Scope, axes: list[Axis], position: Lanes) -> Scope:
+        """The scope at a row-major `position` among the vectors of `axes`."""
+        last, width = scope.nest.axes[-1], self.mapping.width
+        counts = [sizes.maximum(n, 1) for n in accesses.counts(scope.nest, axes, width)]
+        index = dict(zip(axes, unflatten(scope, position, counts), strict=True))
+        inner = scope.at(**{axis.name: i for axis, i in index.items()})
+        if last in index:
+            inner = inner.lanes(last.name, exact("mul", index[last], width), width, scope.mask)
+        return inner
+
+    def points(self, scope: Scope, axes: list[Axis], start: Lanes, step: Size) -> list[Scope]:
+        """The positions that a thread has at once. The other threads have those between."""
+        mapping = self.mapping
+        total = sizes.product(accesses.counts(scope.nest, axes, mapping.width))
+        is_even = total != 0 and sizes.exact_div(total, step * mapping.unroll) is not None
+        found = []
+        for k in range(mapping.unroll):
+            position = exact("add", start, scope.first(k * step))
+            point = self.locate(scope, axes, position)
+            is_early = mapping.is_resident and sizes.is_nonnegative(total - (k + 1) * step)
+            if mapping.skew or not (is_even or is_early):
+                point = point.only_if(below(position, scope.first(total)))
+            found.append(point)
+        return found
+
+    def skewed(self, scope: Scope, start: Lanes) -> Lanes:
+        """`start`, moved back by as many vectors as the row begins past a sector's first."""
+        if (skew := self.mapping.skew) is None:
+            return start
+        vectors = scope.first(skew.start) >> self.mapping.width.bit_length() - 1
+        return exact("sub", start, vectors & skew.period - 1)
+
     def barrier(self) -> None:
         self.emit.op("gpu.barrier", [], [])
 
@@ -85,10 +94,9 @@ class Block:
         emit, start = self.emit, self._taken
         self._taken += sizes.ceildiv(count * dtype.computed_in.bytes, VECTOR_BYTES) * VECTOR_BYTES
         self.shared_bytes = sizes.maximum(self.shared_bytes, self._taken)
-        attrs = {"global_name": ir.FlatSymbolRefAttr.get(_SHARED)}
-        base = emit.op("llvm.mlir.addressof", [control.pointer_type(SHARED_SPACE)], [], attrs)
-        offset = self.scope.first(start, I32)
-        return Cells(control.element_pointer(base.result, emit.type(U8), offset), dtype)
+        name = ir.FlatSymbolRefAttr.get(_SHARED)
+        op = emit.op("llvm.mlir.addressof", [pointer_type(SHARED_SPACE)], [], global_name=name)
+        return Cells(Pointer(emit, op.result).at(self.scope.first(start, I32)), dtype)
 
     def reclaim(self) -> None:
         """Wait until all threads are done with shared memory, which can then be given out anew."""

@@ -32,7 +32,7 @@ def choose(nests: Sequence[Nest], machine: Gpu) -> GpuSchedule:
     usual = variant(may_assume=True)
     assumes = any(own.assuming_field(nest) for own, nest in zip(usual, nests, strict=True))
     general = variant(may_assume=False) if assumes else ()
-    return GpuSchedule(target="cuda", nests=usual, general=general)
+    return GpuSchedule(nests=usual, general=general)
 
 
 def _power_above(n: int) -> int:

@@ -7,6 +7,7 @@ A kernel may assume aligned operands and convenient sizes. It then has a *genera
 `<name>_general`, which assumes nothing. Its `melt.launch` lists the assumptions.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,11 +20,12 @@ from ...dialects.sizes import Shape, Size
 from ...dialects.target import Target
 from ..emitter import control
 from ..emitter.lanes import Emitter
+from ..emitter.pointers import Pointer, pointer_type
 from ..emitter.scope import Scope
 from ..nests.kernel import Kernel
 from ..nests.nest import Nest
 from ..schedules import KernelSchedule, NestSchedule, apply_all
-from ..schedules.fields import FieldError, refusal
+from ..schedules.fields import FieldError, require
 from . import pointwise, teams
 from .accesses import Assumptions
 from .block import Block
@@ -47,28 +49,29 @@ class GpuKernels:
 
     def __init__(self, module: ir.Operation, target: Target, machine: Gpu) -> None:
         self.module, self.target, self.machine = module, target, machine
-        self.body: ir.Block | None = None
 
-    def _unit(self) -> ir.Block:
-        if self.body is None:
-            outer = self.module.regions[0].blocks[0]
-            count = sum(op.operation.name == "gpu.module" for op in outer)
-            attrs = {"sym_name": ir.StringAttr.get(f"kernels{count or ''}")}
-            with ir.InsertionPoint(outer):
-                unit = ir.Operation.create("gpu.module", attributes=attrs, regions=1)
-            self.body = unit.regions[0].blocks.append()
-            with ir.InsertionPoint(self.body):
-                Block.declare()
-        return self.body
+    @functools.cached_property
+    def _body(self) -> ir.Block:
+        outer = self.module.regions[0].blocks[0]
+        count = sum(op.operation.name == "gpu.module" for op in outer)
+        attrs = {"sym_name": ir.StringAttr.get(f"kernels{count or ''}")}
+        with ir.InsertionPoint(outer):
+            unit = ir.Operation.create("gpu.module", attributes=attrs, regions=1)
+        with ir.InsertionPoint(body := unit.regions[0].blocks.append()):
+            Block.declare()
+        return body
 
     def add(self, launch: ops.Launch, kernel: Kernel, schedule: KernelSchedule) -> None:
         """Build the kernel that `launch` names, and tell `launch` its shapes and assumptions."""
         usual = _verified("nests", schedule.nests, kernel)
         general = _verified("general", schedule.general, kernel) if schedule.general else []
-        if field := _assuming_field("general", general):
-            raise refusal(field, "assumes something of the launch, which that variant must not")
-        if (field := _assuming_field("nests", usual)) and not general:
-            raise refusal("general", f"is missing, but '{field}' assumes something of the launch")
+        for number, (nest, own) in enumerate(general or usual):  # what serves every launch
+            if (field := own.assuming_field(nest)) is None:
+                continue
+            assumes = "assumes something of the launch"
+            if general:
+                raise FieldError(f"general[{number}].{field}", f"{assumes}, which it must not")
+            raise FieldError("general", f"is missing, but 'nests[{number}].{field}' {assumes}")
 
         name, assumed = launch.kernel, Assumptions()
         launch.shape = self._variant(name, kernel, usual, assumed)
@@ -89,9 +92,9 @@ class GpuKernels:
         blocks, _, shared = (sizes.estimate(n, kernel.hints) for n in shape)
         if shared > self.machine.shared_bytes:
             most = f"a block may have {self.machine.shared_bytes}"
-            raise refusal(field, f"needs {shared} bytes of shared memory, but {most}")
+            raise FieldError(field, f"needs {shared} bytes of shared memory, but {most}")
         if blocks >= 2**31:
-            raise refusal(field, f"needs {blocks} blocks, which is more than a grid may have")
+            raise FieldError(field, f"needs {blocks} blocks, which is more than a grid may have")
 
     def _variant(
         self, name: str, kernel: Kernel, scheduled: Scheduled, assumed: Assumptions
@@ -108,9 +111,9 @@ class GpuKernels:
             given = arguments[operands + 1 :]
             known = {s: emit.wrap(x, I64) for s, x in zip(symbols, given, strict=True)}
             for (nest, schedule), wiring in zip(scheduled, kernel.wirings, strict=True):
-                addresses = (arguments[i] for i in wiring.operands)
-                pointers = dict(zip(nest.buffers, addresses, strict=True))
-                memory = GpuMemory(emit, pointers, arguments[operands], assumed)
+                pairs = zip(nest.buffers, wiring.operands, strict=True)
+                pointers = {b: Pointer(emit, arguments[i], b.dtype) for b, i in pairs}
+                memory = GpuMemory(pointers, Pointer(emit, arguments[operands], I32), assumed)
                 scope, mapping = Scope(emit, nest, memory, known), schedule.mapping(nest)
                 block = Block(scope, mapping, scope.first(first, I32))
                 with control.when(block.is_among(mapping.blocks) if len(scheduled) > 1 else None):
@@ -120,7 +123,7 @@ class GpuKernels:
         return first, threads, shared
 
     def _function(self, name: str, pointers: int, integers: int, threads: int) -> ir.Block:
-        types = [control.pointer_type(GLOBAL_SPACE)] * pointers
+        types = [pointer_type(GLOBAL_SPACE)] * pointers
         types += [ir.IntegerType.get_signless(64)] * integers
         attrs = {
             "sym_name": ir.StringAttr.get(name),
@@ -128,25 +131,15 @@ class GpuKernels:
             "kernel": ir.UnitAttr.get(),
             "known_block_size": ir.DenseI32ArrayAttr.get([threads, 1, 1]),
         }
-        with ir.InsertionPoint(self._unit()):
+        with ir.InsertionPoint(self._body):
             function = ir.Operation.create("gpu.func", attributes=attrs, regions=1)
         return function.regions[0].blocks.append(*types)
 
 
-def _verified(field: str, schedules: Sequence[NestSchedule], kernel: Kernel) -> Scheduled:
+def _verified(field: str, schedules: Sequence[Any], kernel: Kernel) -> Scheduled:
     """The nests of one variant, each with its schedule."""
-    scheduled: Scheduled = []
-    for number, nest in enumerate(apply_all(field, schedules, kernel.nests)):
-        own = schedules[number]
-        assert isinstance(own, Blockwise)
-        if scheduled and own.threads != (first := scheduled[0][1].threads):
-            raise FieldError(f"{field}[{number}].threads", own.threads, f"the first has {first}")
-        scheduled.append((nest, own))
-    return scheduled
-
-
-def _assuming_field(field: str, scheduled: Scheduled) -> str | None:
-    for number, (nest, schedule) in enumerate(scheduled):
-        if name := schedule.assuming_field(nest):
-            return f"{field}[{number}].{name}"
-    return None
+    nests = apply_all(field, schedules, kernel.nests)
+    first = schedules[0].threads
+    for number, threads in enumerate(own.threads for own in schedules):
+        require(threads == first, f"{field}[{number}].threads", threads, f"the first has {first}")
+    return list(zip(nests, schedules, strict=True))

@@ -4,37 +4,24 @@ from collections.abc import Iterable, Sequence
 
 from torch_mlir import ir
 
-from ...dialects import encoding
-from ...dialects.dtypes import BF16, BOOL, F16, I32, I64, U8, U32
-from ...dialects.machines.gpus import VECTOR_BYTES
+from ...dialects.dtypes import U8, U32
 from ...dialects.sizes import Size
-from ..emitter import control, functions
+from ..emitter import control
 from ..emitter.casts import cast
-from ..emitter.lanes import Emitter, Lanes
+from ..emitter.lanes import Lanes
+from ..emitter.pointers import Pointer
 from ..emitter.reductions import tree
 from ..emitter.scope import Scope, is_multiple
 from ..nests.nest import Buffer, Scalar, Store, walk
 from . import accesses, warps
 from .accesses import Assumptions
 
-# The values of LLVM's AtomicBinOp and AtomicOrdering.
-_ATOMIC_ADD, _ATOMIC_OR, _ATOMIC_FADD, _MONOTONIC = 1, 5, 11, 2
-
 
 class GpuMemory:
     """A scope's mask is a scalar here: a thread has a whole vector or none."""
 
-    def __init__(
-        self, emit: Emitter, pointers: dict[Buffer, ir.Value], flag: ir.Value, assumed: Assumptions
-    ) -> None:
-        self.emit, self.pointers, self.flag, self.assumed = emit, pointers, flag, assumed
-
-    def _address(self, buffer: Buffer, offset: Lanes) -> ir.Value:
-        element = self.emit.memory_type(buffer.dtype)
-        return control.element_pointer(self.pointers[buffer], element, offset)
-
-    def _alignment(self, buffer: Buffer, width: int) -> dict[str, ir.Attribute]:
-        return control.aligned(self.emit, min(width * buffer.dtype.bytes, VECTOR_BYTES))
+    def __init__(self, pointers: dict[Buffer, Pointer], flag: Pointer, assume: Assumptions) -> None:
+        self.emit, self.pointers, self.flag, self.assumed = flag.emit, pointers, flag, assume
 
     def _is_vector(self, scope: Scope, buffer: Buffer, offset: Size) -> bool:
         """Whether one aligned access serves all lanes. The launch checks what that takes."""
@@ -52,17 +39,15 @@ class GpuMemory:
     def load(self, scope: Scope, buffer: Buffer, offset: Size, guard: Lanes | None) -> Lanes:
         emit, wanted = self.emit, scope.active(guard)
         if scope.stride(offset) == 0:
-            return self._read(
-                buffer, scope.first(offset), 1, None if wanted is None else emit.any(wanted)
-            )
+            first = scope.first(offset)
+            return self._read(buffer, first, 1, None if wanted is None else emit.any(wanted))
         if (wanted is None or wanted.width == 1) and self._is_vector(scope, buffer, offset):
             return self._read(buffer, scope.first(offset), scope.width, wanted)
-        return emit.pack(
-            [
-                self._read(buffer, at, 1, None if wanted is None else emit.extract(wanted, lane))
-                for lane, at in enumerate(self._each_lane(scope, offset))
-            ]
-        )
+        lanes = [
+            self._read(buffer, at, 1, None if wanted is None else emit.extract(wanted, lane))
+            for lane, at in enumerate(self._each_lane(scope, offset))
+        ]
+        return emit.pack(lanes)
 
     def bit(self, scope: Scope, buffer: Buffer, offset: Size, guard: Lanes | None) -> Lanes:
         is_one_byte = scope.stride(offset) == 1 and is_multiple(offset, scope.width, scope.lane)
@@ -83,22 +68,21 @@ class GpuMemory:
         for bit in range(group.bit_length() - 1):
             byte |= warps.shuffle(byte, 1 << bit, group)
         with control.when(scope.active((first & 7).eq(0))):
-            operands = [cast(byte, U8).ir, self._address(store.buffer, first >> 3)]
-            emit.op("llvm.store", [], operands, control.aligned(emit, 1))
+            byte = cast(byte, U8)
+            self.pointers[store.buffer].at(first >> 3).write(byte)
 
     def _read(self, buffer: Buffer, offset: Lanes, width: int, wanted: Lanes | None) -> Lanes:
-        emit, dtype, pointer = self.emit, buffer.dtype, self._address(buffer, offset)
-        type_, alignment = emit.memory_type(dtype, width), self._alignment(buffer, width)
-
-        def read() -> list[ir.Value]:
-            return [emit.op("llvm.load", [type_], [pointer], alignment).result]
-
-        def zero() -> list[ir.Value]:
-            return [emit.op("llvm.mlir.zero", [type_], []).result]
-
-        # ptxas turns this branch into a predicate.
-        (raw,) = read() if wanted is None else emit.branch(wanted, [type_], read, zero)
-        return emit.from_memory(raw, dtype, width)
+        emit, pointer = self.emit, self.pointers[buffer].at(offset)
+        if wanted is None:
+            return pointer.read(width)
+        type_ = emit.memory_type(buffer.dtype, width)
+        (raw,) = emit.branch(  # ptxas turns this into a predicate
+            wanted,
+            [type_],
+            lambda: [pointer.load(type_, width)],
+            lambda: [emit.op("llvm.mlir.zero", [type_], []).result],
+        )
+        return emit.from_memory(raw, buffer.dtype, width)
 
     def put(self, scope: Scope, buffer: Buffer, offset: Size, value: Lanes) -> None:
         emit = self.emit
@@ -109,8 +93,7 @@ class GpuMemory:
             pieces = [(at, emit.extract(value, lane)) for lane, at in places]
         with control.when(scope.mask):
             for at, piece in pieces:
-                operands = [emit.to_memory(piece), self._address(buffer, at)]
-                emit.op("llvm.store", [], operands, self._alignment(buffer, piece.width))
+                self.pointers[buffer].at(at).write(piece)
 
     def store(self, scope: Scope, store: Store) -> None:
         """A write at a bad index, which `checked` has turned into 0, goes nowhere."""
@@ -119,32 +102,11 @@ class GpuMemory:
             return self._put_bits(scope, store, value)
         for lookup in scope.nest.lookups_in(store.offset):
             scope = scope.only_if(scope.is_valid(lookup))
-        if store.combine == "add" and scope.nest.having("split"):
-            with control.when(scope.mask):
-                self._add_atomically(self._address(store.buffer, scope.first(store.offset)), value)
-            return
-        if store.combine == "add":
-            old = self.load(scope, store.buffer, store.offset, None)
-            value = functions.apply("or" if value.dtype is BOOL else "add", old, value)
-        self.put(scope, store.buffer, store.offset, value)
-
-    def _add_atomically(self, pointer: ir.Value, value: Lanes) -> None:
-        emit, dtype, raw = self.emit, value.dtype, self.emit.to_memory(value)
-        if dtype in (F16, BF16):
-            raw = emit.op("arith.bitcast", [encoding.element_type(dtype)], [raw]).result
-        kind = _ATOMIC_FADD if dtype.is_float else _ATOMIC_OR if dtype is BOOL else _ATOMIC_ADD
-        attrs = {
-            "bin_op": ir.IntegerAttr.get(emit.type(I64), kind),
-            "ordering": ir.IntegerAttr.get(emit.type(I64), _MONOTONIC),
-            "syncscope": ir.StringAttr.get("device"),
-        }
-        emit.op("llvm.atomicrmw", [raw.type], [pointer, raw], attrs)
-
-    def error_if(self, condition: Lanes, code: int) -> None:
-        emit = self.emit
-        with control.when(emit.any(condition)):
-            operands = [emit.constant(code, I32).ir, self.flag]
-            emit.op("llvm.store", [], operands, control.aligned(emit, 4))
+        if not (store.combine == "add" and scope.nest.having("split")):
+            return scope.write(store, value)
+        with control.when(scope.mask):
+            pointer = self.pointers[store.buffer].at(scope.first(store.offset))
+            pointer.add_atomically(value, syncscope=ir.StringAttr.get("device"))
 
 
 def fetch(points: Sequence[Scope], roots: Iterable[Scalar], skip: Iterable[Scalar] = ()) -> None:

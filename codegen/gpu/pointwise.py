@@ -7,8 +7,7 @@ from ..emitter import control
 from ..emitter.lanes import Lanes
 from ..emitter.scope import Scope, exact, unflatten
 from ..nests.nest import Axis, Scalar
-from . import points
-from .block import Block, Cells
+from .block import Block
 from .memory import GpuMemory, fetch
 from .schedule import Flat, Tiled
 
@@ -28,8 +27,8 @@ def build_flat(scope: Scope, memory: GpuMemory, block: Block, schedule: Flat) ->
         scope, axes = scope.at(**{a.name: i for a, i in zip(lines, index, strict=True)}), [last]
         scope.hoist(roots)
     each = mapping.threads * mapping.unroll
-    start = points.skewed(scope, mapping, exact("add", exact("mul", number, each), block.x))
-    _store(memory, points.strided(scope, axes, mapping, start, mapping.threads, each), roots)
+    start = block.skewed(scope, exact("add", exact("mul", number, each), block.x))
+    _store(memory, block.points(scope, axes, start, mapping.threads), roots)
     if not lines and not nest.packs_bits and (left := last.extent % mapping.width) != 0:
         with control.when(start < scope.first(left)):
             position = exact("add", start, scope.first(last.extent - left))
@@ -72,7 +71,7 @@ def build_tiled(scope: Scope, memory: GpuMemory, block: Block, schedule: Tiled) 
     users = [at(across, last, line) for line in lines]
     fetch(readers, loads)
     fetch(users, roots, skip=loads)
-    tiles: dict[Scalar, Cells] = {s: block.allocate(s.dtype, schedule.tile * pitch) for s in loads}
+    tiles = {s: block.allocate(s.dtype, schedule.tile * pitch) for s in loads}
     for load, tile in tiles.items():
         for reader, line in zip(readers, lines, strict=True):
             for lane in range(mapping.width):

@@ -5,21 +5,15 @@ each with 3 vectors in its registers, and a block of 256 threads has 4 teams.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 from ...dialects import sizes
 from ...dialects.machines.gpus import MOST_THREADS, WARP
+from ...dialects.schema import integer
 from ...dialects.sizes import Size
 from ..nests.nest import Axis, Nest
-from ..schedules import (
-    INDEX_MARGIN,
-    KernelSchedule,
-    NestSchedule,
-    Tiling,
-    Transposing,
-    verified_sweeps,
-)
-from ..schedules.fields import require, require_between, require_power_of_two
+from ..schedules import INDEX_MARGIN, KernelSchedule, NestSchedule, Transposing, verified_sweeps
+from ..schedules.fields import Flag, power_of_two, require
 from . import accesses
 from .accesses import Skew
 
@@ -46,20 +40,17 @@ class Mapping(NamedTuple):
 class Blockwise(NestSchedule):
     """What every nest on a GPU has."""
 
-    threads: int  # in a block; the nests of a kernel must agree on it
-    width: int  # elements in a vector
+    threads: Annotated[int, power_of_two(WARP, MOST_THREADS)]  # in a block; alike for all nests
+    width: Annotated[int, power_of_two(1, accesses.MOST_LANES)]  # elements in a vector
 
     def mapping(self, nest: Nest) -> Mapping:
         raise NotImplementedError
-
-    def tiles(self, nest: Nest) -> Tiling | None:
-        return self.tiling(nest) if isinstance(self, Transposing) else None
 
     def zeros(self, nest: Nest) -> list[Size]:
         """The sizes that must be 0 for the code to be right."""
         if self.width == 1:
             return []
-        return accesses.vector_conditions(nest, self.tiles(nest), self.width) or []
+        return accesses.vector_conditions(nest, self.tiling(nest), self.width) or []
 
     def assuming_field(self, nest: Nest) -> str | None:
         """A field by which the code would not be right for every launch."""
@@ -67,31 +58,39 @@ class Blockwise(NestSchedule):
 
     def verify(self, nest: Nest) -> None:
         super().verify(nest)
-        require_power_of_two("threads", self.threads, WARP, MOST_THREADS)
-        widest = accesses.widest_vectors(nest, self.tiles(nest))
-        require_power_of_two("width", self.width, 1, accesses.MOST_LANES)
+        widest = accesses.widest_vectors(nest, self.tiling(nest))
         require(self.width <= widest, "width", self.width, f"the nest's accesses allow {widest}")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flat(Blockwise):
-    """Each thread takes a few vectors of a nest without reductions: see `pointwise`."""
+class Strided(Blockwise):
+    """The threads take vectors in turn."""
 
-    unroll: int
-    by_lines: bool = False  # a block stays on one line of the last axis, which spares divisions
-    skew: bool = False
+    unroll: Annotated[int, integer(1, _MOST_UNROLLED)]  # vectors that a thread has at once
+    skew: Flag = False  # threads start a little before their row, at a sector of memory
 
     def verify(self, nest: Nest) -> None:
         super().verify(nest)
-        require_between("unroll", self.unroll, 1, _MOST_UNROLLED)
-        if self.by_lines:
-            require(len(nest.axes) > 1, "by_lines", True, "the nest has only one line")
-        if self.skew:
-            require(self.by_lines, "skew", True, "that needs 'by_lines'")
-            _verify_skew(nest, self.width)
+        problem = "no plain row of the nest starts within a sector"
+        require(not self.skew or self.skew_in(nest) is not None, "skew", True, problem)
+
+    def skew_in(self, nest: Nest) -> Skew | None:
+        return accesses.skew_of(nest, self.width) if self.skew else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flat(Strided):
+    """Each thread takes a few vectors of a nest without reductions: see `pointwise`."""
+
+    by_lines: Flag = False  # a block stays on one line of the last axis, which spares divisions
+
+    def verify(self, nest: Nest) -> None:
+        super().verify(nest)
+        require(not self.by_lines or len(nest.axes) > 1, "by_lines", True, "there is only one line")
+        require(not self.skew or self.by_lines, "skew", True, "that needs 'by_lines'")
 
     def blocks_per_line(self, nest: Nest) -> Size:
-        skew = accesses.skew_of(nest, self.width) if self.skew else None
+        skew = self.skew_in(nest)
         length = nest.axes[-1].extent // self.width + (skew.period - 1 if skew else 0)
         return sizes.ceildiv(length, self.threads * self.unroll)
 
@@ -103,19 +102,17 @@ class Flat(Blockwise):
             blocks = sizes.ceildiv(sizes.product(lines) * length, self.threads * self.unroll)
         if not lines and self.width > 1:  # there may be nothing but the tail
             blocks = sizes.maximum(blocks, 1)
-        skew = accesses.skew_of(nest, self.width) if self.skew else None
-        return Mapping(blocks, self.threads, 1, self.width, self.unroll, skew=skew)
+        return Mapping(blocks, self.threads, 1, self.width, self.unroll, skew=self.skew_in(nest))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tiled(Blockwise, Transposing):
     """Each block takes a square tile, which it transposes in shared memory: see `pointwise`."""
 
-    tile: int  # elements on a side
+    tile: Annotated[int, power_of_two(8, 128)]  # elements on a side
 
     def verify(self, nest: Nest) -> None:
         super().verify(nest)
-        require_power_of_two("tile", self.tile, 8, 128)
         vectors = self.tile * self.tile // self.width
         fewest = max(self.tile // self.width, vectors // _MOST_UNROLLED)
         problem = f"a tile of {vectors} vectors takes from {fewest} to {vectors} threads"
@@ -132,20 +129,17 @@ class Tiled(Blockwise, Transposing):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Teams(Blockwise):
+class Teams(Strided):
     """A team of threads shares each row, or each part of a split one: see `teams`."""
 
-    team: int  # threads
-    unroll: int
-    resident: bool = False  # a team holds its whole row in registers, and needs no loop
+    team: Annotated[int, power_of_two(1, MOST_THREADS)]  # the threads that share a row
+    resident: Flag = False  # a team holds its whole row in registers, and needs no loop
     keep: tuple[str, ...] = ()  # otherwise, values that wait in shared memory for a later sweep
-    skew: bool = False
-    merged_bytes: int = 0  # of resident columns that teams merge in shared memory at one time
+    merged_bytes: Annotated[int, integer(0, 1 << 20)] = 0  # of resident columns, merged at once
 
     def verify(self, nest: Nest) -> None:
         super().verify(nest)
-        require_power_of_two("team", self.team, 1, self.threads)
-        require_between("unroll", self.unroll, 1, _MOST_UNROLLED)
+        require(self.team <= self.threads, "team", self.team, f"a block has {self.threads} threads")
         is_alone, length = self.team == self.threads, row_vectors(nest, self.width)
         if nest.packs_bits:
             holds = self.mapping(nest).x * self.width >= 8
@@ -159,14 +153,12 @@ class Teams(Blockwise):
         if not (self.resident and is_inner_outer(nest)):
             problem = "the nest has no resident columns"
             require(self.merged_bytes == 0, "merged_bytes", self.merged_bytes, problem)
-        require_between("merged_bytes", self.merged_bytes, 0, 1 << 20)
         if self.keep:
             is_possible = is_alone and is_along_rows(nest) and not is_inner_outer(nest)
             problem = "that needs one team in a block, which loops along plain rows"
             require(is_possible and not self.resident, "keep", self.keep, problem)
             verified_sweeps(nest, self.keep)
         if self.skew:
-            _verify_skew(nest, self.width)
             require(self.may_skew(nest), "skew", True, "a team cannot start before its row")
 
     def may_skew(self, nest: Nest) -> bool:
@@ -202,8 +194,7 @@ class Teams(Blockwise):
         teams, items = self.threads // self.team, team_count(nest, self.width)
         x, y = (self.team, teams) if is_along_rows(nest) else (teams, self.team)
         blocks = items if is_inner_outer(nest) else sizes.ceildiv(items, teams)
-        skew = accesses.skew_of(nest, self.width) if self.skew else None
-        return Mapping(blocks, x, y, self.width, self.unroll, self.resident, skew)
+        return Mapping(blocks, x, y, self.width, self.unroll, self.resident, self.skew_in(nest))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -218,11 +209,6 @@ class GpuSchedule(KernelSchedule):
         "inner-outer": Teams,
         "transpose": Tiled,
     }
-
-
-def _verify_skew(nest: Nest, width: int) -> None:
-    is_possible = accesses.skew_of(nest, width) is not None
-    require(is_possible, "skew", True, "no plain row of the nest starts within a sector")
 
 
 def reduced_axes(nest: Nest) -> list[Axis]:

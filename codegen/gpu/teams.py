@@ -13,13 +13,14 @@ from collections.abc import Callable, Sequence
 from ...dialects import sizes
 from ..emitter import control
 from ..emitter.lanes import Lanes
+from ..emitter.pointers import Cells
 from ..emitter.reductions import REDUCERS, State, states_of
 from ..emitter.scope import Scope, exact
 from ..nests import sweeps
 from ..nests.nest import PART, Axis, Reduction, Scalar
 from ..nests.sweeps import Sweep
-from . import accesses, points
-from .block import Block, Cells
+from . import accesses
+from .block import Block
 from .memory import GpuMemory, fetch
 from .schedule import Teams, is_along_rows, reduced_axes, row_vectors
 
@@ -39,44 +40,40 @@ class _TeamLoops:
         self.member = block.x if self.along_x else block.y
         self.length = row_vectors(nest, schedule.width)
         self.is_split = not nest.having("row")
+        self.step = self.team * (nest.parts if self.is_split else 1)  # the threads along a row
         self.columns = [] if self.is_split else [r for r in nest.reductions if r.partials]
         self.sweeps = sweeps.plan_sweeps(nest, schedule.keep)
         self.roots = [root for sweep in self.sweeps for root in sweep.roots(nest)]
         self.kept: dict[Scalar, Cells] = {}
-        slots: dict[int, Cells] = {}
-        for scalar, slot in sweeps.share_storage(self.sweeps).items():
-            if slot not in slots:
-                slots[slot] = block.allocate(scalar.dtype, self.length * mapping.width)
-            self.kept[scalar] = Cells(slots[slot].base, scalar.dtype)
+        for slot in sweeps.share_storage(self.sweeps):
+            base = block.allocate(slot[0].dtype, self.length * mapping.width).base
+            self.kept |= {scalar: Cells(base, scalar.dtype) for scalar in slot}
 
     def build(self) -> None:
         nest, block, mapping = self.nest, self.block, self.mapping
         self.top.hoist(self.roots)
         axes = [Axis(PART, nest.parts, "parallel"), *nest.having("parallel")]
         if self.columns:
-            self._rows_and_columns(points.locate(self.top, axes, mapping.width, block.number))
+            self._rows_and_columns(block.locate(self.top, axes, block.number))
             return
         teams, team = (mapping.y, block.y) if self.along_x else (mapping.x, block.x)
         item = exact("add", exact("mul", block.number, teams), team)
-        scope = points.locate(self.top, axes, mapping.width, item)
+        scope = block.locate(self.top, axes, item)
         total = sizes.product(accesses.counts(nest, axes, mapping.width))
         if sizes.exact_div(total, teams) is None:
             scope = scope.only_if(item < scope.first(total))
         self._row(scope, [], None)
 
     def _points(self, scope: Scope, start: Lanes) -> list[Scope]:
-        step = self.team * (self.nest.parts if self.is_split else 1)
-        round_ = step * self.schedule.unroll
-        return points.strided(scope, self.axes, self.mapping, start, step, round_)
+        return self.block.points(scope, self.axes, start, self.step)
 
     def _cover(self, scope: Scope, visit: Visit, carried: Sequence[Lanes] = ()) -> list[Lanes]:
         """Loop over this thread's share of a row."""
-        start, parts = self.member, self.nest.parts if self.is_split else 1
+        start = self.member
         if self.is_split:
             start = exact("add", exact("mul", scope.indices[PART], self.team), start)
-        start = points.skewed(scope, self.mapping, start)
-        step = parts * self.team * self.schedule.unroll
-        bounds = start, scope.first(self.length), scope.first(step)
+        start = self.block.skewed(scope, start)
+        bounds = start, scope.first(self.length), scope.first(self.step * self.schedule.unroll)
 
         def trip(position: Lanes, state: list[Lanes]) -> Sequence[Lanes] | None:
             return visit(self._points(scope, position), state)
@@ -103,7 +100,7 @@ class _TeamLoops:
         scope.hoist(self.roots)
         resident = []
         if self.mapping.is_resident:
-            resident = self._points(scope, points.skewed(scope, self.mapping, self.member))
+            resident = self._points(scope, self.block.skewed(scope, self.member))
             # What is the same for every row is in a cache, and need not hold a register yet.
             row = {axis.name for axis in self.axes}
             fetch(resident, (s for s in self.nest.scalars() if _differs_between_rows(s, row)))
@@ -122,7 +119,7 @@ class _TeamLoops:
             states = dict(zip(reductions, self.block.merge(own, self.along_x, turn), strict=True))
             scope.finish(states)
             for reduction in reductions:
-                self._put_partial(self._leader(scope, self.member), reduction, states[reduction])
+                self._leader(scope, self.member).put_partials(reduction, states[reduction])
         stores = [store for store in self.nest.stores if store.per_row]
         for store in stores:
             scope.value(store.value)
@@ -133,10 +130,6 @@ class _TeamLoops:
 
     def _leader(self, scope: Scope, member: Lanes) -> Scope:
         return scope if member.known == 0 else scope.only_if(member.eq(0))
-
-    def _put_partial(self, scope: Scope, reduction: Reduction, state: State) -> None:
-        for (buffer, offset), value in zip(reduction.partials, state, strict=False):
-            self.memory.put(scope, buffer, offset, value)
 
     def _step(
         self, at: list[Scope], sweep: Sweep, flat: list[Lanes], totals: list[dict[Reduction, State]]
@@ -156,7 +149,7 @@ class _TeamLoops:
                     own[reduction] = self._add(reduction, own[reduction], point)
                 else:
                     old = [self.memory.load(point, *cell, None) for cell in reduction.partials]
-                    self._put_partial(point, reduction, self._add(reduction, old, point))
+                    point.put_partials(reduction, self._add(reduction, old, point))
             for store in sweep.stores:
                 self.memory.store(point, store)
         return [x for reduction, state in states.items() for x in self._add(reduction, state, *at)]
@@ -180,7 +173,7 @@ class _TeamLoops:
         def clear(at: list[Scope], _: list[Lanes]) -> None:
             for point in at:
                 for reduction in columns:
-                    self._put_partial(point, reduction, self._start(reduction))
+                    point.put_partials(reduction, self._start(reduction))
 
         def each_point(flat: Sequence[Lanes]) -> list[dict[Reduction, State]]:
             size = len(flat) // mapping.unroll
@@ -188,7 +181,7 @@ class _TeamLoops:
 
         def rows(first: Lanes, state: list[Lanes]) -> list[Lanes]:
             position, totals = exact("add", first, block.y), each_point(state[1:])
-            inner = points.locate(scope, splits, mapping.width, position)
+            inner = block.locate(scope, splits, position)
             if sizes.exact_div(count, mapping.y) is None:
                 inner = inner.only_if(position < scope.first(count))
             self._row(inner, totals, state[0])
@@ -215,7 +208,7 @@ class _TeamLoops:
             self.block.reclaim()
             merged = self.block.merge([(r.kind, state) for _, r, state in batch], along_x=False)
             for (point, reduction, _), state in zip(batch, merged, strict=True):
-                self._put_partial(self._leader(point, self.block.y), reduction, state)
+                self._leader(point, self.block.y).put_partials(reduction, state)
 
 
 def _differs_between_rows(scalar: Scalar, row: set[str]) -> bool:

@@ -10,9 +10,8 @@ from ..emitter.lanes import Emitter, Lanes
 
 def coordinate(emit: Emitter, name: str) -> Lanes:
     """The result of `gpu.thread_id` or `gpu.block_id`."""
-    attrs = {"dimension": ir.Attribute.parse("#gpu<dim x>")}
-    index = emit.op(name, [ir.IndexType.get()], [], attrs).result
-    return emit.wrap(index, I32).convert("arith.index_castui", I32)
+    op = emit.op(name, [ir.IndexType.get()], [], dimension=ir.Attribute.parse("#gpu<dim x>"))
+    return emit.build("arith.index_castui", I32, 1, [op.result])
 
 
 def shuffle(x: Lanes, distance: int, group: int = WARP) -> Lanes:
@@ -33,7 +32,6 @@ def shuffle(x: Lanes, distance: int, group: int = WARP) -> Lanes:
         members <<= coordinate(emit, "gpu.thread_id") & WARP - group
     word = x.view(U32) if dtype.is_float else cast(x, U32)
     operands = [members, word, emit.constant(distance, I32), emit.constant(WARP - 1, I32)]
-    attrs = {"kind": ir.Attribute.parse("#nvvm<shfl_kind bfly>")}
-    op = emit.op("nvvm.shfl.sync", [emit.type(U32)], [operand.ir for operand in operands], attrs)
-    word = emit.wrap(op.result, U32)
+    kind = ir.Attribute.parse("#nvvm<shfl_kind bfly>")
+    word = emit.build("nvvm.shfl.sync", U32, 1, [operand.ir for operand in operands], kind=kind)
     return word.view(dtype) if dtype.is_float else cast(word, dtype)

@@ -8,43 +8,18 @@ from collections.abc import Callable
 
 from ...dialects.dtypes import F32
 from ..emitter.lanes import Lanes
-from . import exponential, logarithm, modulus, trigonometric
+from .exponential import cosh, erf, erfc, exp, exp2, expm1, sigmoid, sinh, tanh
+from .logarithm import acosh, asinh, atanh, log, log1p, log2, log10, pow
+from .modulus import fmod
+from .trigonometric import acos, asin, atan, atan2, cos, sin, tan
 
-_ANY_FLOAT: dict[str, Callable[..., Lanes]] = {
-    "exp": exponential.exp,
-    "exp2": exponential.exp2,
-    "expm1": exponential.expm1,
-    "sigmoid": exponential.sigmoid,
-    "tanh": exponential.tanh,
-    "log": logarithm.log,
-    "log2": logarithm.log2,
-    "log10": logarithm.log10,
-    "log1p": logarithm.log1p,
-    "asinh": logarithm.asinh,
-    "acosh": logarithm.acosh,
-    "atanh": logarithm.atanh,
-    "fmod": modulus.fmod,
-}
-_F32_ONLY: dict[str, Callable[..., Lanes]] = {
-    "sinh": exponential.sinh,
-    "cosh": exponential.cosh,
-    "erf": exponential.erf,
-    "erfc": exponential.erfc,
-    "pow": logarithm.power,
-    "sin": trigonometric.sin,
-    "cos": trigonometric.cos,
-    "tan": trigonometric.tan,
-    "asin": trigonometric.asin,
-    "acos": trigonometric.acos,
-    "atan": trigonometric.atan,
-    "atan2": trigonometric.atan2,
-}
+_ANY_FLOAT = (exp, exp2, expm1, sigmoid, tanh, log, log2, log10, log1p, asinh, acosh, atanh, fmod)
+_F32_ONLY = (sinh, cosh, erf, erfc, pow, sin, cos, tan, asin, acos, atan, atan2)
+_INLINE: dict[str, Callable[..., Lanes]] = {f.__name__: f for f in (*_ANY_FLOAT, *_F32_ONLY)}
 
 
 def apply(fn: str, *operands: Lanes) -> Lanes:
     """Compute `fn` on f32 or f64 lanes of one width."""
-    if fn in _ANY_FLOAT:
-        return _ANY_FLOAT[fn](*operands)
-    if operands[0].dtype is F32:
-        return _F32_ONLY[fn](*operands)
+    if operands[0].dtype is F32 or _INLINE[fn] in _ANY_FLOAT:
+        return _INLINE[fn](*operands)
     return operands[0].emit.lanewise("math.powf" if fn == "pow" else f"math.{fn}", *operands)

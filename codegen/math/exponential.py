@@ -62,10 +62,8 @@ def _scalef(x: Lanes, exponent: Lanes) -> Lanes:
         )
         return emit.shuffle(low, high, range(x.width))
     name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.dtype is F32 else 'pd'}.512"
-    everywhere, current_rounding = (
-        emit.constant(-1, I16 if x.dtype is F32 else I8),
-        emit.constant(4, I32),
-    )
+    everywhere = emit.constant(-1, I16 if x.dtype is F32 else I8)
+    current_rounding = emit.constant(4, I32)
     return emit.intrinsic(name, x.dtype, x, exponent, x, everywhere, current_rounding)
 
 

@@ -132,7 +132,7 @@ def _long_log(x: Lanes) -> tuple[Lanes, Lanes]:
     return _add_exactly(high, fma(e, float(LN2 - short_ln2), fma(low + error, 2, carry)))
 
 
-def power(x: Lanes, y: Lanes) -> Lanes:
+def pow(x: Lanes, y: Lanes) -> Lanes:
     """exp(y log|x|), with the exponent in twice the precision, and C's special cases."""
     select, size = x.emit.select, abs(x)
     high, low = _long_log(size)

@@ -96,9 +96,8 @@ def asin(x: Lanes) -> Lanes:
 
 def acos(x: Lanes) -> Lanes:
     select, (far, angle) = x.emit.select, _arcsine(abs(x))
-    return select(
-        far, select(x < 0, _from_turn(2, angle), angle), _from_turn(1, copysign(angle, x))
-    )
+    outer = select(x < 0, _from_turn(2, angle), angle)
+    return select(far, outer, _from_turn(1, copysign(angle, x)))
 
 
 def atan(x: Lanes) -> Lanes:

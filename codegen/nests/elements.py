@@ -114,9 +114,9 @@ class Elements:
         return any(sizes.is_nonnegative(gap, self.ranges) for gap in (-1 - entry, entry - size))
 
     def _choose(self, condition: Scalar | None, a: Scalar, b: Scalar) -> Scalar:
-        return (
-            self.scalar("elementwise", a.dtype, condition, a, b, data="where") if condition else a
-        )
+        if condition is None:
+            return a
+        return self.scalar("elementwise", a.dtype, condition, a, b, data="where")
 
     def _elementwise(self, node: ops.Elementwise, index: Shape, guard: Scalar | None) -> Steps:
         dtype, args = node.output.dtype, []

@@ -48,9 +48,7 @@ def _plan(nest: Nest, should_keep: Callable[[Scalar, list[Scalar]], bool]) -> li
     """Stores that may overwrite an operand wait for the last sweep."""
     stores = [store for store in nest.stores if not store.per_row]
     stages = {store: max(scalar.stage for scalar in nest.needs(store)) for store in stores}
-    last = max(
-        [*stages.values(), *(reduction.input.stage for reduction in nest.reductions)], default=0
-    )
+    last = max([0, *stages.values(), *(reduction.input.stage for reduction in nest.reductions)])
     sweeps = [Sweep() for _ in range(last + 1)]
     for reduction in nest.reductions:
         sweeps[reduction.input.stage].reductions.append(reduction)
@@ -79,22 +77,16 @@ def _plan(nest: Nest, should_keep: Callable[[Scalar, list[Scalar]], bool]) -> li
     return sweeps
 
 
-def share_storage(sweeps: list[Sweep]) -> dict[Scalar, int]:
-    """A slot for each kept value. Sweeps reload before they keep, so a slot may change hands."""
+def share_storage(sweeps: list[Sweep]) -> list[list[Scalar]]:
+    """The kept values that take each slot in turn. A sweep reloads before it keeps."""
     last = {scalar: number for number, sweep in enumerate(sweeps) for scalar in sweep.reloads}
-    holders: list[Scalar] = []
-    slots = {}
+    slots: list[list[Scalar]] = []
     for number, sweep in enumerate(sweeps):
         for scalar in sweep.keeps:
             size = scalar.dtype.computed_in.bytes
-            free = (
-                slot
-                for slot, holder in enumerate(holders)
-                if last[holder] <= number and holder.dtype.computed_in.bytes == size
-            )
-            slot = slots[scalar] = next(free, len(holders))
-            if slot < len(holders):
-                holders[slot] = scalar
+            fitting = (slot for slot in slots if slot[0].dtype.computed_in.bytes == size)
+            if free := next((slot for slot in fitting if last[slot[-1]] <= number), None):
+                free.append(scalar)
             else:
-                holders.append(scalar)
+                slots.append([scalar])
     return slots

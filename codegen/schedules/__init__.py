@@ -7,40 +7,48 @@ A schedule may have been edited, so it is verified before any code is built from
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, TypedDict
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from ...dialects import dtypes, sizes
 from ...dialects.machines import Machine
 from ...dialects.sizes import Size
 from ..nests import sweeps
 from ..nests.nest import Axis, Nest, Scalar
-from .fields import FieldError, inside, require, require_among, require_each_among, require_length
+from .fields import inside, power_of_two, require, require_among, require_length
 
 INDEX_MARGIN = 1 << 22  # how far past a tensor's end the index of a masked lane may lie
+NARROW_INDICES = 2**31 - INDEX_MARGIN  # 32 bits serve tensors that span fewer elements
+
+
+class Tiling(NamedTuple):
+    """Loads that are strided along the last axis, but contiguous along the axis `across`."""
+
+    across: Axis
+    loads: list[Scalar]
 
 
 @dataclass(frozen=True, kw_only=True)
 class NestSchedule:
-    """The fields that every nest has. Its `kind` says which subclass has the others."""
+    """Every nest has these fields. Its `kind` says which subclass has the others."""
 
-    kind: str
-    index_width: int  # 32 or 64 bits
+    kind: str  # what sort of work the nest is; only "transpose" is a choice
+    index_width: Annotated[int, power_of_two(32, 64)]  # the bits of an index
     loops: tuple[str, ...]  # the axes, outermost first; outer parallel ones may change places
 
     def verify(self, nest: Nest) -> None:
         """Raise `FieldError` unless right code can be built for `nest`, as `applied` gives it."""
         require(self.kind == nest.kind, "kind", self.kind, f"the nest is of kind '{nest.kind}'")
 
+    def tiling(self, nest: Nest) -> Tiling | None:
+        return None
+
     def extremes(self, nest: Nest) -> list[Size]:
         """No index exceeds the largest of these by more than `INDEX_MARGIN`."""
         return nest.extremes
 
     def largest_index(self, nest: Nest) -> int:
-        return max(map(nest.estimate, self.extremes(nest)))
-
-    def fits_32_bits(self, nest: Nest) -> bool:
         """At the sizes that were traced. The launch checks those that it is given."""
-        return self.largest_index(nest) + INDEX_MARGIN < 2**31
+        return max(map(nest.estimate, self.extremes(nest)))
 
     def applied(self, nest: Nest) -> Nest:
         """The nest with its loops in this order, and indices of this width."""
@@ -51,24 +59,18 @@ class NestSchedule:
         moved = [old for old, new in zip(nest.axes, ordered, strict=True) if old is not new]
         may_move = all(axis.role == "parallel" and axis is not nest.axes[-1] for axis in moved)
         require(may_move, "loops", self.loops, "only outer parallel loops may change places")
-        require_among("index_width", self.index_width, (32, 64))
         index = dtypes.I32 if self.index_width == 32 else dtypes.I64
         result = replace(nest, axes=ordered, index=index)
         self.verify(result)
-        if self.index_width == 32 and not self.fits_32_bits(nest):
-            raise FieldError("index_width", 32, f"indices reach {self.largest_index(nest)}")
+        if self.index_width == 32:
+            largest = self.largest_index(nest)
+            require(largest < NARROW_INDICES, "index_width", 32, f"indices reach {largest}")
         return result
 
 
-class Common(TypedDict):
-    kind: str
-    index_width: int
-    loops: tuple[str, ...]
-
-
-def common(nest: Nest, kind: str | None = None) -> Common:
-    """Where every choice starts. Indices are narrowed once the rest is chosen."""
-    return Common(kind=kind or nest.kind, index_width=64, loops=tuple(map(str, nest.axes)))
+def common(nest: Nest, kind: str | None = None) -> dict[str, Any]:
+    """The fields with which every choice starts. Indices are narrowed once the rest is chosen."""
+    return {"kind": kind or nest.kind, "index_width": 64, "loops": tuple(map(str, nest.axes))}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,9 +79,8 @@ class KernelSchedule:
 
     kinds: ClassVar[dict[str, type[NestSchedule]]]
 
-    target: str  # "cpu" or "cuda"
-    nests: tuple[NestSchedule, ...]
-    general: tuple[NestSchedule, ...] = ()  # on a GPU, those of the kernel's general variant
+    nests: tuple[NestSchedule, ...]  # one for each loop nest of the fusion
+    general: tuple[NestSchedule, ...] = ()  # on a GPU, likewise for the kernel's general variant
 
 
 def apply_all(field: str, schedules: Sequence[NestSchedule], nests: Sequence[Nest]) -> list[Nest]:
@@ -92,7 +93,7 @@ def apply_all(field: str, schedules: Sequence[NestSchedule], nests: Sequence[Nes
 
 
 def verified_sweeps(nest: Nest, keep: Sequence[str]) -> list[sweeps.Sweep]:
-    require_each_among("keep", keep, nest.named_scalars)
+    require_among("keep", keep, nest.named_scalars)
     plan = sweeps.plan_sweeps(nest, keep)
     kept = sweeps.kept_names(nest, plan)
     for number, name in enumerate(keep):
@@ -100,26 +101,19 @@ def verified_sweeps(nest: Nest, keep: Sequence[str]) -> list[sweeps.Sweep]:
     return plan
 
 
-class Tiling(NamedTuple):
-    """Loads that are strided along the last axis, but contiguous along the axis `across`."""
-
-    across: Axis
-    loads: list[Scalar]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Transposing(NestSchedule):
     """A nest without reductions, some of whose loads pass through tiles and are not gathered."""
 
-    across: str  # the name of an axis
-    tiled: tuple[str, ...]  # the names of loads
+    across: str  # the axis along which the tiled loads are contiguous
+    tiled: tuple[str, ...]  # the loads that pass through tiles
 
     def verify(self, nest: Nest) -> None:
         options = {tiling.across.name: tiling.loads for tiling in _tilings(nest)}
         require(bool(options), "kind", self.kind, "the nest has no load to transpose")
         require_among("across", self.across, options)
         require(bool(self.tiled), "tiled", self.tiled, "it must name a load")
-        require_each_among("tiled", self.tiled, (nest.names[s] for s in options[self.across]))
+        require_among("tiled", self.tiled, (nest.names[s] for s in options[self.across]))
 
     def tiling(self, nest: Nest) -> Tiling:
         across = next(axis for axis in nest.axes if axis.name == self.across)

@@ -62,10 +62,8 @@ class Machine:
     most_bucket_members: int = 128  # each is an operand of the kernel that fills the bucket
     overlap_window_bytes: int = 1 << 24  # extra memory that work may take to run beside a transfer
 
-    @property
-    def product_columns(self) -> int | None:
-        """The library's product with very long rows is faster in blocks of this many columns."""
-        return None
+    # The library's product with very long rows may be faster in blocks of this many columns.
+    product_columns: int | None = None
 
     @property
     def prefers_planar_weight_gradient(self) -> bool:

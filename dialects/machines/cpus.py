@@ -24,7 +24,10 @@ class Core(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Cpu(Machine):
-    """The thresholds come from benchmarks on Zen 3 and Zen 5, and serve for all other CPUs too."""
+    """The thresholds come from benchmarks on Zen 3 and Zen 5.
+
+    `_cpu` scales those without a default to each CPU's caches. The others serve all CPUs alike.
+    """
 
     name: str
     features: tuple[str, ...]  # of the instruction set, which generated code may use
@@ -35,7 +38,6 @@ class Cpu(Machine):
     write_cost: float = 1.5
     instruction_cost: float = 0.1
     flop_cost: float = 0.12
-    two_pass_row: int = 4096
     few_rows: int = 8
     row_share: int = 16384
     column_share: int = 32
@@ -48,7 +50,7 @@ class Cpu(Machine):
     parallel_words: int = 1 << 16  # likewise, words drawn from the random generator
     enough_items: int = 64  # pieces of work that any usual number of threads can share evenly
     longest_item: int = 1 << 14  # elements of a row that is not worth cutting, if there are enough
-    share_bytes: int = 4 << 20  # a smaller kernel gives each thread one share, which may be cached
+    share_bytes: int  # a smaller kernel gives each thread one share, which may be cached
     most_shares: int = 8  # for each thread; each one starts with nothing prefetched
 
     # Vector loops.
@@ -63,18 +65,19 @@ class Cpu(Machine):
     small_nest: int = 1 << 14  # elements, below which more code costs more than it gains
 
     # Caches.
-    block_elements: int = 4096  # 16 KiB of f32, which stay in the first level with their results
+    block_elements: int  # of f32, which stay in the first level with their results
     shortest_block: int = 256  # elements, which repay finding out where a block lies
-    tile_side: int = 64  # of a transposed tile, which is then as large as a block
-    kept_bytes: int = 1 << 19  # what a thread may keep between sweeps: Zen 3's second level
+    tile_side: int = 64  # of a transposed tile, whose f32 then fill half of a small first level
+    kept_bytes: int  # what a thread may keep between sweeps, in the second level
     worth_keeping: int = 4  # instructions; keeping a value takes a store and a load
     stack_bytes: int = 1 << 16  # of scratch, which even a small thread's stack can spare
-    prefetched_bytes: int = 1 << 20  # an operand this large comes from beyond the second level
+    prefetched_bytes: int  # an operand this large comes from beyond the second level
+    prefetch_level: int  # the cache to prefetch into
     prefetch_distance: int = 2048  # bytes that are used while a line arrives from memory
     next_row_bytes: int = 1 << 16  # of all operands; a row this short is fetched a whole row ahead
     rows_ahead: int = 3  # short rows, which take about as long as a read from memory
-    streaming_bytes: int = 24 << 20  # 3/4 of Zen's third level; more pushes its own results out
-    streamed_bytes: int = 3 << 20  # a smaller result of such a kernel may well stay in the cache
+    streaming_bytes: int  # a kernel that touches more pushes its own results out of the last level
+    streamed_bytes: int  # a smaller result of such a kernel may well stay there
     shortest_peeled: int = 512  # bytes of a row, both of whose ends are ordinary stores
 
     @property
@@ -94,16 +97,6 @@ class Cpu(Machine):
     def has_free_masks(self) -> bool:
         """Whether a masked load or store costs no more than a whole one."""
         return self.vector_bits == 512 and "avx512f" in self.features
-
-    @property
-    def prefetch_level(self) -> int:
-        """The cache to prefetch into. The first gains 4% on Zen 5, and is untried on the others."""
-        return 1 if self.name == "znver5" else 2
-
-    @property
-    def product_columns(self) -> int | None:
-        """On AMD's processors MKL loses a third of its speed on a product with very long rows."""
-        return 1024 if self.name.startswith("znver") else None
 
     @property
     def prefers_planar_weight_gradient(self) -> bool:
@@ -192,21 +185,28 @@ _FAMILIES = [
 # fmt: on
 
 
-def _widest(features: tuple[str, ...]) -> int:
-    """AVX without AVX2 has no wide integers, and so counts as 128 bits."""
-    if "avx512f" in features:
-        return 512
-    return 256 if "avx2" in features else 128
-
-
-CPUS = {
-    name: Cpu(
+def _cpu(name: str, features: tuple[str, ...], dot_products: str, core: Core) -> Cpu:
+    first, second, last = (core.cache_kib[level] << 10 for level in (0, 1, -1))
+    if name in X86_LEVELS:  # it may be any CPU, and bypassing a large cache would cost the most
+        last = 32 << 20
+    block = 1 << (first // 8).bit_length() - 1  # the power of two that fills at most half of it
+    return Cpu(
         name=name,
         features=features,
         dot_products=tuple(dot_products.split()),
-        vector_bits=_widest(features),
+        # AVX without AVX2 has no wide integers, and so counts as 128 bits.
+        vector_bits=512 if "avx512f" in features else 256 if "avx2" in features else 128,
         core=core,
+        two_pass_row=block,
+        block_elements=block,
+        kept_bytes=min(second, 1 << 19),  # more than Zen 3's is untried
+        prefetched_bytes=max(second, 1 << 20),  # likewise less than Zen 5's
+        share_bytes=last // 8,
+        streaming_bytes=last * 3 // 4,
+        streamed_bytes=last * 3 // 32,
+        prefetch_level=1 if name == "znver5" else 2,  # 1 gains 4% there, and is untried elsewhere
+        product_columns=1024 if name.startswith("znver") else None,  # else MKL loses a third there
     )
-    for names, features, dot_products, core in _FAMILIES
-    for name in names.split()
-}
+
+
+CPUS = {name: _cpu(name, *family[1:]) for family in _FAMILIES for name in family[0].split()}

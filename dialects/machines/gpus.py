@@ -33,16 +33,16 @@ class Gpu(Machine):
 
     # Schedules.
     block_threads: int = 256  # several such blocks fit on a multiprocessor, whatever they need
-    row_threads: int = 512  # the most that hold one row in registers; more would leave each too few
+    row_threads: int = MOST_THREADS // 2  # for one row; more would leave each too few registers
     resident_elements: int = 32  # the most of a row that one thread's registers hold
     preferred_elements: int = 16  # and what they hold if there is a choice
     busy_operands: int = 3  # with more large ones than this, a thread holds half as much of each
-    short_row: int = 64  # elements, of which a whole warp would leave each thread too few
+    short_row: int = 2 * WARP  # elements, of which a whole warp would leave each thread too few
     pointwise_elements: int = 8  # that a pointwise thread loads before it needs the first
     most_idle_threads: float = 1 / 8  # of a line, if its last block is to end with it
     loop_elements: int = 16  # that it loads in each trip of a loop over a long row
     loop_loads: int = 8  # the most accesses that those may take, each with an address in registers
-    tile_side: int = 32  # of a transposed tile, whose lines are then one access of a warp
+    tile_side: int = WARP  # of a transposed tile, whose lines are then one access of a warp
     large_tile_bytes: int = 8  # for each element of all tiles, up to which their side is doubled
     kept_rows: int = 2  # of values that wait in shared memory; more would leave room for few blocks
     exchange_bytes: int = 4096  # of shared memory, set aside for merging the results of warps

@@ -8,7 +8,7 @@ func.func @unknown_field(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1}],
       widht = 4}]}}
     : (!t, !t) -> !t
@@ -23,7 +23,7 @@ func.func @field_of_another_kind(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1}],
       rows = 4}]}}
     : (!t, !t) -> !t
@@ -38,7 +38,7 @@ func.func @missing_field(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], block = 64, sweeps = [{unroll = 1}]}]}}
     : (!t, !t) -> !t
   return
@@ -52,7 +52,7 @@ func.func @missing_kind(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{index_width = 32,
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{index_width = 32,
       loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1}]}]}}
     : (!t, !t) -> !t
   return
@@ -62,11 +62,11 @@ func.func @missing_kind(%x: !t, %y: !t) {
 
 !t = tensor<64x100xf32>
 func.func @no_integer(%x: !t, %y: !t) {
-  // expected-error @below {{schedule field 'nests[0].width' is 'wide', but must be an integer}}
+  // expected-error @below {{schedule field 'nests[0].width' is 'wide', but must be a power of two from 1 to 32}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = "wide", block = 64,
       sweeps = [{unroll = 1}]}]}}
     : (!t, !t) -> !t
@@ -77,11 +77,11 @@ func.func @no_integer(%x: !t, %y: !t) {
 
 !t = tensor<64x100xf32>
 func.func @no_string(%x: !t, %y: !t) {
-  // expected-error @below {{schedule field 'nests[0].scratch' is 1, but must be a string}}
+  // expected-error @below {{schedule field 'nests[0].scratch' is 1, but must be 'stack' or 'heap'}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1}],
       scratch = 1}]}}
     : (!t, !t) -> !t
@@ -97,7 +97,7 @@ func.func @no_bool(%x: !s, %y: !t) attributes {melt.target = "cuda:sm_90"} {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.view"(%a) {map = ["d0", "d1"]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "pointwise", index_width = 32,
+  }) {schedule = {nests = [{kind = "pointwise", index_width = 32,
       loops = ["v0: parallel 64", "v1: parallel 100"], width = 1, threads = 64, unroll = 1,
       by_lines = 1}]}}
     : (!s, !t) -> !t
@@ -112,7 +112,7 @@ func.func @no_list(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1}],
       keep = "neg"}]}}
     : (!t, !t) -> !t
@@ -127,7 +127,7 @@ func.func @no_dictionary(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [1]}]}}
     : (!t, !t) -> !t
   return
@@ -137,11 +137,11 @@ func.func @no_dictionary(%x: !t, %y: !t) {
 
 !t = tensor<64x100xf32>
 func.func @no_size(%x: !t, %y: !t) {
-  // expected-error @below {{schedule field 'nests[0].sweeps[0].prefetch[0].ahead' is '1 +', but must be an integer or a size expression}}
+  // expected-error @below {{schedule field 'nests[0].sweeps[0].prefetch[0].ahead' is '1 +', but must be a size}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1,
       prefetch = [{load = "in0", ahead = "1 +"}]}]}]}}
     : (!t, !t) -> !t
@@ -156,7 +156,7 @@ func.func @unknown_kind(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "product",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "product",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1}]}]}}
     : (!t, !t) -> !t
   return
@@ -166,11 +166,11 @@ func.func @unknown_kind(%x: !t, %y: !t) {
 
 !t = tensor<64x100xf32>
 func.func @other_target(%x: !t, %y: !t) attributes {melt.target = "cuda:sm_90"} {
-  // expected-error @below {{schedule field 'target' is 'cpu', but the function is for 'cuda'}}
+  // expected-error @below {{schedule field 'parallel_work' is unknown; expected general, nests}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1}]}]}}
     : (!t, !t) -> !t
   return
@@ -185,7 +185,7 @@ func.func @other_kind_of_nest(%x: !s, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.reduce"(%a) {kind = "sum", axes = [1]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v0: parallel 64", "v1: row 100"], width = 8, block = 64,
       sweeps = [{unroll = 1}]}]}}
     : (!s, !t) -> !t
@@ -201,7 +201,7 @@ func.func @too_few_nests(%x: !t, %y: !t, %z: !t) {
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     %q = "melt.elementwise"(%a) {fn = "abs"} : (!t) -> !t
     "melt.yield"(%r, %q) : (!t, !t) -> ()
-  }) {nests = [0, 1], schedule = {target = "cpu", shares = 1, parallel_work = 0,
+  }) {nests = [0, 1], schedule = {shares = 1, parallel_work = 0,
       nests = [{kind = "pointwise", index_width = 32, loops = ["v1: parallel 6400"], width = 8,
       block = 64, sweeps = [{unroll = 1}]}]}}
     : (!t, !t, !t) -> (!t, !t)
@@ -216,7 +216,7 @@ func.func @other_loops(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v0: parallel 64"], width = 8, block = 64, sweeps = [{unroll = 1}]}]}}
     : (!t, !t) -> !t
   return
@@ -231,7 +231,7 @@ func.func @moved_vector_loop(%x: !s, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.view"(%a) {map = ["d0", "d1"]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 100", "v0: parallel 64"], width = 8, block = 64,
       sweeps = [{unroll = 1}]}]}}
     : (!s, !t) -> !t
@@ -242,11 +242,11 @@ func.func @moved_vector_loop(%x: !s, %y: !t) {
 
 !t = tensor<64x100xf32>
 func.func @odd_index_width(%x: !t, %y: !t) {
-  // expected-error @below {{schedule field 'nests[0].index_width' is 16, but must be one of [32, 64]}}
+  // expected-error @below {{schedule field 'nests[0].index_width' is 16, but must be a power of two from 32 to 64}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 16, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1}]}]}}
     : (!t, !t) -> !t
   return
@@ -260,7 +260,7 @@ func.func @narrow_index(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v0: parallel 3000000000"], width = 8, block = 64,
       sweeps = [{unroll = 1}]}]}}
     : (!t, !t) -> !t
@@ -275,7 +275,7 @@ func.func @nothing_to_transpose(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "transpose",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "transpose",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1}],
       across = "v0", tiled = ["in0"], rows = 64, square = 8}]}}
     : (!t, !t) -> !t
@@ -291,7 +291,7 @@ func.func @other_axis(%x: !s, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.view"(%a) {map = ["d1", "d0"]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "transpose",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "transpose",
       index_width = 32, loops = ["v0: parallel 64", "v1: parallel 96"], width = 8, block = 64,
       sweeps = [{unroll = 1}], across = "v1", tiled = ["in0"], rows = 64, square = 8}]}}
     : (!s, !t) -> !t
@@ -307,7 +307,7 @@ func.func @no_tiled_load(%x: !s, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.view"(%a) {map = ["d1", "d0"]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "transpose",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "transpose",
       index_width = 32, loops = ["v0: parallel 64", "v1: parallel 96"], width = 8, block = 64,
       sweeps = [{unroll = 1}], across = "v0", tiled = [], rows = 64, square = 8}]}}
     : (!s, !t) -> !t
@@ -323,7 +323,7 @@ func.func @tiled_twice(%x: !s, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.view"(%a) {map = ["d1", "d0"]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "transpose",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "transpose",
       index_width = 32, loops = ["v0: parallel 64", "v1: parallel 96"], width = 8, block = 64,
       sweeps = [{unroll = 1}], across = "v0", tiled = ["in0", "in0"], rows = 64, square = 8}]}}
     : (!s, !t) -> !t
@@ -341,7 +341,7 @@ func.func @unknown_value(%x: !t, %y: !t) {
     %v = "melt.view"(%s) {map = ["d0", 0]} : (!r) -> !t
     %r = "melt.elementwise"(%a, %v) {fn = "sub"} : (!t, !t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "persistent",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "persistent",
       index_width = 32, loops = ["v0: parallel 64", "v1: row 100000"], width = 8, block = 64,
       sweeps = [{unroll = 1}, {unroll = 1}], keep = ["exp"]}]}}
     : (!t, !t) -> !t
@@ -359,7 +359,7 @@ func.func @useless_keep(%x: !t, %y: !t) {
     %v = "melt.view"(%s) {map = ["d0", 0]} : (!r) -> !t
     %r = "melt.elementwise"(%a, %v) {fn = "sub"} : (!t, !t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "persistent",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "persistent",
       index_width = 32, loops = ["v0: parallel 64", "v1: row 100000"], width = 8, block = 64,
       sweeps = [{unroll = 1}, {unroll = 1}], keep = ["sub"]}]}}
     : (!t, !t) -> !t

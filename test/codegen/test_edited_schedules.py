@@ -198,7 +198,7 @@ def test_each_field_is_obeyed(compiled_with, target, program, before, edits):
 
 def scramble(rng, data, kernel):
     """Try many random edits, and keep those that verify."""
-    cls = CpuSchedule if data["target"] == "cpu" else GpuSchedule
+    cls = CpuSchedule if "shares" in data else GpuSchedule
     for _ in range(150):
         trial = copy.deepcopy(data)
         variant = rng.choice(["nests", "general"] if "general" in data else ["nests"])

@@ -9,8 +9,8 @@ from torch_mlir.passmanager import PassManager
 
 from remelt.codegen import targets
 from remelt.codegen.emission import llvm
-from remelt.codegen.emitter import control
 from remelt.codegen.emitter.lanes import Emitter
+from remelt.codegen.emitter.pointers import Pointer
 from remelt.dialects import dtypes
 from remelt.pipelines import registry
 from remelt.runtime.launchers import native
@@ -55,21 +55,12 @@ def build(body, inputs, width, target):
             index = block.arguments[0]
         emit = Emitter(target, entry)
         offset = emit.wrap(index, dtypes.I32 if target.is_gpu else dtypes.I64)
-
-        def access(pointer, dtype):
-            address = control.element_pointer(pointer, emit.memory_type(dtype, width), offset)
-            return address, control.aligned(emit, dtype.bytes)
-
         with ir.InsertionPoint.at_block_terminator(block):
-            _, *pointers, output = entry.arguments
-            operands = []
-            for pointer, dtype in zip(pointers, inputs, strict=True):
-                address, attrs = access(pointer, dtype)
-                load = emit.op("llvm.load", [emit.memory_type(dtype, width)], [address], attrs)
-                operands.append(emit.from_memory(load.result, dtype, width))
-            result = emit.splat(body(*operands), width)
-            address, attrs = access(output, result.dtype)
-            emit.op("llvm.store", [], [emit.to_memory(result), address], attrs)
+            _, *addresses, output = entry.arguments
+            pointers = (Pointer(emit, *pair) for pair in zip(addresses, inputs, strict=True))
+            first = offset * width
+            result = emit.splat(body(*(x.at(first).read(width) for x in pointers)), width)
+            Pointer(emit, output, result.dtype).at(first).write(result)
         module.operation.verify()
         lowering = registry.GPU_LOWERING if target.is_gpu else registry.CPU_LOWERING
         PassManager.parse(f"builtin.module({lowering})").run(module.operation)

@@ -8,7 +8,7 @@ func.func @general_variant(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1}]}],
       general = [{kind = "pointwise", index_width = 32, loops = ["v1: parallel 6400"], width = 8,
       block = 64, sweeps = [{unroll = 1}]}]}}
@@ -20,11 +20,11 @@ func.func @general_variant(%x: !t, %y: !t) {
 
 !t = tensor<64x100xf32>
 func.func @shares(%x: !t, %y: !t) {
-  // expected-error @below {{schedule field 'shares' is 0, but must be from 1 to 64}}
+  // expected-error @below {{schedule field 'shares' is 0, but must be an integer from 1 to 64}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 0, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 0, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1}]}]}}
     : (!t, !t) -> !t
   return
@@ -34,11 +34,11 @@ func.func @shares(%x: !t, %y: !t) {
 
 !t = tensor<64x100xf32>
 func.func @parallel_work(%x: !t, %y: !t) {
-  // expected-error @below {{schedule field 'parallel_work' is -1, but must be from 0 to 4611686018427387904}}
+  // expected-error @below {{schedule field 'parallel_work' is -1, but must be an integer of at least 0}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = -1, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = -1, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1}]}]}}
     : (!t, !t) -> !t
   return
@@ -52,7 +52,7 @@ func.func @width(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 12, block = 64,
       sweeps = [{unroll = 1}]}]}}
     : (!t, !t) -> !t
@@ -66,13 +66,13 @@ func.func @width(%x: !t, %y: !t) {
 !r = tensor<64x1xi1>
 !flat = tensor<4096xi1>
 func.func @width_of_a_mask(%x: !s, %y: !t, %z: !r) {
-  // expected-error @below {{schedule field 'nests[0].width' is 4, but must be a power of two from 8 to 32}}
+  // expected-error @below {{schedule field 'nests[0].width' is 4, but a vector must fill a byte of a mask}}
   %0:2 = "melt.fusion"(%x, %y, %z) ({ ^bb0(%a: !s):
     %f = "melt.reshape"(%a) : (!s) -> !flat
     %r = "melt.pack_bits"(%f) : (!flat) -> !t
     %q = "melt.reduce"(%a) {kind = "max", axes = [1]} : (!s) -> !r
     "melt.yield"(%r, %q) : (!t, !r) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "reduction",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "reduction",
       index_width = 32, loops = ["v0: parallel 64", "v1: row 64"], width = 4, block = 64,
       sweeps = [{unroll = 1}]}]}}
     : (!s, !t, !r) -> (!t, !r)
@@ -88,7 +88,7 @@ func.func @colliding_lanes(%x: !t, %y: !t, %z: !i, %u: !t) {
   %0 = "melt.fusion"(%x, %y, %z, %u) ({ ^bb0(%a: !t, %b: !t, %c: !i):
     %r = "melt.scatter"(%a, %b, %c) {map = ["i0"], combine = "add"} : (!t, !t, !i) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "scatter",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "scatter",
       index_width = 32, loops = ["v0: split 64"], width = 8, block = 64, sweeps = [{unroll = 1}]}]}}
     : (!t, !t, !i, !t) -> !t
   return
@@ -102,7 +102,7 @@ func.func @block(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 16, sweeps = [{unroll = 4}]}]}}
     : (!t, !t) -> !t
   return
@@ -117,7 +117,7 @@ func.func @no_cascade(%x: !s, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.reduce"(%a) {kind = "sum", axes = [1]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "reduction",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "reduction",
       index_width = 32, loops = ["v0: parallel 64", "v1: row 100"], width = 8, block = 0,
       sweeps = [{unroll = 1}]}]}}
     : (!s, !t) -> !t
@@ -133,7 +133,7 @@ func.func @sweeps(%x: !s, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.reduce"(%a) {kind = "sum", axes = [1]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "reduction",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "reduction",
       index_width = 32, loops = ["v0: parallel 64", "v1: row 100"], width = 8, block = 64,
       sweeps = []}]}}
     : (!s, !t) -> !t
@@ -148,7 +148,7 @@ func.func @unroll(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 3}]}]}}
     : (!t, !t) -> !t
   return
@@ -158,11 +158,11 @@ func.func @unroll(%x: !t, %y: !t) {
 
 !t = tensor<64x100xf32>
 func.func @scratch(%x: !t, %y: !t) {
-  // expected-error @below {{schedule field 'nests[0].scratch' is 'cache', but must be one of ['stack', 'heap']}}
+  // expected-error @below {{schedule field 'nests[0].scratch' is 'cache', but must be 'stack' or 'heap'}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1}],
       scratch = "cache"}]}}
     : (!t, !t) -> !t
@@ -180,7 +180,7 @@ func.func @large_scratch(%x: !t, %y: !t) {
     %v = "melt.view"(%s) {map = ["d0", 0]} : (!r) -> !t
     %r = "melt.elementwise"(%a, %v) {fn = "sub"} : (!t, !t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "persistent",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "persistent",
       index_width = 32, loops = ["v0: parallel 64", "v1: row 100000"], width = 8, block = 64,
       sweeps = [{unroll = 1}, {unroll = 1}], keep = ["in0"]}]}}
     : (!t, !t) -> !t
@@ -191,11 +191,11 @@ func.func @large_scratch(%x: !t, %y: !t) {
 
 !t = tensor<64x100xf32>
 func.func @prefetch_level(%x: !t, %y: !t) {
-  // expected-error @below {{schedule field 'nests[0].prefetch_level' is 3, but must be one of [1, 2]}}
+  // expected-error @below {{schedule field 'nests[0].prefetch_level' is 3, but must be an integer from 1 to 2}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1}],
       prefetch_level = 3}]}}
     : (!t, !t) -> !t
@@ -211,7 +211,7 @@ func.func @strided_prefetch(%x: !s, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.view"(%a) {map = ["d1", "d0"]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "transpose",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "transpose",
       index_width = 32, loops = ["v0: parallel 64", "v1: parallel 96"], width = 8, block = 64,
       sweeps = [{unroll = 1, prefetch = [{load = "in0", ahead = 8}]}], across = "v0", tiled = ["in0"],
       rows = 64, square = 8}]}}
@@ -227,7 +227,7 @@ func.func @unknown_size(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1,
       prefetch = [{load = "in0", ahead = "s7"}]}]}]}}
     : (!t, !t) -> !t
@@ -242,7 +242,7 @@ func.func @far_prefetch(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1,
       prefetch = [{load = "in0", ahead = 1125899906842624}]}]}]}}
     : (!t, !t) -> !t
@@ -257,7 +257,7 @@ func.func @streaming_operand(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1}],
       streaming = ["in0"]}]}}
     : (!t, !t) -> !t
@@ -272,7 +272,7 @@ func.func @streaming_on_arm(%x: !t, %y: !t) attributes {melt.target = "cpu:gener
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1}],
       streaming = ["out0"]}]}}
     : (!t, !t) -> !t
@@ -288,7 +288,7 @@ func.func @peeled_reduction(%x: !s, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.reduce"(%a) {kind = "sum", axes = [1]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "reduction",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "reduction",
       index_width = 32, loops = ["v0: parallel 64", "v1: row 100"], width = 8, block = 64,
       sweeps = [{unroll = 1, peel = "out0"}]}]}}
     : (!s, !t) -> !t
@@ -303,7 +303,7 @@ func.func @peel_without_streaming(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1,
       peel = "out0"}]}]}}
     : (!t, !t) -> !t
@@ -318,7 +318,7 @@ func.func @unrolled_peel(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 2,
       peel = "out0"}], streaming = ["out0"]}]}}
     : (!t, !t) -> !t
@@ -333,7 +333,7 @@ func.func @peel_ahead_alone(%x: !t, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1,
       peel_ahead = 2}]}]}}
     : (!t, !t) -> !t
@@ -349,7 +349,7 @@ func.func @square(%x: !s, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.view"(%a) {map = ["d1", "d0"]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "transpose",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "transpose",
       index_width = 32, loops = ["v0: parallel 64", "v1: parallel 96"], width = 8, block = 64,
       sweeps = [{unroll = 1}], across = "v0", tiled = ["in0"], rows = 64, square = 32}]}}
     : (!s, !t) -> !t
@@ -361,11 +361,11 @@ func.func @square(%x: !s, %y: !t) {
 !s = tensor<96x64xf32>
 !t = tensor<64x96xf32>
 func.func @rows(%x: !s, %y: !t) {
-  // expected-error @below {{schedule field 'nests[0].rows' is 4, but must be a power of two from 8 to 65536}}
+  // expected-error @below {{schedule field 'nests[0].square' is 8, but must not exceed 'rows' or 'block'}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.view"(%a) {map = ["d1", "d0"]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "transpose",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "transpose",
       index_width = 32, loops = ["v0: parallel 64", "v1: parallel 96"], width = 8, block = 64,
       sweeps = [{unroll = 1}], across = "v0", tiled = ["in0"], rows = 4, square = 8}]}}
     : (!s, !t) -> !t
@@ -381,7 +381,7 @@ func.func @large_tile(%x: !s, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.view"(%a) {map = ["d1", "d0"]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "transpose",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "transpose",
       index_width = 32, loops = ["v0: parallel 64", "v1: parallel 96"], width = 8, block = 64,
       sweeps = [{unroll = 1}], across = "v0", tiled = ["in0"], rows = 4096, square = 8}]}}
     : (!s, !t) -> !t
@@ -397,7 +397,7 @@ func.func @prefetch_tiles(%x: !s, %y: !t) {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.view"(%a) {map = ["d1", "d0"]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cpu", shares = 1, parallel_work = 0, nests = [{kind = "transpose",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "transpose",
       index_width = 32, loops = ["v0: parallel 64", "v1: parallel 96"], width = 8, block = 64,
       sweeps = [{unroll = 1}], across = "v0", tiled = ["in0"], rows = 64, square = 8,
       prefetch_tiles = ["out0"]}]}}

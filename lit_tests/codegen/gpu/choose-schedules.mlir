@@ -6,7 +6,7 @@
 // CHECK: schedule = {general = [{index_width = 32, kind = "pointwise",
 // CHECK-SAME: loops = ["v0: parallel 100001"], threads = 256, unroll = 1, width = 1}],
 // CHECK-SAME: nests = [{index_width = 32, kind = "pointwise", loops = ["v0: parallel 100001"],
-// CHECK-SAME: threads = 256, unroll = 1, width = 4}], target = "cuda"}
+// CHECK-SAME: threads = 256, unroll = 1, width = 4}]}
 
 // With vectors, the tile is twice as large.
 // CHECK-LABEL: func.func @transpose(
@@ -15,7 +15,7 @@
 // CHECK-SAME: tiled = ["in0"], width = 1}],
 // CHECK-SAME: nests = [{across = "v0", index_width = 32, kind = "transpose",
 // CHECK-SAME: loops = ["v0: parallel 4096", "v1: parallel 768"], threads = 256, tile = 64,
-// CHECK-SAME: tiled = ["in0"], width = 4}], target = "cuda"}
+// CHECK-SAME: tiled = ["in0"], width = 4}]}
 
 // A team runs down each column of a part.
 // CHECK-LABEL: func.func @welford_columns(
@@ -24,7 +24,7 @@
 // CHECK-SAME: width = 1}],
 // CHECK-SAME: nests = [{index_width = 32, kind = "reduction",
 // CHECK-SAME: loops = ["v0: split 4096", "v1: parallel 768"], team = 16, threads = 256, unroll = 4,
-// CHECK-SAME: width = 4}], target = "cuda"}
+// CHECK-SAME: width = 4}]}
 
 // A warp holds the row in its registers.
 // CHECK-LABEL: func.func @persistent(
@@ -33,7 +33,7 @@
 // CHECK-SAME: width = 1}],
 // CHECK-SAME: nests = [{index_width = 32, kind = "persistent",
 // CHECK-SAME: loops = ["v0: parallel 4096", "v1: row 768"], resident = true, team = 32,
-// CHECK-SAME: threads = 256, unroll = 6, width = 4}], target = "cuda"}
+// CHECK-SAME: threads = 256, unroll = 6, width = 4}]}
 
 // The columns are resident too, and a larger block has more teams to share a part.
 // CHECK-LABEL: func.func @inner_outer(
@@ -42,13 +42,13 @@
 // CHECK-SAME: width = 1}],
 // CHECK-SAME: nests = [{index_width = 32, kind = "inner-outer",
 // CHECK-SAME: loops = ["v0: split 4096", "v1: row 768"], merged_bytes = 32768, resident = true,
-// CHECK-SAME: team = 32, threads = 512, unroll = 6, width = 4}], target = "cuda"}
+// CHECK-SAME: team = 32, threads = 512, unroll = 6, width = 4}]}
 
 // Atomic additions take no vectors. Nothing is assumed, so there is no general variant.
 // CHECK-LABEL: func.func @scatter(
 // CHECK: schedule = {nests = [{index_width = 32, kind = "scatter",
 // CHECK-SAME: loops = ["v0: split 4096", "v1: parallel 768"], threads = 256, unroll = 8,
-// CHECK-SAME: width = 1}], target = "cuda"}
+// CHECK-SAME: width = 1}]}
 
 // Rows of 250 allow vectors of 2.
 // CHECK-LABEL: func.func @odd_rows(
@@ -57,7 +57,7 @@
 // CHECK-SAME: width = 1}],
 // CHECK-SAME: nests = [{index_width = 32, kind = "pointwise",
 // CHECK-SAME: loops = ["v0: parallel 32768", "v1: parallel 250"], threads = 256, unroll = 4,
-// CHECK-SAME: width = 2}], target = "cuda"}
+// CHECK-SAME: width = 2}]}
 
 // The row is too long for registers, and waits in shared memory.
 // CHECK-LABEL: func.func @long_rows(
@@ -66,7 +66,7 @@
 // CHECK-SAME: unroll = 8, width = 1}],
 // CHECK-SAME: nests = [{index_width = 32, keep = ["exp"], kind = "persistent",
 // CHECK-SAME: loops = ["v0: parallel 1024", "v1: row 20000"], team = 512, threads = 512,
-// CHECK-SAME: unroll = 4, width = 4}], target = "cuda"}
+// CHECK-SAME: unroll = 4, width = 4}]}
 
 // With one sweep, a loop is as good as assuming that the row stays short.
 // CHECK-LABEL: func.func @dynamic_rows(
@@ -75,4 +75,4 @@
 // CHECK-SAME: width = 1}],
 // CHECK-SAME: nests = [{index_width = 32, kind = "reduction",
 // CHECK-SAME: loops = ["v0: parallel 4096", "v1: row s0"], team = 32, threads = 256, unroll = 1,
-// CHECK-SAME: width = 4}], target = "cuda"}
+// CHECK-SAME: width = 4}]}

@@ -8,7 +8,7 @@ func.func @threads(%x: !t, %y: !t) attributes {melt.target = "cuda:sm_90"} {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "pointwise", index_width = 32,
+  }) {schedule = {nests = [{kind = "pointwise", index_width = 32,
       loops = ["v1: parallel 6400"], width = 1, threads = 16, unroll = 1}]}}
     : (!t, !t) -> !t
   return
@@ -23,7 +23,7 @@ func.func @unequal_threads(%x: !t, %y: !t, %z: !t) attributes {melt.target = "cu
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     %q = "melt.elementwise"(%a) {fn = "abs"} : (!t) -> !t
     "melt.yield"(%r, %q) : (!t, !t) -> ()
-  }) {nests = [0, 1], schedule = {target = "cuda", nests = [{kind = "pointwise", index_width = 32,
+  }) {nests = [0, 1], schedule = {nests = [{kind = "pointwise", index_width = 32,
       loops = ["v1: parallel 6400"], width = 1, threads = 64, unroll = 1}, {kind = "pointwise",
       index_width = 32, loops = ["v1: parallel 6400"], width = 1, threads = 32, unroll = 1}]}}
     : (!t, !t, !t) -> (!t, !t)
@@ -39,7 +39,7 @@ func.func @unaligned_vectors(%x: !s, %y: !t) attributes {melt.target = "cuda:sm_
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.view"(%a) {map = ["d0", "d1"]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "pointwise", index_width = 32,
+  }) {schedule = {nests = [{kind = "pointwise", index_width = 32,
       loops = ["v0: parallel 64", "v1: parallel 100"], width = 4, threads = 64, unroll = 1}]}}
     : (!s, !t) -> !t
   return
@@ -49,11 +49,11 @@ func.func @unaligned_vectors(%x: !s, %y: !t) attributes {melt.target = "cuda:sm_
 
 !t = tensor<64x100xf32>
 func.func @unroll(%x: !t, %y: !t) attributes {melt.target = "cuda:sm_90"} {
-  // expected-error @below {{schedule field 'nests[0].unroll' is 0, but must be from 1 to 32}}
+  // expected-error @below {{schedule field 'nests[0].unroll' is 0, but must be an integer from 1 to 32}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "pointwise", index_width = 32,
+  }) {schedule = {nests = [{kind = "pointwise", index_width = 32,
       loops = ["v1: parallel 6400"], width = 1, threads = 64, unroll = 0}]}}
     : (!t, !t) -> !t
   return
@@ -67,7 +67,7 @@ func.func @no_general_variant(%x: !t, %y: !t) attributes {melt.target = "cuda:sm
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "pointwise", index_width = 32,
+  }) {schedule = {nests = [{kind = "pointwise", index_width = 32,
       loops = ["v1: parallel 6400"], width = 4, threads = 64, unroll = 1}]}}
     : (!t, !t) -> !t
   return
@@ -77,11 +77,11 @@ func.func @no_general_variant(%x: !t, %y: !t) attributes {melt.target = "cuda:sm
 
 !t = tensor<64x100xf32>
 func.func @general_variant_assumes(%x: !t, %y: !t) attributes {melt.target = "cuda:sm_90"} {
-  // expected-error @below {{schedule field 'general[0].width' assumes something of the launch, which that variant must not}}
+  // expected-error @below {{schedule field 'general[0].width' assumes something of the launch, which it must not}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "pointwise", index_width = 32,
+  }) {schedule = {nests = [{kind = "pointwise", index_width = 32,
       loops = ["v1: parallel 6400"], width = 1, threads = 64, unroll = 1}],
       general = [{kind = "pointwise", index_width = 32, loops = ["v1: parallel 6400"], width = 4,
       threads = 64, unroll = 1}]}}
@@ -97,7 +97,7 @@ func.func @grid(%x: !t, %y: !t) attributes {melt.target = "cuda:sm_90"} {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "pointwise", index_width = 64,
+  }) {schedule = {nests = [{kind = "pointwise", index_width = 64,
       loops = ["v0: parallel 300000000000"], width = 1, threads = 64, unroll = 1}]}}
     : (!t, !t) -> !t
   return
@@ -107,11 +107,11 @@ func.func @grid(%x: !t, %y: !t) attributes {melt.target = "cuda:sm_90"} {
 
 !t = tensor<64x100xf32>
 func.func @one_line(%x: !t, %y: !t) attributes {melt.target = "cuda:sm_90"} {
-  // expected-error @below {{schedule field 'nests[0].by_lines' is true, but the nest has only one line}}
+  // expected-error @below {{schedule field 'nests[0].by_lines' is true, but there is only one line}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "pointwise", index_width = 32,
+  }) {schedule = {nests = [{kind = "pointwise", index_width = 32,
       loops = ["v1: parallel 6400"], width = 1, threads = 64, unroll = 1, by_lines = true}]}}
     : (!t, !t) -> !t
   return
@@ -126,7 +126,7 @@ func.func @skew_across_lines(%x: !s, %y: !t) attributes {melt.target = "cuda:sm_
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.view"(%a) {map = ["d0", "d1"]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "pointwise", index_width = 32,
+  }) {schedule = {nests = [{kind = "pointwise", index_width = 32,
       loops = ["v0: parallel 64", "v1: parallel 100"], width = 1, threads = 64, unroll = 1,
       skew = true}]}}
     : (!s, !t) -> !t
@@ -144,7 +144,7 @@ func.func @needless_skew(%x: !t, %y: !t) attributes {melt.target = "cuda:sm_90"}
     %v = "melt.view"(%s) {map = ["d0", 0]} : (!r) -> !t
     %r = "melt.elementwise"(%a, %v) {fn = "sub"} : (!t, !t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "persistent", index_width = 32,
+  }) {schedule = {nests = [{kind = "persistent", index_width = 32,
       loops = ["v0: parallel 64", "v1: row 100000"], width = 1, threads = 64, team = 64, unroll = 1,
       skew = true}]}}
     : (!t, !t) -> !t
@@ -160,7 +160,7 @@ func.func @skew_down_columns(%x: !s, %y: !t) attributes {melt.target = "cuda:sm_
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.reduce"(%a) {kind = "sum", axes = [0], partial} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "reduction", index_width = 32,
+  }) {schedule = {nests = [{kind = "reduction", index_width = 32,
       loops = ["v0: split 64", "v1: parallel 100"], width = 1, threads = 64, team = 64, unroll = 1,
       skew = true}]}}
     : (!s, !t) -> !t
@@ -176,7 +176,7 @@ func.func @tile(%x: !s, %y: !t) attributes {melt.target = "cuda:sm_90"} {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.view"(%a) {map = ["d1", "d0"]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "transpose", index_width = 32,
+  }) {schedule = {nests = [{kind = "transpose", index_width = 32,
       loops = ["v0: parallel 64", "v1: parallel 96"], width = 1, threads = 64, across = "v0",
       tiled = ["in0"], tile = 4}]}}
     : (!s, !t) -> !t
@@ -192,7 +192,7 @@ func.func @threads_of_a_tile(%x: !s, %y: !t) attributes {melt.target = "cuda:sm_
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.view"(%a) {map = ["d1", "d0"]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "transpose", index_width = 32,
+  }) {schedule = {nests = [{kind = "transpose", index_width = 32,
       loops = ["v0: parallel 64", "v1: parallel 96"], width = 1, threads = 128, across = "v0",
       tiled = ["in0"], tile = 8}]}}
     : (!s, !t) -> !t
@@ -204,11 +204,11 @@ func.func @threads_of_a_tile(%x: !s, %y: !t) attributes {melt.target = "cuda:sm_
 !s = tensor<64x100xf32>
 !t = tensor<64x1xf32>
 func.func @team(%x: !s, %y: !t) attributes {melt.target = "cuda:sm_90"} {
-  // expected-error @below {{schedule field 'nests[0].team' is 128, but must be a power of two from 1 to 64}}
+  // expected-error @below {{schedule field 'nests[0].team' is 128, but a block has 64 threads}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.reduce"(%a) {kind = "sum", axes = [1]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "reduction", index_width = 32,
+  }) {schedule = {nests = [{kind = "reduction", index_width = 32,
       loops = ["v0: parallel 64", "v1: row 100"], width = 1, threads = 64, team = 128, unroll = 1}]}}
     : (!s, !t) -> !t
   return
@@ -227,7 +227,7 @@ func.func @team_of_a_mask(%x: !s, %y: !t, %z: !r) attributes {melt.target = "cud
     %r = "melt.pack_bits"(%f) : (!flat) -> !t
     %q = "melt.reduce"(%a) {kind = "max", axes = [1]} : (!s) -> !r
     "melt.yield"(%r, %q) : (!t, !r) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "reduction", index_width = 32,
+  }) {schedule = {nests = [{kind = "reduction", index_width = 32,
       loops = ["v0: parallel 64", "v1: row 64"], width = 1, threads = 64, team = 4, unroll = 1}]}}
     : (!s, !t, !r) -> (!t, !r)
   return
@@ -242,7 +242,7 @@ func.func @resident_part(%x: !s, %y: !t) attributes {melt.target = "cuda:sm_90"}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.reduce"(%a) {kind = "sum", axes = [0], partial} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "reduction", index_width = 32,
+  }) {schedule = {nests = [{kind = "reduction", index_width = 32,
       loops = ["v0: split 64", "v1: parallel 100"], width = 1, threads = 64, team = 64, unroll = 1,
       resident = true}]}}
     : (!s, !t) -> !t
@@ -258,7 +258,7 @@ func.func @long_row(%x: !s, %y: !t) attributes {melt.target = "cuda:sm_90"} {
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.reduce"(%a) {kind = "sum", axes = [1]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "reduction", index_width = 32,
+  }) {schedule = {nests = [{kind = "reduction", index_width = 32,
       loops = ["v0: parallel 64", "v1: row 100"], width = 1, threads = 64, team = 64, unroll = 1,
       resident = true}]}}
     : (!s, !t) -> !t
@@ -276,7 +276,7 @@ func.func @teams_share_columns(%x: !s, %y: !t, %z: !p) attributes {melt.target =
     %r = "melt.reduce"(%a) {kind = "sum", axes = [1]} : (!s) -> !t
     %q = "melt.reduce"(%a) {kind = "sum", axes = [0], partial} : (!s) -> !p
     "melt.yield"(%r, %q) : (!t, !p) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "inner-outer", index_width = 32,
+  }) {schedule = {nests = [{kind = "inner-outer", index_width = 32,
       loops = ["v0: split 64", "v1: row 100"], width = 1, threads = 64, team = 32, unroll = 1}]}}
     : (!s, !t, !p) -> (!t, !p)
   return
@@ -291,7 +291,7 @@ func.func @merged_bytes(%x: !s, %y: !t) attributes {melt.target = "cuda:sm_90"} 
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.reduce"(%a) {kind = "sum", axes = [1]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "reduction", index_width = 32,
+  }) {schedule = {nests = [{kind = "reduction", index_width = 32,
       loops = ["v0: parallel 64", "v1: row 100"], width = 1, threads = 64, team = 64, unroll = 1,
       merged_bytes = 64}]}}
     : (!s, !t) -> !t
@@ -309,7 +309,7 @@ func.func @teams_share_kept_values(%x: !t, %y: !t) attributes {melt.target = "cu
     %v = "melt.view"(%s) {map = ["d0", 0]} : (!r) -> !t
     %r = "melt.elementwise"(%a, %v) {fn = "sub"} : (!t, !t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "persistent", index_width = 32,
+  }) {schedule = {nests = [{kind = "persistent", index_width = 32,
       loops = ["v0: parallel 64", "v1: row 100000"], width = 1, threads = 64, team = 32, unroll = 1,
       keep = ["in0"]}]}}
     : (!t, !t) -> !t
@@ -327,7 +327,7 @@ func.func @shared_memory(%x: !t, %y: !t) attributes {melt.target = "cuda:sm_90"}
     %v = "melt.view"(%s) {map = ["d0", 0]} : (!r) -> !t
     %r = "melt.elementwise"(%a, %v) {fn = "sub"} : (!t, !t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {target = "cuda", nests = [{kind = "persistent", index_width = 32,
+  }) {schedule = {nests = [{kind = "persistent", index_width = 32,
       loops = ["v0: parallel 64", "v1: row 100000"], width = 1, threads = 64, team = 64, unroll = 1,
       keep = ["in0"]}], general = [{kind = "persistent", index_width = 32, loops = ["v0: parallel 64",
       "v1: row 100000"], width = 1, threads = 64, team = 64, unroll = 1}]}}

@@ -1,0 +1,126 @@
+"""Typed addresses, and the loads and stores through them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch_mlir import ir
+from torch_mlir.dialects import llvm
+
+from ...dialects import encoding
+from ...dialects.dtypes import BF16, BOOL, F16, I32, I64, U8, DType
+from ...dialects.machines.gpus import VECTOR_BYTES
+from .lanes import Emitter, Lanes, Value
+
+_DYNAMIC_INDEX = -(2**31)  # how llvm.getelementptr says that an index is an operand
+_ADD, _OR, _FADD, _MONOTONIC = 1, 5, 11, 2  # the values of LLVM's AtomicBinOp and AtomicOrdering
+
+
+def pointer_type(address_space: int = 0) -> ir.Type:
+    return llvm.PointerType.get(address_space)
+
+
+@dataclass
+class Pointer:
+    """The address of elements of `dtype`. Only a CPU's accesses may have a mask, or be scattered.
+
+    On a GPU, a vector must be aligned to its size, or to the widest access.
+    """
+
+    emit: Emitter
+    ir: Value
+    dtype: DType = U8
+    is_scattered: bool = False  # each lane has an address of its own
+
+    def view(self, dtype: DType) -> "Pointer":
+        return Pointer(self.emit, self.ir, dtype)
+
+    def at(self, offset: Lanes | int) -> "Pointer":
+        """The element so many further on."""
+        emit, type_ = self.emit, self.ir.type
+        index = offset if isinstance(offset, Lanes) else emit.constant(offset, I64)
+        op = emit.op(
+            "llvm.getelementptr",
+            [type_ if index.width == 1 else ir.VectorType.get([index.width], type_)],
+            [self.ir, index.ir],
+            elem_type=ir.TypeAttr.get(emit.memory_type(self.dtype)),
+            rawConstantIndices=ir.DenseI32ArrayAttr.get([_DYNAMIC_INDEX]),
+        )
+        return Pointer(emit, op.result, self.dtype, index.width > 1)
+
+    def only_if(self, condition: Lanes, otherwise: "Pointer") -> "Pointer":
+        op = self.emit.op("arith.select", [self.ir.type], [condition.ir, self.ir, otherwise.ir])
+        return Pointer(self.emit, op.result, self.dtype)
+
+    def address(self) -> Lanes:
+        return self.emit.build("llvm.ptrtoint", I64, 1, [self.ir])
+
+    def _alignment(self, width: int) -> int:
+        size = self.dtype.bytes
+        return min(width * size, VECTOR_BYTES) if self.emit.target.is_gpu else size
+
+    def load(self, type_: ir.Type, width: int = 1) -> Value:
+        """The bits at this address as any type."""
+        alignment = self.emit.attribute(self._alignment(width), I64)
+        return self.emit.op("llvm.load", [type_], [self.ir], alignment=alignment).result
+
+    def follow(self, dtype: DType) -> "Pointer":
+        """The address that is stored at this one."""
+        return Pointer(self.emit, self.load(self.ir.type), dtype)
+
+    def store(self, raw: Value, alignment: int, **flags: ir.Attribute) -> None:
+        attr = self.emit.attribute(alignment, I64)
+        self.emit.op("llvm.store", [], [raw, self.ir], alignment=attr, **flags)
+
+    def read(self, width: int = 1, mask: Lanes | None = None) -> Lanes:
+        """Lanes outside `mask` are 0."""
+        emit, dtype, type_ = self.emit, self.dtype, self.emit.memory_type(self.dtype, width)
+        if mask is None and not self.is_scattered:
+            return emit.from_memory(self.load(type_, width), dtype, width)
+        zero = emit.to_memory(emit.constant(0, dtype, width))
+        operands = [self.ir, self._mask(mask, width), zero]
+        op = self._masked("gather" if self.is_scattered else "load", [type_], operands)
+        return emit.from_memory(op.result, dtype, width)
+
+    def write(self, value: Lanes, mask: Lanes | None = None) -> None:
+        raw = self.emit.to_memory(value)
+        if mask is None and not self.is_scattered:
+            return self.store(raw, self._alignment(value.width))
+        operands = [raw, self.ir, self._mask(mask, value.width)]
+        self._masked("scatter" if self.is_scattered else "store", [], operands)
+
+    def _mask(self, mask: Lanes | None, width: int) -> Value:
+        return self.emit.splat(self.emit.constant(True, BOOL) if mask is None else mask, width).ir
+
+    def _masked(self, name: str, types: list[ir.Type], operands: list[Value]) -> ir.Operation:
+        alignment = self.emit.attribute(self.dtype.bytes, I32)
+        return self.emit.op(f"llvm.intr.masked.{name}", types, operands, alignment=alignment)
+
+    def add_atomically(self, value: Lanes, **attrs: ir.Attribute) -> Value:
+        """Returns the bits that were there before."""
+        emit, dtype, raw = self.emit, value.dtype, self.emit.to_memory(value)
+        if dtype in (F16, BF16):
+            raw = emit.op("arith.bitcast", [encoding.element_type(dtype)], [raw]).result
+        kind = _FADD if dtype.is_float else _OR if dtype is BOOL else _ADD
+        attrs |= {"bin_op": emit.attribute(kind, I64), "ordering": emit.attribute(_MONOTONIC, I64)}
+        return emit.op("llvm.atomicrmw", [raw.type], [self.ir, raw], **attrs).result
+
+
+def on_stack(emit: Emitter, dtype: DType, count: int) -> Pointer:
+    """Room for `count` elements in the function's frame, from the start of a cache line on."""
+    size = emit.constant(count * dtype.bytes, I64)
+    attrs = {"elem_type": ir.TypeAttr.get(emit.type(U8)), "alignment": emit.attribute(64, I64)}
+    return Pointer(emit, emit.op("llvm.alloca", [pointer_type()], [size.ir], **attrs).result, dtype)
+
+
+class Cells(NamedTuple):
+    """An array that holds values as registers do: 16-bit floats as f32."""
+
+    base: Pointer
+    dtype: DType
+
+    def read(self, offset: Lanes, width: int = 1) -> Lanes:
+        return self.base.view(self.dtype.computed_in).at(offset).read(width).view(self.dtype)
+
+    def write(self, offset: Lanes, value: Lanes) -> None:
+        held = self.dtype.computed_in
+        self.base.view(held).at(offset).write(value.view(held))
