@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import itertools
+import json
 import re
 import textwrap
 import typing
@@ -10,6 +11,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from remelt.codegen.cpu import schedule as cpu
+from remelt.codegen.gpu import schedule as gpu
+from remelt.codegen.schedules import KernelSchedule, NestSchedule
 from remelt.dialects import (
     encoding,
     function_attributes,
@@ -180,11 +184,57 @@ def _option(name: str, option: pass_options.Option) -> list[str]:
     return [f"`{name}`", code(option.choices) or option.kind.__name__, default]
 
 
+def schedule_fields(cls: type, shown: Iterable[type] = ()) -> str:
+    """Those that it does not inherit from a class in `shown`. A field's comment is its meaning."""
+    source = "".join(map(inspect.getsource, cls.__mro__[:-1]))
+    known = {f.name for base in shown if issubclass(cls, base) for f in dataclasses.fields(base)}
+
+    def row(field: dataclasses.Field) -> list[str]:
+        meaning = re.search(rf"^    {field.name}: .*?  # (.*)", source, re.MULTILINE)[1]
+        default = "" if field.default is dataclasses.MISSING else f"`{json.dumps(field.default)}`"
+        is_nested = dataclasses.is_dataclass(next(iter(typing.get_args(field.type)), None))
+        holds = "a list of dictionaries" if is_nested else schema.type_of(field.type).description
+        return [f"`{field.name}`", holds, default, meaning]
+
+    rows = (row(field) for field in dataclasses.fields(cls) if field.name not in known)
+    return grid(["field", "holds", "default", "meaning"], rows)
+
+
+def schedules() -> Iterator[str]:
+    """The page starts with text that is written by hand, up to its last comment."""
+    text = Path(__file__).with_name("schedules.md").read_text(encoding="utf-8")
+    yield text[: text.rindex("-->") + 3]
+    yield "## Fields for any target"
+    yield "A field is left out when it has its default. The schedule itself has:"
+    yield schedule_fields(KernelSchedule)
+    yield "Each nest has the following, and those that its target gives its `kind`."
+    yield schedule_fields(NestSchedule)
+    yield "## Fields on a CPU"
+    yield "The schedule itself also has:"
+    yield schedule_fields(cpu.CpuSchedule, [KernelSchedule])
+    yield from _kinds(cpu.CpuSchedule.kinds, cpu.Vectorised)
+    for title, cls in (("sweeps", cpu.SweepSchedule), ("prefetch", cpu.Prefetch)):
+        yield f"Each entry of `{title}` has:"
+        yield schedule_fields(cls)
+    yield "## Fields on a GPU"
+    yield from _kinds(gpu.GpuSchedule.kinds, gpu.Blockwise)
+
+
+def _kinds(kinds: dict[str, type], base: type) -> Iterator[str]:
+    yield "Every nest has:"
+    yield schedule_fields(base, [NestSchedule])
+    for cls in dict.fromkeys(kinds.values()):
+        if cls is not base:
+            names = " or ".join(f"`{name}`" for name in kinds if kinds[name] is cls)
+            yield f"A nest of the kind {names} also has:"
+            yield schedule_fields(cls, [base])
+
+
 def pages() -> dict[str, str]:
     notice = "<!-- Written by `make docs` from the definitions' docstrings. Edit those. -->"
-    return {
-        f"{page.__name__}.md": "\n\n".join([notice, *page()]) + "\n" for page in (dialect, passes)
-    }
+    written = {f"{page.__name__}.md": [notice, *page()] for page in (dialect, passes)}
+    written["schedules.md"] = list(schedules())
+    return {name: "\n\n".join(paragraphs) + "\n" for name, paragraphs in written.items()}
 
 
 if __name__ == "__main__":

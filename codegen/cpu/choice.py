@@ -38,7 +38,7 @@ def _choose_nest(nest: Nest, machine: Cpu) -> Vectorised:
     def of_sweep(sweep: Sweep) -> SweepSchedule:
         unroll = _unroll(nest, machine, sweep, width, bool(streaming))
         own = SweepSchedule(unroll=unroll, prefetch=tuple(prefetches.get(sweep, ())))
-        if peeled := [nest.names[store] for store in sweep.stores if streaming.get(store)]:
+        if peeled := [store.name for store in sweep.stores if streaming.get(store)]:
             is_short = nest.estimate(nest.axes[-1].extent) <= machine.block_elements
             return replace(own, peel=peeled[0], peel_ahead=machine.rows_ahead if is_short else 0)
         return own
@@ -59,10 +59,10 @@ def _choose_nest(nest: Nest, machine: Cpu) -> Vectorised:
     return Tiled(
         **vars(replace(chosen, kind="transpose", block=machine.tile_side)),
         across=tiling.across.name,
-        tiled=tuple(nest.names[load] for load in tiling.loads),
+        tiled=tuple(load.name for load in tiling.loads),
         rows=machine.tile_side,
         square=machine.lanes,
-        prefetch_tiles=tuple(nest.names[load] for load in large),
+        prefetch_tiles=tuple(load.name for load in large),
     )
 
 

@@ -138,7 +138,7 @@ class NestLoops:
         if not own.peel:
             cover(scope, self.last, span, self.width, own.unroll, step)
             return
-        store = self.nest.named_stores[own.peel]
+        store = next(store for store in sweep.stores if store.name == own.peel)
         narrow = min(self.width, LINE_BYTES // store.buffer.dtype.bytes)
         first = scope.at(**{self.last.name: span[0]})
         if own.peel_ahead:

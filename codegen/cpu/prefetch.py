@@ -42,7 +42,7 @@ def prefetches(nest: Nest, sweeps: list[Sweep], machine: Cpu) -> dict[Sweep, lis
         if by_rows:  # the later sweeps, which load nothing, take turns first
             sweep = sweeps[(turn + 1) % len(sweeps)]
         ahead = _ahead(nest, load, machine.prefetch_distance // load.dtype.bytes, by_rows)
-        found.setdefault(sweep, []).append(Prefetch(load=nest.names[load], ahead=ahead))
+        found.setdefault(sweep, []).append(Prefetch(load=load.name, ahead=ahead))
     return found
 
 

@@ -36,18 +36,18 @@ class SweepSchedule:
     unroll: int  # 1, 2, 4 or 8 whole vectors in a trip; with 0, masked vectors do it all
     prefetch: tuple[Prefetch, ...] = ()  # what each trip asks the caches for
     peel: str = ""  # the streaming store to whose addresses the vectors are aligned
-    peel_ahead: Annotated[int, integer(0, 64)] = 0  # rows by which its first line is prefetched
+    peel_ahead: Annotated[int, integer(0, 64)] = 0  # that store is prefetched so many rows on
 
 
 @dataclass(frozen=True, kw_only=True)
 class Vectorised(NestSchedule):
     """Vectors along the last axis, as `loops.NestLoops` builds them."""
 
-    width: Annotated[int, fields.power_of_two(1, MOST_LANES)]  # lanes, in one register or more
+    width: Annotated[int, fields.power_of_two(1, MOST_LANES)]  # the lanes of a vector
     block: Count  # elements in an item (0: the whole last axis), or in one level of a cascaded sum
     sweeps: tuple[SweepSchedule, ...]  # one for each loop over the row
     keep: tuple[str, ...] = ()  # values that wait in scratch memory for a later sweep
-    scratch: Annotated[str, one_of(("stack", "heap"))] = "stack"  # where that memory is
+    scratch: Annotated[str, one_of(("stack", "heap"))] = "stack"  # where the kept values wait
     streaming: tuple[str, ...] = ()  # results that bypass the caches, on x86
     prefetch_level: Annotated[int, integer(1, 2)] = 2  # the cache that prefetches fill
 
@@ -91,7 +91,7 @@ class Vectorised(NestSchedule):
         is_possible = can_peel(nest, sweep) and not isinstance(self, Transposing)
         require(is_possible, "peel", own.peel, "the vectors of this sweep cannot start anywhere")
         streaming = (s for s in sweep.stores if s.buffer.name in self.streaming)
-        require_among("peel", own.peel, (nest.names[s] for s in streaming if can_stream(nest, s)))
+        require_among("peel", own.peel, (s.name for s in streaming if can_stream(nest, s)))
         require(own.unroll == 1, "unroll", own.unroll, "a peeled sweep must have 1")
 
 
@@ -99,7 +99,7 @@ class Vectorised(NestSchedule):
 class Tiled(Vectorised, Transposing):
     """An item is a tile of `rows` by `block` elements, as `tiles.TiledLoops` builds it."""
 
-    rows: Annotated[int, fields.power_of_two(2, _LARGEST_BLOCK)]  # along the axis `across`
+    rows: Annotated[int, fields.power_of_two(2, _LARGEST_BLOCK)]  # of a tile, along `across`
     square: Annotated[int, fields.power_of_two(2, 16)]  # the side that is transposed in registers
     prefetch_tiles: tuple[str, ...] = ()  # loads whose next tile is prefetched
 
@@ -124,7 +124,7 @@ class CpuSchedule(KernelSchedule):
         "transpose": Tiled,
     }
 
-    shares: Annotated[int, integer(1, 64)]  # for each thread; whichever is free takes the next
+    shares: Annotated[int, integer(1, 64)]  # for each thread; a free thread takes the next
     parallel_work: Count  # with less work than this, one thread does it all
 
     def verify(self, machine: Cpu) -> None:

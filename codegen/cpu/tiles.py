@@ -72,7 +72,7 @@ class TiledLoops(NestLoops):
 
     def _prefetch(self, scope: Scope, load: Scalar) -> None:
         """For the next tile. Each of its columns is too short for the hardware to notice."""
-        if self.nest.names[load] in self.prefetched:
+        if load.name in self.prefetched:
             step = sizes.slope(load.exprs[0], self.last.name) or 0
             offset = load.exprs[0] + self.blocks[self.last] * step
             self.memory.prefetch(scope, load.data, offset, self.schedule.prefetch_level)

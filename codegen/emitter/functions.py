@@ -20,13 +20,10 @@ def apply(fn: str, *args: Operand, on_error: OnError | None = None) -> Lanes:
     An integer division passes `on_error` the lanes whose divisor is zero, then divides them by one.
     `probability` passes it those that hold none.
     """
+    emit = next(x.emit for x in args if isinstance(x, Lanes))
     if fn == "where":
-        cond, a, b = args
-        if isinstance(cond, Lanes):
-            return cond.emit.select(cond, a, b)
-        a, b = _unify(a, b)
-        return a if cond else b
-    operands = _unify(*args)
+        return emit.select(*emit.unify(args[0]), *args[1:])
+    operands = emit.unify(*args)
     dtype = operands[0].dtype
     if fn == "probability":
         if on_error is not None:
@@ -40,13 +37,6 @@ def apply(fn: str, *args: Operand, on_error: OnError | None = None) -> Lanes:
         return _ROUNDED[fn](*operands)
     compute = _ROUNDED.get(fn) or partial(vector_math.apply, fn)
     return cast(compute(*(cast(x, dtype.computed_in) for x in operands)), dtype)
-
-
-def _unify(*args: Operand) -> list[Lanes]:
-    for x in args:
-        if isinstance(x, Lanes):
-            return x.emit.unify(*args)
-    raise TypeError(f"none of {args} has a type")
 
 
 def _instruction(name: str) -> Callable[..., Lanes]:

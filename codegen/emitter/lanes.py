@@ -352,15 +352,12 @@ class Emitter:
     def urem(self, a: Operand, b: Operand) -> Lanes:
         return self.lanewise("arith.remui", a, b)
 
-    def floordiv(self, a: Operand, b: Operand) -> Lanes:
-        a, b = self.unify(a, b)
-        if a.dtype.kind != "signed":
-            return self.udiv(a, b)
+    def floordiv(self, a: Lanes, b: Operand) -> Lanes:
+        """Of signed integers."""
         sign = a >> a.dtype.bits - 1  # a // b == ~(~a // b), and ~a >= 0 if a < 0
         return self.udiv(a ^ sign, b) ^ sign
 
-    def floormod(self, a: Operand, b: Operand) -> Lanes:
-        a, b = self.unify(a, b)
+    def floormod(self, a: Lanes, b: Operand) -> Lanes:
         return a - self.floordiv(a, b) * b
 
     def imin(self, a: Operand, b: Operand) -> Lanes:

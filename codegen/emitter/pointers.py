@@ -54,13 +54,13 @@ class Pointer:
     def address(self) -> Lanes:
         return self.emit.build("llvm.ptrtoint", I64, 1, [self.ir])
 
-    def _alignment(self, width: int) -> int:
+    def alignment(self, width: int) -> int:
         size = self.dtype.bytes
         return min(width * size, VECTOR_BYTES) if self.emit.target.is_gpu else size
 
     def load(self, type_: ir.Type, width: int = 1) -> Value:
         """The bits at this address as any type."""
-        alignment = self.emit.attribute(self._alignment(width), I64)
+        alignment = self.emit.attribute(self.alignment(width), I64)
         return self.emit.op("llvm.load", [type_], [self.ir], alignment=alignment).result
 
     def follow(self, dtype: DType) -> "Pointer":
@@ -84,7 +84,7 @@ class Pointer:
     def write(self, value: Lanes, mask: Lanes | None = None) -> None:
         raw = self.emit.to_memory(value)
         if mask is None and not self.is_scattered:
-            return self.store(raw, self._alignment(value.width))
+            return self.store(raw, self.alignment(value.width))
         operands = [raw, self.ir, self._mask(mask, value.width)]
         self._masked("scatter" if self.is_scattered else "store", [], operands)
 

@@ -138,7 +138,7 @@ class OnlineSoftmax(Reducer):
             (top,) = _MAX.across_lanes(_MAX.add([peak], xs))
             return [emit.splat(top, peak.width), total * apply("exp", peak - _finite(top))]
 
-        grows = tree(Lanes.__or__, [~(x <= peak) for x in xs])
+        grows = tree(lambda a, b: a | b, [~(x <= peak) for x in xs])
         peak, total = emit.patch(emit.any(grows), state, rescaled)
         return [peak, total + _sum([apply("exp", x - _finite(peak)) for x in xs])]
 

@@ -89,7 +89,7 @@ class _Chooser:
             threads=machine.block_threads,
             width=width,
             across=tiling.across.name,
-            tiled=tuple(nest.names[load] for load in tiling.loads),
+            tiled=tuple(load.name for load in tiling.loads),
             tile=2 * side if is_doubled else side,
         )
 

@@ -62,7 +62,7 @@ class GpuMemory:
         emit, width, first = self.emit, scope.width, scope.first(store.offset)
         value = emit.splat(value if scope.mask is None else value & scope.mask, width)
         weights = emit.select(value, emit.constants([1 << i for i in range(width)], U32), 0)
-        byte = tree(Lanes.__or__, [emit.extract(weights, i) for i in range(width)])
+        byte = tree(lambda a, b: a | b, [emit.extract(weights, i) for i in range(width)])
         byte <<= cast(first & 7, U32)
         group = 8 // width
         for bit in range(group.bit_length() - 1):
@@ -93,7 +93,8 @@ class GpuMemory:
             pieces = [(at, emit.extract(value, lane)) for lane, at in places]
         with control.when(scope.mask):
             for at, piece in pieces:
-                self.pointers[buffer].at(at).write(piece)
+                raw, pointer = emit.to_memory(piece), self.pointers[buffer].at(at)
+                pointer.store(raw, pointer.alignment(piece.width))
 
     def store(self, scope: Scope, store: Store) -> None:
         """A write at a bad index, which `checked` has turned into 0, goes nowhere."""

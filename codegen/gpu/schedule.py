@@ -109,7 +109,7 @@ class Flat(Strided):
 class Tiled(Blockwise, Transposing):
     """Each block takes a square tile, which it transposes in shared memory: see `pointwise`."""
 
-    tile: Annotated[int, power_of_two(8, 128)]  # elements on a side
+    tile: Annotated[int, power_of_two(8, 128)]  # elements on a side of the tile
 
     def verify(self, nest: Nest) -> None:
         super().verify(nest)
@@ -134,7 +134,7 @@ class Teams(Strided):
 
     team: Annotated[int, power_of_two(1, MOST_THREADS)]  # the threads that share a row
     resident: Flag = False  # a team holds its whole row in registers, and needs no loop
-    keep: tuple[str, ...] = ()  # otherwise, values that wait in shared memory for a later sweep
+    keep: tuple[str, ...] = ()  # values that wait in shared memory for a later sweep
     merged_bytes: Annotated[int, integer(0, 1 << 20)] = 0  # of resident columns, merged at once
 
     def verify(self, nest: Nest) -> None:

@@ -29,11 +29,8 @@ class Elements:
         self._known: dict[Request, Scalar] = {}
 
     def at(self, value: Value, index: Shape) -> Scalar:
-        element: Scalar = self.run(self._ask((value, index, None)))
+        element: Scalar = self.run(self._element(value, index, None))
         return element
-
-    def _ask(self, request: Request) -> Steps:
-        return (yield request)
 
     def run(self, steps: Generator[Request, Scalar, Any]) -> Any:
         stack: list[tuple[Request | None, Generator[Request, Scalar, Any]]] = [(None, steps)]

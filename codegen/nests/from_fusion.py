@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -268,19 +269,31 @@ class _NestBuilder:
 
 
 def _finished(nest: Nest) -> Nest:
-    """Merge the axes that every expression treats as one, and say what each scalar depends on."""
+    """Merge the axes that every expression treats as one, and say what each scalar depends on.
+
+    A load or a store is named by its buffer, and any other scalar by what it computes. The first
+    `exp` is "exp", and the next are "exp.1", "exp.2" and so on.
+    """
     for position in reversed(range(len(nest.axes) - 1)):
         outer, inner = nest.axes[position : position + 2]
-        if outer.role == inner.role and all(
-            _are_contiguous(e, outer, inner) for e in nest.expressions()
-        ):
+        contiguous = (_are_contiguous(expr, outer, inner) for expr in nest.expressions())
+        if outer.role == inner.role and all(contiguous):
             _drop(nest, outer)
-            nest.axes[position : position + 2] = [
-                Axis(inner.name, outer.extent * inner.extent, inner.role)
-            ]
+            merged = replace(inner, extent=outer.extent * inner.extent)
+            nest.axes[position : position + 2] = [merged]
     names = {axis.name for axis in nest.axes}
     outside_row = frozenset(axis.name for axis in nest.axes if axis.role != "row")
+    counts: Counter[str] = Counter()
+
+    def numbered(stem: str) -> str:
+        counts[stem] += 1
+        return stem if counts[stem] == 1 else f"{stem}.{counts[stem] - 1}"
+
+    for store in nest.stores:
+        store.name = numbered(store.buffer.name)
     for scalar in nest.scalars():
+        stem = scalar.data if scalar.kind == "elementwise" else scalar.kind
+        scalar.name = numbered(scalar.data.name if scalar.kind in ("load", "bit") else stem)
         own = sizes.symbols(*scalar.exprs) & names
         scalar.axes = own.union(*(need.axes for need in scalar.needs))
         scalar.stage = max((need.stage for need in scalar.needs), default=0)

@@ -6,11 +6,10 @@ over the row. Its backward also sums over v0, which makes v0 a *split* axis: it 
 `parts`, and each part accumulates columns of its own.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from ...dialects import dtypes, sizes
 from ...dialects.dtypes import DType
@@ -23,7 +22,6 @@ ScalarKind = Literal[
     "constant", "index", "within", "checked", "load", "bit",
     "elementwise", "cast", "bitcast", "random", "reduced",
 ]  # fmt: skip
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -75,6 +73,7 @@ class Scalar:
     needs: tuple["Scalar", ...] = ()  # arguments, guard and lookups
     axes: frozenset[str] = frozenset()  # those that it varies along
     stage: int = 0  # the first sweep that can compute it
+    name: str = ""  # in a schedule
 
 
 @dataclass(eq=False)
@@ -89,6 +88,7 @@ class Store:
     value: Scalar
     per_row: bool = False
     combine: str = "set"
+    name: str = ""  # in a schedule
 
 
 @dataclass(eq=False)
@@ -155,24 +155,7 @@ class Nest:
 
     @cached_property
     def named_scalars(self) -> dict[str, Scalar]:
-        """As a schedule names them: a load by its buffer, and any other by what it computes."""
-
-        def stem(scalar: Scalar) -> str:
-            if scalar.kind in ("load", "bit"):
-                return str(scalar.data.name)
-            return str(scalar.data) if scalar.kind == "elementwise" else scalar.kind
-
-        return _numbered((stem(scalar), scalar) for scalar in self.scalars())
-
-    @cached_property
-    def named_stores(self) -> dict[str, Store]:
-        return _numbered((store.buffer.name, store) for store in self.stores)
-
-    @cached_property
-    def names(self) -> dict[Scalar | Store, str]:
-        found: dict[Scalar | Store, str] = {s: name for name, s in self.named_scalars.items()}
-        found.update((store, name) for name, store in self.named_stores.items())
-        return found
+        return {scalar.name: scalar for scalar in self.scalars()}
 
     @cached_property
     def kind(self) -> str:
@@ -188,16 +171,6 @@ class Nest:
         if self.lookups_in(*(store.offset for store in self.stores)):
             return "scatter"
         return "pointwise"
-
-
-def _numbered(pairs: Iterable[tuple[str, _T]]) -> dict[str, _T]:
-    """The first with the stem "exp" is "exp", and the next are "exp.1", "exp.2" and so on."""
-    counts: Counter[str] = Counter()
-    named = {}
-    for stem, item in pairs:
-        named[f"{stem}.{counts[stem]}" if counts[stem] else stem] = item
-        counts[stem] += 1
-    return named
 
 
 def walk(roots: Iterable[Scalar], skip: Iterable[Scalar] = ()) -> Iterator[Scalar]:

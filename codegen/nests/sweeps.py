@@ -32,16 +32,16 @@ def choose_kept(nest: Nest, worth_keeping: int, most_kept: int) -> tuple[str, ..
         return sum(s.cost for s in rebuilt) + len(reloaded) >= worth_keeping
 
     # A value is kept from its second use on, which may spare a sweep others that were chosen.
-    return kept_names(nest, plan_sweeps(nest, kept_names(nest, _plan(nest, is_worth_it))))
+    return kept_names(plan_sweeps(nest, kept_names(_plan(nest, is_worth_it))))
 
 
-def kept_names(nest: Nest, sweeps: list[Sweep]) -> tuple[str, ...]:
-    return tuple(nest.names[scalar] for sweep in sweeps for scalar in sweep.keeps)
+def kept_names(sweeps: list[Sweep]) -> tuple[str, ...]:
+    return tuple(scalar.name for sweep in sweeps for scalar in sweep.keeps)
 
 
 def plan_sweeps(nest: Nest, keep: Sequence[str] = ()) -> list[Sweep]:
     """A value that a later sweep needs again is rebuilt there, unless `keep` names it."""
-    return _plan(nest, lambda scalar, _: nest.names[scalar] in keep)
+    return _plan(nest, lambda scalar, _: scalar.name in keep)
 
 
 def _plan(nest: Nest, should_keep: Callable[[Scalar, list[Scalar]], bool]) -> list[Sweep]:

@@ -95,7 +95,7 @@ def apply_all(field: str, schedules: Sequence[NestSchedule], nests: Sequence[Nes
 def verified_sweeps(nest: Nest, keep: Sequence[str]) -> list[sweeps.Sweep]:
     require_among("keep", keep, nest.named_scalars)
     plan = sweeps.plan_sweeps(nest, keep)
-    kept = sweeps.kept_names(nest, plan)
+    kept = sweeps.kept_names(plan)
     for number, name in enumerate(keep):
         require(name in kept, f"keep[{number}]", name, "no later sweep would rebuild it")
     return plan
@@ -113,7 +113,7 @@ class Transposing(NestSchedule):
         require(bool(options), "kind", self.kind, "the nest has no load to transpose")
         require_among("across", self.across, options)
         require(bool(self.tiled), "tiled", self.tiled, "it must name a load")
-        require_among("tiled", self.tiled, (nest.names[s] for s in options[self.across]))
+        require_among("tiled", self.tiled, (s.name for s in options[self.across]))
 
     def tiling(self, nest: Nest) -> Tiling:
         across = next(axis for axis in nest.axes if axis.name == self.across)

@@ -233,7 +233,7 @@ def _edit_one_field(rng, own, nest):
     options["loops"] = rng.sample(own["loops"], len(own["loops"]))
     options["keep"] = [*own.get("keep", [])[:2], *some(nest.named_scalars)[:1]]
     if "sweeps" in own:
-        sweeps, stores = copy.deepcopy(own["sweeps"]), list(nest.named_stores)
+        sweeps, stores = copy.deepcopy(own["sweeps"]), [store.name for store in nest.stores]
         rng.choice(sweeps).update(
             unroll=rng.choice([0, 1, 1, 2, 4]),
             peel=rng.choice(["", *stores]),
