@@ -17,6 +17,7 @@ from .capture.rewrites import regions
 from .options import Options
 from .report import Report
 from .torch_internals import dynamo, modes
+from .torch_internals.fake_tensors import FakeTensor, unwrapped
 
 
 def backend(
@@ -44,7 +45,8 @@ def compile_dynamo_graph(
     regions.inline(gm)
     eager = fallback.Eager(gm, options, report)
     # DDP gives fake examples for real arguments. Otherwise Dynamo guards that they stay fake.
-    if any(map(fallback.is_fake, example_inputs)) and not dynamo.is_split_by_ddp():
+    parts = (part for x in example_inputs for part in unwrapped(x))
+    if any(isinstance(part, FakeTensor) for part in parts) and not dynamo.is_split_by_ddp():
         eager.accept("an argument is a fake tensor", takes_memory=False)
         return eager.function
     arguments = [*dynamo.held(gm).values(), *example_inputs]

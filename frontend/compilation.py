@@ -15,7 +15,6 @@ from ..dialects.diagnostics import Diagnostic, OptionError
 from ..dialects.target import Target
 from ..pipelines import check, compiler, plans, progress
 from ..pipelines.crashes import InternalError
-from ..transforms.base import Pass
 from ..transforms.collectives import LowerCollectives, NumberCollectives, OverlapCollectives
 from ..transforms.partition import Partition
 from . import capture, importer, report, reporting
@@ -63,9 +62,8 @@ def compile_or_refuse(gm: fx.GraphModule, forward_outputs: int | None, options: 
 
     So does a fault of the compiler's, for whoever is testing or debugging it.
     """
-    device = device_of(gm)
     try:
-        return compile_graph(gm, forward_outputs, options, options.target_for(device), device)
+        return compile_graph(gm, forward_outputs, options, options.target_for(device_of(gm)))
     except NotImplementedError as error:
         raise capture.Refused(str(error)) from error
     except (InternalError, Rejected) as error:
@@ -80,14 +78,22 @@ def compile_graph(
     forward_outputs: int | None,
     options: Options,
     target: Target,
-    device: torch.device,
     stride_orders: Mapping[int, Sequence[int]] | None = None,
 ) -> Result:
     """`forward_outputs` is None unless the graph is joint. `stride_orders` go by FX output."""
+    device = device_of(gm)
     _refuse_unsupported(gm, device)
     dump = options.new_dump_folder()
     with melt.new_context(), without_collection(), progress.shown("compiling"):
-        imported = _import(gm, forward_outputs, target, device, dump)
+        try:
+            wrapped_numbers.wrap(gm)
+            imported = importer.import_graph(gm, target, device, forward_outputs)
+        except NotImplementedError:
+            raise
+        except Exception as error:
+            problem = f"importing the graph failed: {type(error).__name__}: {error}"
+            text = gm.print_readable(print_output=False, include_stride=True)
+            raise InternalError(problem, text, ".py", dump) from error
         if stride_orders:
             _order_results(imported, stride_orders)
         compiled = _run_pipelines(imported, target, options, dump)
@@ -111,28 +117,17 @@ def _refuse_unsupported(gm: fx.GraphModule, device: torch.device) -> None:
         raise NotImplementedError("oneDNN's LSTM keeps what its backward needs only under autograd")
 
 
-def _import(
-    gm: fx.GraphModule,
-    forward_outputs: int | None,
-    target: Target,
-    device: torch.device,
-    dump: Path | None,
-) -> importer.Imported:
-    try:
-        wrapped_numbers.wrap(gm)
-        return importer.import_graph(gm, target, device, forward_outputs)
-    except NotImplementedError:
-        raise
-    except Exception as error:
-        problem = f"importing the graph failed: {type(error).__name__}: {error}"
-        text = gm.print_readable(print_output=False, include_stride=True)
-        raise InternalError(problem, text, ".py", dump) from error
-
-
 def _run_pipelines(
     imported: importer.Imported, target: Target, options: Options, dump: Path | None
 ) -> compiler.Compiled:
-    settings = _settings(options)
+    budget = None if options.memory_budget is None else str(options.memory_budget)
+    settings = [
+        NumberCollectives(bucket=options.bucket_collectives),
+        Partition(budget, bucket=options.bucket_collectives),
+        LowerCollectives(bucket=options.bucket_collectives),
+        OverlapCollectives(enabled=options.overlap_collectives),
+        ChooseSchedules(options.index_width),
+    ]
     try:
         return compiler.compile_module(
             imported.module, target, settings, dump, options._is_explained
@@ -143,17 +138,6 @@ def _run_pipelines(
         where = plans.source_of(error.loc)
         kind = ValueError if isinstance(error, OptionError) else Rejected
         raise kind(f"{where}: {error}" if where else str(error)) from error
-
-
-def _settings(options: Options) -> list[Pass]:
-    budget = None if options.memory_budget is None else str(options.memory_budget)
-    return [
-        NumberCollectives(bucket=options.bucket_collectives),
-        Partition(budget, bucket=options.bucket_collectives),
-        LowerCollectives(bucket=options.bucket_collectives),
-        OverlapCollectives(enabled=options.overlap_collectives),
-        ChooseSchedules(options.index_width),
-    ]
 
 
 def _order_results(imported: importer.Imported, orders: Mapping[int, Sequence[int]]) -> None:

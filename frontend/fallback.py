@@ -70,11 +70,6 @@ def intercepting_mode() -> Any:
     return next((m for m in active if m.is_infra_mode() or not m.ignore_compile_internals()), None)
 
 
-def is_fake(x: Any) -> bool:
-    """Whether it is, or wraps, a tensor that only pretends to have memory."""
-    return any(isinstance(part, fake_tensors.FakeTensor) for part in fake_tensors.unwrapped(x))
-
-
 def inference_check(gm: fx.GraphModule) -> Callable[[tuple[Any, ...]], bool] | None:
     """A test of whether a call would write to an inference tensor where eager forbids that.
 

@@ -13,17 +13,7 @@ from ..pipelines.compiler import Compiled
 from ..pipelines.plans import source_of
 from ..runtime.plans.program import launches
 from ..transforms.analysis import aliases, peak
-from .report import (
-    Collective,
-    Details,
-    Fallback,
-    Kernel,
-    Launch,
-    Moment,
-    Recomputed,
-    Report,
-    Saved,
-)
+from .report import Collective, Details, Fallback, Kernel, Launch, Moment, Recomputed, Report, Saved
 
 # How the calls start that are no fallback: work on numbers, drawing a seed, choosing a branch.
 _OURS = (
@@ -32,16 +22,15 @@ _OURS = (
 )
 _WORKING = ops.Fusion, ops.Draw, ops.Call  # on the host
 _COMPUTING = ops.Elementwise, ops.Reduce, ops.Random, ops.Gather, ops.Call
+_Facts = tuple[str, tuple[int | str, ...], int, str, str]  # dtype, shape, bytes, op and source
 
 
 def describe(compiled: Compiled) -> Report:
     report = Report(peak=peak.of_step(*compiled.fused.values()))
     for phase, graph in compiled.fused.items():
         for node, host in zip(graph.nodes, compiled.hosts[phase].nodes, strict=True):
-            if isinstance(node, ops.Fusion) and isinstance(host, ops.Launch):
+            if isinstance(host, ops.Launch):
                 report.kernels.append(_kernel(graph, node, host))
-            elif isinstance(node, ops.Draw) and isinstance(host, ops.Launch):
-                report.kernels.append(_draw(graph, node, host))
             elif isinstance(node, ops.Call) and node.is_library:
                 report._library[node.target.rpartition(".")[0]] += 1
             elif isinstance(node, ops.Call) and not node.target.startswith(_OURS):
@@ -111,26 +100,17 @@ def _origin(node: Node) -> tuple[str, str]:
     return _op_of(node), source_of(node.loc)
 
 
-def _kernel(graph: Graph, fusion: ops.Fusion, launch: ops.Launch) -> Kernel:
-    working = [node for node in fusion.body.nodes if node.role != "view"]
-    ops = dict.fromkeys(map(_op_of, working))
-    lines = dict.fromkeys(source_of(node.loc) for node in working or [fusion])
-    return Kernel(
-        launch.kernel,
-        graph.name,
-        launch.schedules,
-        _traffic(graph, fusion.body),
-        tuple(filter(None, ops)),
-        source_of(fusion.loc),
-        fusion.refusals,
-        tuple(filter(None, lines)),
-    )
-
-
-def _draw(graph: Graph, draw: ops.Draw, launch: ops.Launch) -> Kernel:
-    name, schedules = launch.kernel, launch.schedules
-    op, line = _origin(draw)
-    return Kernel(name, graph.name, schedules, graph.bytes(draw.output), (op,), line, (), (line,))
+def _kernel(graph: Graph, node: Node, launch: ops.Launch) -> Kernel:
+    """`node` is a fusion, or else it draws random numbers."""
+    if isinstance(node, ops.Fusion):
+        working = [inner for inner in node.body.nodes if inner.role != "view"]
+        traffic, refusals = _traffic(graph, node.body), node.refusals
+    else:
+        working, traffic, refusals = [node], graph.bytes(node.output), ()
+    names = tuple(filter(None, dict.fromkeys(map(_op_of, working))))
+    lines = tuple(filter(None, dict.fromkeys(source_of(x.loc) for x in working or [node])))
+    name, schedules, source = launch.kernel, launch.schedules, source_of(node.loc)
+    return Kernel(name, graph.name, schedules, traffic, names, source, refusals, lines)
 
 
 def _traffic(graph: Graph, body: Graph) -> int:
@@ -149,9 +129,7 @@ def _traffic(graph: Graph, body: Graph) -> int:
     )
 
 
-def _facts(
-    graph: Graph, value: Value, node: Node
-) -> tuple[str, tuple[int | str, ...], int, str, str]:
+def _facts(graph: Graph, value: Value, node: Node) -> _Facts:
     shape = tuple(size if isinstance(size, int) else str(size) for size in value.shape)
     return value.dtype.torch, shape, graph.bytes(value), *_origin(node)
 

@@ -23,7 +23,7 @@ _FORGETFUL = "remelt_forgets_generator"
 def note_settings(gm: fx.GraphModule) -> None:
     """On the nodes of each region in Dynamo's graph, since tracing would lose them."""
     checkpoint = torch.ops.higher_order.tag_activation_checkpoint
-    for module in (m for m in gm.modules() if isinstance(m, fx.GraphModule)):
+    for module in dynamo.graphs(gm):
         for node in module.graph.find_nodes(op="call_function", target=checkpoint):
             notes: dict[str, Any] = {}
             if node.kwargs.get("use_reentrant") is not False:

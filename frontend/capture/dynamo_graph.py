@@ -48,6 +48,12 @@ class Captured:
         return [x for x in self.graph.graph.find_nodes(op="placeholder") if "gate" not in x.meta]
 
     @property
+    def outputs(self) -> list[Any]:
+        """Their examples."""
+        leaves = pytree.tree_leaves(self.graph.graph.output_node().args)
+        return [x.meta.get("val") if isinstance(x, fx.Node) else x for x in leaves]
+
+    @property
     def takes_arguments(self) -> bool:
         """Whether the traced graph's are the call's, neither merged nor unwrapped."""
         graph = self.graph.graph
@@ -63,6 +69,7 @@ def capturing(gm: fx.GraphModule, arguments: Sequence[Any], has_budget: bool) ->
     through_data = data_attribute.rewrite(gm)
     scalar_indices.rewrite(gm)
     adam.rewrite(gm)
+    gm.recompile()
     checkpoints.note_settings(gm)
 
     # Replaying the views of a result would start from the wrong tensor if arguments overlap.

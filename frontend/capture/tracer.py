@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, fx
 
 from ...runtime.torch_internals import OpOverload, pytree
-from ..torch_internals import modes, tracing
+from ..torch_internals import dispatcher, modes, tracing
 from . import exposed
 from .operators import attention, decompositions, undecomposed
 
@@ -38,9 +38,10 @@ class Tracer:
 
     def run(self, attempt: Callable[[], _T]) -> _T:
         """`attempt` makes fresh inputs and calls `trace`. It is repeated until it comes through."""
+        undecomposed.install()
         while True:
             try:
-                with undecomposed.keeping(), modes.restored_on_error():
+                with dispatcher.diverting(), modes.restored_on_error():
                     return attempt()
             except attention.NotWhole:
                 self.keeps_attention = False

@@ -1,6 +1,6 @@
 """Refuses the graphs that AOTAutograd traces without complaint, but not as eager runs them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from . import Refused
 
 # Tracing does not run these, but copies of them in Python.
 _LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_AUTOCASTS = (dynamo.ENTER_AUTOCAST, torch.ops.higher_order.wrap_with_autocast)
 
 
 def refuse(gm: fx.GraphModule, arguments: Sequence[Any]) -> None:
@@ -26,17 +27,12 @@ def refuse(gm: fx.GraphModule, arguments: Sequence[Any]) -> None:
         raise Refused("an argument has oneDNN's own layout")
     if any(x.is_neg() or x.is_conj() or is_zero_tensor(x) for x in tensors):
         raise Refused("an argument's memory does not hold its values, as in a conjugated view")
-    layers = [node for node in _nodes(gm) if _name(node) in _LAYERS]
+    nodes = [node for module in dynamo.graphs(gm) for node in module.graph.nodes]
+    layers = [node for node in nodes if _name(node) in _LAYERS]
     if any(map(_has_dropout, layers)):
         raise Refused("tracing leaves out the dropout between recurrent layers")
-    if layers and _has_autocast(gm):
+    if layers and (is_any_autocast_enabled() or any(node.target in _AUTOCASTS for node in nodes)):
         raise Refused("tracing gives a recurrent layer other types under autocast")
-
-
-def _nodes(gm: fx.GraphModule) -> Iterator[fx.Node]:
-    for module in gm.modules():
-        if isinstance(module, fx.GraphModule):
-            yield from module.graph.nodes
 
 
 def _name(node: fx.Node) -> str:
@@ -55,8 +51,3 @@ def _has_dropout(layer: fx.Node) -> bool:
     settings = layer.args[5:8] if is_packed else layer.args[4:7]
     layers, dropout, is_training = map(dynamo.example, settings)
     return bool(is_training and layers != 1 and dropout != 0)
-
-
-def _has_autocast(gm: fx.GraphModule) -> bool:
-    entries = (dynamo.ENTER_AUTOCAST, torch.ops.higher_order.wrap_with_autocast)
-    return is_any_autocast_enabled() or any(node.target in entries for node in _nodes(gm))

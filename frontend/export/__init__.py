@@ -20,7 +20,6 @@ from ..capture import lower_attention
 from ..capture.tracer import device_of
 from ..options import Options
 from ..report import log
-from .shapes import Shapes
 from .subject import subject_of
 from .trace import Trace, capture
 
@@ -54,18 +53,19 @@ def export(
     machine = targets.resolve(given["target"])
     files.destination(path)
     subject = subject_of(fn, args, dynamic_shapes)
-    trace, shapes = capture(subject, training, machine.is_gpu, orders)
+    trace = capture(subject, training, machine.is_gpu, orders)
     lower_attention.lower(trace.gm.graph)
     device = device_of(trace.gm)
     if device.type != "cpu" and not machine.is_gpu:
         raise ValueError(f"the program uses '{device}', but the target is {given['target']!r}")
-    if machine.is_gpu:
-        _refuse_cpu_operators(trace)
+    for node in trace.gm.graph.nodes if machine.is_gpu else ():
+        if node.op == "call_function" and any(mark in str(node.target) for mark in _CPU_ONLY):
+            raise NotImplementedError(f"'{node.target}' runs only on a CPU, not in a GPU bundle")
     count = trace.count if training else None
-    result = compilation.compile_graph(trace.gm, count, parsed, machine, device, trace.orders)
+    result = compilation.compile_graph(trace.gm, count, parsed, machine, trace.orders)
     program = result.compiled.program
 
-    signature = _signature(trace, shapes, device)
+    signature = _signature(trace, device)
     if conditions := " and ".join(f"({condition_text(c)})" for c in signature["conditions"]):
         places = (
             f"{symbol['name']} is from {symbol_place(symbol, trace.inputs[symbol['input']].name)}"
@@ -109,15 +109,9 @@ def _orders(given: Any) -> dict[int, tuple[int, ...]]:
     return {index: tuple(order) for index, order in given.items()}
 
 
-def _refuse_cpu_operators(trace: Trace) -> None:
-    for node in trace.gm.graph.nodes:
-        if node.op == "call_function" and any(mark in str(node.target) for mark in _CPU_ONLY):
-            raise NotImplementedError(f"'{node.target}' runs only on a CPU, not in a GPU bundle")
-
-
-def _signature(trace: Trace, shapes: Shapes, device: torch.device) -> Data:
+def _signature(trace: Trace, device: torch.device) -> Data:
     fakes, names = [each.fake for each in trace.inputs], [each.name for each in trace.inputs]
-    inputs, sizes = shapes.signature(fakes, names)
+    inputs, sizes = trace.shapes.signature(fakes, names)
     for data, each in zip(inputs, trace.inputs, strict=True):
         data["name"] = each.name
         if isinstance(each.fake, torch.Tensor):

@@ -9,16 +9,16 @@ from typing import Any
 
 import sympy  # type: ignore[import-untyped]
 import torch
-from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from ...pipelines.plans import plain
 from ...runtime.plans.plan import Data
-from ...runtime.torch_internals import HigherOrderOperator
+from ...runtime.torch_internals import HigherOrderOperator, pytree
 from ..torch_internals import fake_tensors
 from ..torch_internals.fake_tensors import UNBOUNDED, FakeTensorMode, ShapeEnv
 from ..torch_internals.symbols import Symbols
 from .dims import Free
+from .subject import Subject
 
 _JOINERS = {sympy.And: "and", sympy.Or: "or"}
 _SQUEEZES = {
@@ -37,12 +37,9 @@ class _Mode(FakeTensorMode):  # type: ignore[no-untyped-call]
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(func, HigherOrderOperator):
             raise NotImplementedError(f"cannot export the higher-order operator '{func}'")
-
-        def fake(x: torch.Tensor) -> torch.Tensor:
-            return x if self.is_our_fake(x) else self.from_tensor(x, static_shapes=True)
-
-        if func not in self.lift_fns and args and isinstance(args[0], torch.Tensor):
-            args = (fake(args[0]), *args[1:])
+        takes_tensor = func not in self.lift_fns and args and isinstance(args[0], torch.Tensor)
+        if takes_tensor and not self.is_our_fake(args[0]):
+            args = (self.from_tensor(args[0], static_shapes=True), *args[1:])
         if func in _SQUEEZES and self.checks_squeezes:
             _settle_squeezed(*args, **(kwargs or {}))
         return super().dispatch(func, types, args, kwargs or {})
@@ -59,11 +56,9 @@ def _settle_squeezed(tensor: torch.Tensor, dim: int | Sequence[int] | None = Non
 
 
 class Shapes:
-    def __init__(
-        self, program: ExportedProgram | None, dims: list[dict[int, Free]] | None, count: int
-    ) -> None:
-        """`count` is the number of the arguments' leaves, for each of which there are `dims`."""
-        self.dims = dims or [{}] * count
+    def __init__(self, subject: Subject, is_training: bool) -> None:
+        program, count = subject.program, len(pytree.tree_leaves(subject.arguments))
+        self.dims, self.is_training = subject.dims or [{}] * count, is_training
         self.env = ShapeEnv(specialize_zero_one=False, duck_shape=False, allow_scalar_outputs=True)
         self.mode = _Mode(shape_env=self.env, allow_non_fake_inputs=True)
         self.mode.checks_squeezes = not program  # which takes the general branch for 1 throughout
@@ -78,25 +73,25 @@ class Shapes:
         if len(self.traced) != count:
             raise TypeError(f"the examples hold {count} values, but the program {len(self.traced)}")
 
-    def argument(self, position: int, example: Any, is_training: bool) -> Any:
+    def argument(self, position: int, example: Any) -> Any:
         """What stands for a leaf: a fake tensor, a symbolic integer, or the constant itself."""
         if axes := self.dims[position]:
-            return self._freed(example, axes, is_training)
+            return self._freed(example, axes)
         traced = self.traced[position]
         if isinstance(traced, torch.SymInt):
             return self._size(traced)
         if not isinstance(example, torch.Tensor):
             return example
         if traced is None or not any(isinstance(n, torch.SymInt) for n in traced.shape):
-            return self.tensor(example, is_training)
+            return self.tensor(example)
         geometry = [[self._size(n) for n in side] for side in (traced.shape, traced.stride())]
-        return self.tensor(example, is_training, geometry)
+        return self.tensor(example, geometry)
 
-    def tensor(self, example: torch.Tensor, is_training: bool, geometry: Any = None) -> Any:
+    def tensor(self, example: torch.Tensor, geometry: Any = None) -> Any:
         shape, strides = geometry or (example.shape, example.stride())
         with self.mode:
             fake = torch.empty_strided(shape, strides, dtype=example.dtype, device=example.device)
-        return fake.requires_grad_(is_training and example.requires_grad)
+        return fake.requires_grad_(self.is_training and example.requires_grad)
 
     def hidden(self, fakes: Sequence[Any]) -> list[torch.SymInt]:
         """The symbols that are not by themselves a size of `fakes`, as `n` in a size `2 * n`."""
@@ -104,7 +99,7 @@ class Shapes:
         shown = {n.node.expr for n in sizes if isinstance(n, torch.SymInt)}
         return [self._symint(symbol) for symbol in self.symbols.values() if symbol not in shown]
 
-    def _freed(self, example: Any, axes: dict[int, Free], is_training: bool) -> Any:
+    def _freed(self, example: Any, axes: dict[int, Free]) -> Any:
         if not isinstance(example, torch.Tensor):
             return self._free_size(axes[0])
         sizes, steps = example.shape, example.stride()
@@ -124,7 +119,7 @@ class Shapes:
             if steps[i]:
                 spans[steps[i] * sizes[i]] = strides[i] * shape[i]
                 is_after_free |= i in axes
-        return self.tensor(example, is_training, (shape, strides))
+        return self.tensor(example, (shape, strides))
 
     def _free_size(self, free: Free) -> Any:
         key = free.name or len(self.symbols)

@@ -41,10 +41,6 @@ class Subject:
     program: ExportedProgram | None = None  # it knows which sizes are dynamic
     dims: list[dict[int, Free]] | None = None  # or else these do
 
-    @property
-    def has_symbols(self) -> bool:
-        return bool(self.program or self.dims)
-
     def call(self, arguments: Sequence[Any]) -> Any:
         count = len(arguments) - self.keywords
         named = zip(self.names[count:], arguments[count:], strict=True)
@@ -53,7 +49,7 @@ class Subject:
     def state(self) -> list[State]:
         found: dict[Any, State] = {}
         for prefix, module in self.root.named_modules(remove_duplicate=False):
-            for table in _tables(module):
+            for table in (parameters_of(module), buffers_of(module), vars(module)):
                 for name, tensor in table.items():
                     if not isinstance(tensor, torch.Tensor):
                         continue
@@ -73,10 +69,6 @@ class Subject:
                     if table is vars(module) or name in transient_buffers_of(module):
                         state.transient.append(path)
         return sorted(found.values(), key=lambda state: state.role != "parameter")
-
-
-def _tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
-    return parameters_of(module), buffers_of(module), vars(module)
 
 
 def identity(tensor: torch.Tensor) -> Any:

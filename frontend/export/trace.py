@@ -5,8 +5,7 @@ An `ExportedProgram` would have lost them.
 """
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +31,7 @@ class Input:
     fake: Any
     state: State | None = None
     is_differentiable: bool = field(init=False)
+    reach: int = 0  # the results that its gradient comes from, as a bit mask
 
     def __post_init__(self) -> None:
         self.is_differentiable = getattr(self.fake, "requires_grad", False)
@@ -45,6 +45,7 @@ class Trace:
     """
 
     gm: fx.GraphModule = field(init=False)
+    shapes: Shapes = field(init=False)
     inputs: list[Input] = field(default_factory=list)
     arguments: list[Data] = field(default_factory=list)
     result: Data = field(default_factory=dict)
@@ -57,25 +58,22 @@ class Trace:
     detached: list[str] = field(default_factory=list)  # the state that eager leaves with a history
 
 
-def capture(
-    subject: Subject, is_training: bool, is_portable: bool, orders: Orders
-) -> tuple[Trace, Shapes]:
-    program = _Program(subject, is_training, is_portable, orders)
+def capture(subject: Subject, is_training: bool, is_portable: bool, orders: Orders) -> Trace:
+    program = _Program(subject, is_training, Tracer(is_portable=is_portable), orders)
     with (
         torch.inference_mode(False),
         torch.set_grad_enabled(is_training),
         torch.autograd.set_multithreading_enabled(False),
-        isolation.tracing(subject.has_symbols),
+        isolation.tracing(),
     ):
-        if not subject.has_symbols:
-            return program.run(), program.shapes
+        if not (subject.program or subject.dims):
+            return program.run()
         # Other threads can tell a builtin from its stand-in, so first try to do without.
         with contextlib.suppress(fake_tensors.UndecidableSize):
-            found = program.run()
-            if not program.shapes.env.guards:
-                return found, program.shapes
+            if not (found := program.run()).shapes.env.guards:
+                return found
         with isolation.symbolic_builtins():
-            return program.run(), program.shapes
+            return program.run()
 
 
 class _Interior(torch.autograd.Function):
@@ -98,17 +96,15 @@ class _NoAssignmentToData(torch.overrides.TorchFunctionMode):
 class _Program:
     """Presents the subject to the tracer as a function of flat inputs."""
 
-    def __init__(
-        self, subject: Subject, is_training: bool, is_portable: bool, orders: Orders
-    ) -> None:
-        self.subject, self.is_training, self.orders = subject, is_training, orders
-        self.tracer = Tracer(is_portable=is_portable)
+    def __init__(self, subject: Subject, is_training: bool, tracer: Tracer, orders: Orders) -> None:
+        self.subject, self.tracer, self.orders = subject, tracer, orders
+        self.is_training = is_training
         self.reassigned: set[str] = set()  # as in `self.n = self.n + 1`, by their first paths
         self.modes: set[bool] = set()
 
     def run(self) -> Trace:
         self.tracer.run(self._attempt)
-        gm = self.trace.gm
+        gm, env = self.trace.gm, self.trace.shapes.env
         gm.graph.set_codegen(fx.graph.CodeGen())
         self._lift_captured()
         self._lift_tangents()
@@ -118,8 +114,8 @@ class _Program:
         asserted = torch.ops.aten._assert_tensor_metadata.default
         for node in gm.graph.find_nodes(op="call_function", target=asserted):
             gm.graph.erase_node(node)
-        if self.shapes.env.deferred_runtime_asserts:
-            insert_deferred_runtime_asserts(gm, self.shapes.env, "export", export=True)
+        if env.deferred_runtime_asserts:
+            insert_deferred_runtime_asserts(gm, env, "export", export=True)
         return self.trace
 
     def _attempt(self) -> None:
@@ -127,19 +123,19 @@ class _Program:
         with isolation.private_attributes(self.subject.root.modules(), self.modes):
             self._make_inputs()
             own = [each.fake for each in self.trace.inputs]
-            with self.shapes.mode:
+            with self.trace.shapes.mode:
                 self.trace.gm = self.tracer.trace(lambda _: self._joint(), [own])
 
     def _make_inputs(self) -> None:
         subject, inputs = self.subject, self.trace.inputs
         with_paths, spec = pytree.tree_flatten_with_path(subject.arguments)
-        self.shapes = shapes = Shapes(subject.program, subject.dims, len(with_paths))
+        self.trace.shapes = shapes = Shapes(subject, self.is_training)
         fakes = []
         for i, (path, example) in enumerate(with_paths):
             if isinstance(example, torch.Tensor):
                 name = subject.names[path[0].idx] + pytree.keystr(path[1:])  # type: ignore[attr-defined]
                 require_plain(example, name)
-            fakes.append(shapes.argument(i, example, self.is_training))
+            fakes.append(shapes.argument(i, example))
             if self.is_training and getattr(example, "grad_fn", None):
                 with shapes.mode:
                     fakes[-1] = _Interior.apply(fakes[-1])  # type: ignore[no-untyped-call]
@@ -156,16 +152,22 @@ class _Program:
             self.trace.arguments.append({"name": name, "tree": tree})
         inputs += (Input("", size) for size in shapes.hidden([each.fake for each in inputs]))
         for state in subject.state():
-            fake = shapes.tensor(state.tensor, self.is_training)
-            inputs.append(Input(state.paths[0], fake, state))
+            inputs.append(Input(state.paths[0], shapes.tensor(state.tensor), state))
 
     def _joint(self) -> list[Any]:
         """The results, then the gradients, then the tangents."""
         trace = self.trace
         edges = [(each, _edge(each.fake)) for each in trace.inputs if each.is_differentiable]
         history = [getattr(each.fake, "grad_fn", None) for each in trace.inputs]
-        with self._only_elements_change():
-            self._note_results(self._call())
+        outline = self._outline()
+        self._note_results(self._call())
+        for name, now in self._outline().items():
+            # As text, since comparing symbolic sizes would install guards. Both are spelled only
+            # now, as tracing may have found two symbols to be equal.
+            if repr(now) != repr(outline[name]):
+                raise NotImplementedError(
+                    f"the program changes '{name}' other than by writing to a tensor's elements"
+                )
         for i, (each, before) in enumerate(zip(trace.inputs, history, strict=True)):
             if not each.state and getattr(each.fake, "grad_fn", None) is not before:
                 trace.rewritten.append((i, len(self.results)))
@@ -183,32 +185,18 @@ class _Program:
             )
         return [*self.results, *self._backward(edges)]
 
-    @contextlib.contextmanager
-    def _only_elements_change(self) -> Iterator[None]:
-        """A bundle writes into its inputs' memory, and can do nothing else to them."""
-
-        def outline() -> dict[str, Any]:
-            tensors = (each for each in self.trace.inputs if isinstance(each.fake, torch.Tensor))
-            found: dict[str, Any] = {each.name: _whereabouts(each.fake) for each in tensors}
-            for name, argument in zip(self.subject.names, self.arguments, strict=True):
-                leaves, spec = pytree.tree_flatten(argument)
-                found[name] = found.get(name), spec, [*map(id, leaves)]
-            return found
-
-        before = outline()
-        yield
-        for name, now in outline().items():
-            # As text, since comparing symbolic sizes would install guards. Both are spelled only
-            # now, as tracing may have found two symbols to be equal.
-            if repr(now) != repr(before[name]):
-                raise NotImplementedError(
-                    f"the program changes '{name}' other than by writing to a tensor's elements"
-                )
+    def _outline(self) -> dict[str, Any]:
+        """A bundle writes into its inputs' memory, and can change none of this."""
+        tensors = (each for each in self.trace.inputs if isinstance(each.fake, torch.Tensor))
+        found: dict[str, Any] = {each.name: _whereabouts(each.fake) for each in tensors}
+        for name, argument in zip(self.subject.names, self.arguments, strict=True):
+            leaves, spec = pytree.tree_flatten(argument)
+            found[name] = found.get(name), spec, [*map(id, leaves)]
+        return found
 
     def _call(self) -> Any:
-        pairs = zip(
-            self.trace.inputs, tracing.current_graph().find_nodes(op="placeholder"), strict=True
-        )
+        nodes = tracing.current_graph().find_nodes(op="placeholder")
+        pairs = zip(self.trace.inputs, nodes, strict=True)
         held = [(each.state, each.fake, node) for each, node in pairs if each.state]
         given = {
             state: x.clone() if state.paths[0] in self.reassigned else x for state, x, _ in held
@@ -223,17 +211,15 @@ class _Program:
         known = len(self.reassigned)
         for state, fake, node in held:
             found = (table.get(name) for table, name in state.homes)
-            new = next((x for x in found if x is not given[state]), given[state])
+            new: Any = next((x for x in found if x is not given[state]), given[state])
             if not (state.is_registered or node.users):
                 continue
             if getattr(new, "grad_fn", None):
                 self.trace.detached.append(state.paths[0])
             if new is fake:
                 continue
-            if not isinstance(new, torch.Tensor) or (new.dtype, new.shape) != (
-                fake.dtype,
-                fake.shape,
-            ):
+            is_alike = isinstance(new, torch.Tensor) and new.dtype == fake.dtype
+            if not is_alike or new.shape != fake.shape:
                 raise ValueError(
                     f"the program replaces '{state.paths[0]}' by a value of another shape or "
                     "dtype, but a bundle's state keeps its own"
@@ -288,9 +274,8 @@ class _Program:
             positions = range(len(outputs))
             found, self.trace.reach = gates.differentiate(outputs, ends, tangents, positions)
         gradients: dict[Input, Any] = {}
-        self.reached: dict[Input, int] = defaultdict(int)
         for (each, _), gradient, mask in zip(edges, found, self.trace.reach["inputs"], strict=True):
-            self.reached[each] |= mask
+            each.reach |= mask
             if gradient is not None:
                 if gradient.layout != torch.strided:
                     raise NotImplementedError(f"cannot export the sparse gradient of '{each.name}'")
@@ -313,7 +298,7 @@ class _Program:
                 return each
         require_plain(tensor, name)
         state = State(tensor, "parameter" if tensor.requires_grad else "buffer", [name])
-        self.trace.inputs.append(Input(name, self.shapes.tensor(tensor, self.is_training), state))
+        self.trace.inputs.append(Input(name, self.trace.shapes.tensor(tensor), state))
         self.captured += 1
         return self.trace.inputs[-1]
 
@@ -354,7 +339,7 @@ class _Program:
         for i, node in enumerate(tangents):
             node.replace_all_uses_with(_placeholder(graph, f"tangents_{i}", node.meta["val"]))
             graph.erase_node(node)
-        trace.reach["inputs"] = [self.reached[each] for each in trace.inputs]
+        trace.reach["inputs"] = [each.reach for each in trace.inputs]
 
 
 def _whereabouts(tensor: torch.Tensor) -> tuple[Any, ...]:

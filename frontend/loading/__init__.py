@@ -1,16 +1,15 @@
 """Makes of a compiled graph the function that Dynamo calls."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import fx
 
-from ...runtime.torch_internals import pytree
 from ..calling import direct, overlaps, recipes, replay, wrapped
 from ..calling.traced import Traced
+from ..calling.wrapped import Wrapped
 from ..capture import Refused, dynamo_graph
 from ..capture.dynamo_graph import Captured
 from ..compilation import Result
@@ -22,15 +21,15 @@ from .partition_stubs import Saved
 
 def load(captured: Captured, result: Result, eager: Eager) -> tuple[Traced, Callable[..., Any]]:
     """The function takes `captured.arguments`. The `Traced` is what the cache can keep of it."""
-    program, count = result.compiled.program, captured.stages.forward_outputs
+    program = result.compiled.program
     partition_stubs.guard_sizes(result)
     if captured.takes_arguments:
         program.plans["forward"]["unversioned"] = sorted(captured.through_data.written)
     traced = Traced(program, result.imported.constants, result.device, result.imported.slots)
     saved, recipe = None, replay.Recipe()
-    if count is not None:
+    if captured.stages.forward_outputs is not None:
         saved = Saved.of(result, captured.inputs)
-        traced = _with_backward(traced, count, saved, captured, result)
+        traced = _with_backward(traced, saved, captured, result)
         recipe = recipes.recipe(result, captured.arguments, _changed(captured, result))
     forward, backward = wrappers.boxed(*traced.load())
 
@@ -41,8 +40,8 @@ def load(captured: Captured, result: Result, eager: Eager) -> tuple[Traced, Call
     if held := len(dynamo.held(captured.gm)):
         function = functools.partial(_without_first, held, function)
     [record] = records
-    outputs = _examples(pytree.tree_leaves(captured.graph.graph.output_node().args))
-    if record.is_plain and record.invents_aliases(_examples(captured.inputs), outputs):
+    inputs, outputs = [x.meta.get("val") for x in captured.inputs], captured.outputs
+    if record.is_plain and record.invents_aliases(inputs, outputs):
         raise Refused("AOTAutograd takes a copy of an overwritten tensor for a view of it")
     if record.merges_inputs:
         return traced, overlaps.pin_sharing(function, captured.arguments)
@@ -60,11 +59,8 @@ def load(captured: Captured, result: Result, eager: Eager) -> tuple[Traced, Call
     return traced, function
 
 
-def _with_backward(
-    traced: Traced, count: int, saved: Saved, captured: Captured, result: Result
-) -> Traced:
-    """The joint graph's first `count` outputs are the forward's."""
-    slots = traced.results
+def _with_backward(traced: Traced, saved: Saved, captured: Captured, result: Result) -> Traced:
+    slots, count = traced.results, captured.stages.forward_outputs
     tensors = (x for x in captured.arguments if isinstance(x, torch.Tensor))
     return replace(
         traced,
@@ -88,9 +84,7 @@ def _changed(captured: Captured, result: Result) -> set[int]:
     return {*captured.stages.overwritten, *in_place, *through_data.assigned}
 
 
-def _completed(
-    captured: Captured, recipe: replay.Recipe, record: wrapped.Wrapped
-) -> wrapped.Wrapped:
+def _completed(captured: Captured, recipe: replay.Recipe, record: Wrapped) -> Wrapped:
     if record.merges_inputs:
         recipe = replay.Recipe("it overwrites an argument that overlaps another")
     else:
@@ -111,7 +105,3 @@ def _without_first(count: int, function: Callable[..., Any], *arguments: Any) ->
 
 def _is_ordinary(argument: Any) -> bool:
     return dynamo.is_plain(argument) or type(argument) in (int, torch.SymInt)
-
-
-def _examples(nodes: Sequence[Any]) -> list[Any]:
-    return [x.meta.get("val") if isinstance(x, fx.Node) else x for x in nodes]

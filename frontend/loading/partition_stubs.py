@@ -4,7 +4,6 @@ A *stub* is an FX graph that only states a signature.
 """
 
 import contextlib
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -78,18 +77,13 @@ class Saved:
         return [place[i] for i in (*sorted([*self.opaque, *self.numbers]), *self.tensors)]
 
 
-def build(
-    captured: Captured, saved: Saved, result: Result
-) -> tuple[fx.GraphModule, fx.GraphModule]:
+def build(captured: Captured, saved: Saved, result: Result) -> tuple[fx.GraphModule, ...]:
     """The forward's stub and the backward's."""
     forward, count = result.compiled.hosts["forward"], captured.stages.forward_outputs
     examples = [(node.name, node.meta.get("val")) for node in captured.inputs]
     primals, tangents = examples[: len(forward.inputs)], examples[len(forward.inputs) :]
-    leaves = captured.graph.graph.output_node().args[0]
-    assert isinstance(leaves, Sequence)
-    outputs = [leaf.meta.get("val") if isinstance(leaf, fx.Node) else leaf for leaf in leaves]
+    outputs, symints = captured.outputs, result.imported.symints
     mode = fake_tensors.mode_of(outputs)
-    symints = result.imported.symints
 
     def fake(value: Value) -> Any:
         if not value.is_tensor:  # AOTAutograd passes any number along if it looks symbolic
@@ -97,12 +91,10 @@ def build(
                 if isinstance(value.expr, sizes.Expr):
                     return _symbolic(value.expr, symints)
                 return mode.shape_env.create_unbacked_symint()
-        shape, strides = (
-            [_symbolic(n, symints) for n in side] for side in (value.shape, value.strides)
-        )
-        return torch.empty_strided(
-            shape, strides, dtype=getattr(torch, value.dtype.torch), device=result.device
-        )
+        shape = [_symbolic(n, symints) for n in value.shape]
+        strides = [_symbolic(n, symints) for n in value.strides]
+        dtype = getattr(torch, value.dtype.torch)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=result.device)
 
     with mode, mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
         kept = {i: fake(forward.outputs[i]) for i in (*saved.tensors, *saved.numbers)}
@@ -124,13 +116,6 @@ def _stub(inputs: Sequence[tuple[str, Any]], outputs: Sequence[Any]) -> fx.Graph
         node.meta["val"] = value
         return node
 
-    call = graph.call_function(_opaque, tuple(typed(graph.placeholder(k), v) for k, v in inputs))
-    graph.output(
-        tuple(
-            None
-            if value is None
-            else typed(graph.call_function(operator.getitem, (call, i)), value)
-            for i, value in enumerate(outputs)
-        )
-    )
+    graph.call_function(_opaque, tuple(typed(graph.placeholder(k), x) for k, x in inputs))
+    graph.output(tuple(x if x is None else typed(graph.call_function(_opaque), x) for x in outputs))
     return fx.GraphModule({}, graph)

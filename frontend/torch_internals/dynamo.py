@@ -47,6 +47,11 @@ def held(gm: fx.GraphModule) -> dict[str, torch.Tensor]:
     return dict([*parameters, *gm.named_buffers(remove_duplicate=False)])
 
 
+def graphs(gm: fx.GraphModule) -> list[fx.GraphModule]:
+    """`gm` and the graphs that it holds, such as a checkpoint's."""
+    return [module for module in gm.modules() if isinstance(module, fx.GraphModule)]
+
+
 def attribute(gm: torch.nn.Module, node: Any) -> Any:
     """What a `get_attr` or `call_module` node names."""
     return operator.attrgetter(node.target)(gm)
@@ -73,7 +78,7 @@ def unify_data_assignments(gm: fx.GraphModule) -> None:
     node that takes back its change of version. Torch 2.14 has an operator, and gives an argument
     `x` a detached example.
     """
-    for module in (module for module in gm.modules() if isinstance(module, fx.GraphModule)):
+    for module in graphs(gm):
         for node in list(module.graph.nodes):
             name = getattr(node.target, "__name__", "")
             if name == "_lower_version_count_by_1":
@@ -90,11 +95,9 @@ def _assign_data(x: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def data_assignments(module: torch.nn.Module) -> list[Any]:
+def data_assignments(gm: fx.GraphModule) -> list[Any]:
     """The nodes for `x.data = value`, once they are unified."""
-    if not isinstance(module, fx.GraphModule):
-        return []
-    return list(module.graph.find_nodes(op="call_function", target=_assign_data))
+    return list(gm.graph.find_nodes(op="call_function", target=_assign_data))
 
 
 def was_passed_dynamic(argument: fx.Node) -> bool:

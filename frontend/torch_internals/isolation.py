@@ -10,6 +10,7 @@ import functools
 import math
 import operator
 import traceback
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -24,35 +25,30 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import proxy_tensor
 
 from .dynamo import compile_lock
-from .patching import Function, for_this_thread, replaced
+from .patching import Function, replaced
 
 
 @contextlib.contextmanager
-def tracing(has_symbols: bool) -> Iterator[None]:
+def tracing() -> Iterator[None]:
     """All that differs while a program is traced. Exports and Dynamo's compiles take turns."""
-    with compile_lock, contextlib.ExitStack() as stack:
-        stack.enter_context(_affirmed(torch.compiler.is_compiling, "_is_compiling_flag"))
-        stack.enter_context(_affirmed(torch.compiler.is_exporting, "_is_exporting_flag"))
-        # No size is taken to differ from 1 without a guard. Such a setting is the thread's own.
-        stack.enter_context(shape_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
-        for owner, name, ours in _replacements(has_symbols):
-            stack.enter_context(replaced(owner, name, ours))
-        yield
-
-
-def _replacements(has_symbols: bool) -> Iterator[tuple[Any, str, Function]]:
-    yield proxy_tensor.PythonKeyTracer, "trace", _trace
-    # We choose what to recompute ourselves. A traced recomputation would draw dropout anew.
-    checkpoint = torch.utils.checkpoint
-    generator = "_checkpoint_without_reentrant_generator"
+    checkpoint, generator = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
     if hasattr(checkpoint, f"{generator}_impl"):  # torch 2.14 leaves a shim under the old name
         generator += "_impl"
-    yield checkpoint, generator, _run_once
-    yield checkpoint.CheckpointFunction, "apply", lambda function, _, *args: function(*args)
-    # oneDNN would bring in an operator of its own.
-    yield decompositions, "select_one_layer_lstm_function", lambda *_: decompositions.one_layer_lstm
-    if has_symbols:
-        yield torch._C, "_select_conv_backend", _unguarded(torch._C._select_conv_backend)
+    lstm = decompositions.one_layer_lstm  # oneDNN would bring in an operator of its own
+    with (
+        compile_lock,
+        _affirmed(torch.compiler.is_compiling, "_is_compiling_flag"),
+        _affirmed(torch.compiler.is_exporting, "_is_exporting_flag"),
+        # No size is taken to differ from 1 without a guard. Such a setting is the thread's own.
+        shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        replaced(proxy_tensor.PythonKeyTracer, "trace", _trace),
+        # We choose what to recompute ourselves. A traced recomputation would draw dropout anew.
+        replaced(checkpoint, generator, _run_once),
+        replaced(checkpoint.CheckpointFunction, "apply", lambda run, _, *args: run(*args)),
+        replaced(decompositions, "select_one_layer_lstm_function", lambda *_: lstm),
+        replaced(torch._C, "_select_conv_backend", _unguarded(torch._C._select_conv_backend)),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -74,33 +70,27 @@ def _affirmed(question: Any, flag: str) -> Iterator[None]:
     def ask(*, answer: Callable[[], bool]) -> bool:
         return answer()
 
-    answer = for_this_thread(lambda: True, functools.partial(getattr, torch.compiler, flag))
+    flags = types.SimpleNamespace(read=functools.partial(getattr, torch.compiler, flag))
     code, defaults = question.__code__, question.__kwdefaults__
     skip_code(ask.__code__)
-    question.__kwdefaults__ = {"answer": answer}
-    question.__code__ = ask.__code__
     try:
-        yield
+        with replaced(flags, "read", lambda: True):
+            question.__kwdefaults__ = {"answer": flags.read}
+            question.__code__ = ask.__code__
+            yield
     finally:
         question.__code__ = code
         question.__kwdefaults__ = defaults
 
 
-def _trace(tracer: Any, function: Function, concrete_args: Any) -> fx.Graph:
+def _trace(tracer: Any, function: Function, concrete_args: Any) -> Any:
     """FX's own also patches `nn.Module`, and sets a flag under which compiled functions raise."""
     tracer.root, tracer.graph, tracer.tensor_attrs = nn.Module(), fx.Graph(), {}
-    tracer.create_node = _with_stack_trace(tracer.create_node)
-    function, args = tracer.create_args_for_root(function, False, concrete_args)
-    tracer.create_node("output", "output", (tracer.create_arg(function(*args)),), {})
-    graph: fx.Graph = tracer.graph
-    return graph
+    create_node = tracer.create_node
 
-
-def _with_stack_trace(create_node: Function) -> Function:
-    """Record each `forward` on the stack. FX's own record fails on a path that is not UTF-8."""
-
-    def create(*args: Any, **kwargs: Any) -> fx.Node:
-        node: fx.Node = create_node(*args, **kwargs)
+    def create_with_stack_trace(*args: Any, **kwargs: Any) -> Any:
+        """Record each `forward` on the stack. FX's own record fails on a path that is not UTF-8."""
+        node = create_node(*args, **kwargs)
         lines = [
             f'File "{frame.f_code.co_filename}", line {line}, in forward'
             for frame, line in traceback.walk_stack(None)
@@ -110,7 +100,10 @@ def _with_stack_trace(create_node: Function) -> Function:
             node.stack_trace = "\n".join(reversed(lines))
         return node
 
-    return create
+    tracer.create_node = create_with_stack_trace
+    function, args = tracer.create_args_for_root(function, False, concrete_args)
+    tracer.create_node("output", "output", (tracer.create_arg(function(*args)),), {})
+    return tracer.graph
 
 
 def _run_once(*args: Any, **kwargs: Any) -> Iterator[None]:

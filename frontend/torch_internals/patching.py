@@ -11,26 +11,17 @@ from torch._dynamo.eval_frame import skip_code
 Function = Callable[..., Any]
 
 
-def for_this_thread(ours: Function, theirs: Function) -> Function:
-    thread, current = threading.get_ident(), threading.get_ident
-
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
-        return (ours if current() == thread else theirs)(*args, **kwargs)
-
-    skip_code(stand_in.__code__)  # or Dynamo would compile it for the other threads
-    return stand_in
-
-
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, ours: Function) -> Iterator[None]:
-    original, is_active = getattr(owner, name), True
+    theirs = getattr(owner, name)
+    thread: int | None = threading.get_ident()
 
-    # A module that is imported meanwhile may keep the stand-in.
-    def while_active(*args: Any, **kwargs: Any) -> Any:
-        return (ours if is_active else original)(*args, **kwargs)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        return (ours if threading.get_ident() == thread else theirs)(*args, **kwargs)
 
+    skip_code(stand_in.__code__)  # or Dynamo would compile it for the other threads
     try:
-        with mock.patch.object(owner, name, for_this_thread(while_active, original)):
+        with mock.patch.object(owner, name, stand_in):
             yield
     finally:
-        is_active = False
+        thread = None  # a module that has been imported meanwhile may keep the stand-in

@@ -39,18 +39,6 @@ def _ldexp(result: Tensor, x: Tensor, exponent: Tensor) -> Sequence[int]:
     return result.stride() if has_kernel else _binary(result, x, exponent.contiguous())
 
 
-def _angle(result: Tensor, x: Tensor) -> Sequence[int]:
-    return _contiguous(result) if x.is_complex() else result.stride()
-
-
-def _contiguous_on_cpu(result: Tensor, *_: Any) -> Sequence[int]:
-    return _contiguous(result) if result.is_cpu else result.stride()
-
-
-def _like_input(result: Tensor, x: Tensor, *_: Any, **__: Any) -> Sequence[int]:
-    return torch.empty_like(x).stride()
-
-
 def _image(result: Tensor, x: Tensor, *_: Any) -> Sequence[int]:
     """On the CPU it is channels-last if `x` is, and otherwise contiguous."""
     if not result.is_cpu:
@@ -88,10 +76,10 @@ _STRIDES: dict[OpOverload, _Strides] = {
     **dict.fromkeys(_BINARY, _binary),
     **dict.fromkeys(_ON_IMAGES, _image),
     **dict.fromkeys(_CONTIGUOUS, _contiguous),
-    aten.angle.default: _angle,
+    aten.angle.default: lambda y, x: _contiguous(y) if x.is_complex() else y.stride(),
+    aten.log_sigmoid_forward.default: lambda y, x: _contiguous(y) if y.is_cpu else y.stride(),
+    aten.binary_cross_entropy.default: lambda y, x, *_, **__: torch.empty_like(x).stride(),
     aten.ldexp.Tensor: _ldexp,
-    aten.log_sigmoid_forward.default: _contiguous_on_cpu,
-    aten.binary_cross_entropy.default: _like_input,
     aten.unique_consecutive.default: _unique,
 }
 

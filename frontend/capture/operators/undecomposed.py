@@ -5,7 +5,6 @@ picks other pixels than eager's, rounds bytes otherwise, and makes NaN of an inf
 does not go through that dispatcher, and any other tracer still gets torch's kernels.
 """
 
-import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -25,14 +24,9 @@ _RESIZING = (
 )
 
 
-def keeping() -> contextlib.AbstractContextManager[None]:
-    """For what this thread traces meanwhile."""
-    _install()
-    return dispatcher.diverting()
-
-
 @functools.cache
-def _install() -> None:
+def install() -> None:
+    """They are kept while `dispatcher.diverting`."""
     _keep_whole(aten.softshrink.default)  # which would round its number to 16 bits
     for key in (Key.Autograd, COMPOSITE):
         dispatcher.divert(aten.dropout.default, key, _dropout)

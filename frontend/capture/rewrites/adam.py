@@ -19,10 +19,9 @@ _FORMULA = "in _single_tensor_adam"
 
 
 def rewrite(gm: fx.GraphModule) -> None:
-    steps = gm.graph.find_nodes(op="call_method", target="addcdiv_")
-    restored = [_restore(step) for step in steps if _FORMULA in (step.stack_trace or "")]
-    if any(restored):
-        gm.recompile()
+    for step in gm.graph.find_nodes(op="call_method", target="addcdiv_"):
+        if _FORMULA in (step.stack_trace or ""):
+            _restore(step)
 
 
 def _operands(node: Any, target: Any) -> tuple[Any, Any]:
@@ -31,7 +30,7 @@ def _operands(node: Any, target: Any) -> tuple[Any, Any]:
     return node.args if is_match and len(node.args) == 2 and not node.kwargs else (None, None)
 
 
-def _restore(step: fx.Node) -> bool:
+def _restore(step: fx.Node) -> None:
     operands: tuple[Any, ...] = step.args
     parameter, mean, denominator = operands
     quotient, scaled_eps = _operands(denominator, "add_")
@@ -39,7 +38,7 @@ def _restore(step: fx.Node) -> bool:
     correction, size = _operands(divisor, operator.mul)
     eps, same_size = _operands(scaled_eps, operator.truediv)
     if step.kwargs or size is None or size is not same_size:
-        return False
+        return
     quotient.args = root, correction
     dtype = torch.promote_types(root.meta["example_value"].dtype, torch.float32)
     with step.graph.inserting_before(step):
@@ -50,4 +49,3 @@ def _restore(step: fx.Node) -> bool:
     step.args = parameter, scaled, shifted
     for unused in (denominator, scaled_eps, divisor):
         step.graph.erase_node(unused)
-    return True

@@ -36,10 +36,7 @@ def rewrite(gm: fx.GraphModule) -> Uses:
     arguments = dynamo.argument_nodes(gm)
     assignments = _replace_assignments(gm, arguments)
     reused = {node.args[0] for node in assignments if _is_reused(node)}
-    written = _hide_writes(gm.graph, arguments)
-    if assignments or written:
-        gm.recompile()
-    return Uses({node.args[0] for node in assignments}, reused, written)
+    return Uses({node.args[0] for node in assignments}, reused, _hide_writes(gm.graph, arguments))
 
 
 def _hide_writes(graph: fx.Graph, arguments: dict[fx.Node, int]) -> set[int]:
@@ -83,7 +80,7 @@ def _untracked(target: Any) -> Callable[..., Any]:
 
 def _replace_assignments(gm: fx.GraphModule, arguments: dict[fx.Node, int]) -> list[Any]:
     graph = gm.graph
-    if any(dynamo.data_assignments(inner) for inner in gm.modules() if inner is not gm):
+    if any(dynamo.data_assignments(inner) for inner in dynamo.graphs(gm) if inner is not gm):
         raise Refused("it assigns to `.data` inside a checkpoint or another region")
 
     order = {node: i for i, node in enumerate(graph.nodes)}

@@ -17,7 +17,6 @@ _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 def rewrite(gm: fx.GraphModule) -> None:
     if not ((env := dynamo.shape_env()) and env.allow_scalar_outputs):
         return  # then Dynamo breaks the graph
-    count = len(gm.graph.nodes)
     for node in gm.graph.find_nodes(op="call_function", target=operator.setitem):
         x, index, value = node.args
         parts = list(index) if isinstance(index, tuple) else [index]
@@ -32,8 +31,6 @@ def rewrite(gm: fx.GraphModule) -> None:
             position.meta["stack_trace"] = node.meta.get("stack_trace")
             parts = before + after
             node.args = (x, tuple(parts) or ..., value)
-    if len(gm.graph.nodes) > count:
-        gm.recompile()
 
 
 def _is_scalar(part: Any) -> bool:

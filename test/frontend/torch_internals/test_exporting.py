@@ -32,7 +32,7 @@ def size(mode, example):
 
 def traced(mode, fn, *inputs):
     """The calls in its graph."""
-    with isolation.tracing(has_symbols=True), mode:
+    with isolation.tracing(), mode:
         gm = tracing.make_fx(lambda inputs: fn(*inputs), [list(inputs)], {})
     return [node for node in gm.graph.nodes if node.op == "call_function"]
 
@@ -70,7 +70,7 @@ def test_only_this_thread_is_told_that_it_exports():
         oblivious = torch.fx.experimental._config.backed_size_oblivious
         return {torch.compiler.is_compiling(), torch.compiler.is_exporting(), oblivious}
 
-    with isolation.tracing(has_symbols=False):
+    with isolation.tracing():
         assert (answers(), elsewhere(answers)) == ({True}, {False})
     assert answers() == {False}
 
@@ -89,7 +89,7 @@ def test_a_trace_leaves_modules_alone_and_notes_each_forward(mode):
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_a_checkpoint_runs_once(use_reentrant):
     runs, x = [], torch.ones(2, requires_grad=True)
-    with isolation.tracing(has_symbols=False):
+    with isolation.tracing():
         y = checkpoint(lambda x: runs.append(1) or x.sin().sin(), x, use_reentrant=use_reentrant)
         y.sum().backward()
     assert runs == [1]

@@ -148,6 +148,7 @@ def test_dynamo_makes_no_graph_of_a_stand_in():
         graphs.append(gm)
         return gm
 
-    stand_in = patching.for_this_thread(torch.sin, torch.cos)
-    torch.compile(stand_in, backend=backend)(torch.ones(2))
+    owner = types.SimpleNamespace(function=torch.cos)
+    with patching.replaced(owner, "function", torch.sin):
+        torch.compile(owner.function, backend=backend)(torch.ones(2))
     assert not graphs
