@@ -49,10 +49,7 @@ class Derivative:
         replay: Replay | None,
     ) -> None:
         self.compiled, self.tangents, self.replay = compiled, tangents, replay
-        self.routes = None if reach is None else _routes(reach, count, tangents)
-        self.router = None
-        if self.routes and not self.routes.is_uniform:
-            self.router = routing.Router(self.routes, self.backward, self._stepwise)
+        self.routes = None if reach is None else routing.Routes(reach, count, tangents)
 
     def begin(self, ctx: Any, inputs: Sequence[Any]) -> None:
         """In the node's `forward`, before the graph runs."""
@@ -63,9 +60,10 @@ class Derivative:
 
     def route(self, inputs: Sequence[Any], results: Sequence[Any]) -> Sequence[Any]:
         """The node's results as the caller is to get them."""
-        if self.router is None or (node := results[self.tangents[0]].grad_fn) is None:
+        routes = self.routes
+        if not routes or routes.is_uniform or (node := results[self.tangents[0]].grad_fn) is None:
             return results
-        return self.router.route(node, inputs, results)
+        return routing.Call(node, routes, self.backward, self._stepwise).route(inputs, results)
 
     def backward(self, ctx: Any, gradients: list[Any]) -> Sequence[Any]:
         """It may empty the list, so as to free the gradients early."""
@@ -95,15 +93,6 @@ class Derivative:
         if not keeps_graph():
             ctx.note = None
         return self.replay.run(note, saved, cause)
-
-
-def _routes(reach: Data, count: int, tangents: Sequence[int]) -> routing.Routes:
-    def spread(masks: list[int]) -> list[int]:
-        found = dict(zip(tangents, masks, strict=True))
-        return [found.get(i, 0) for i in range(count)]
-
-    results, inner, shared = (spread(reach[key]) for key in ("tangents", "inner", "shared"))
-    return routing.Routes(results, reach["inputs"], inner, shared)
 
 
 def _beyond_kernels(gradients: Sequence[Any]) -> str | None:

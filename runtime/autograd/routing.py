@@ -12,7 +12,6 @@ all gradients have been collected when the first delivery runs the backward:
 A set of results is a bit mask.
 """
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,27 +20,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from .. import torch_internals
+from ..plans.plan import Data
 from ..torch_internals import is_view, keeps_graph, task_id, will_run
 
 Backward = Callable[[Any, list[Any]], Sequence[Any]]  # of a node, and its results' gradients
-
-
-@dataclass(frozen=True)
-class Routes:
-    results: list[int]  # for each result, itself as a set; empty if it has no gradient
-    inputs: list[int]  # for each input, the results that lead to it
-    inner: list[int]  # for each result, the others that lead to it
-    shared: list[int]  # for each result, those whose backward in eager frees what it needs
-
-    @functools.cached_property
-    def every_result(self) -> int:
-        return sum(self.results)
-
-    @property
-    def is_uniform(self) -> bool:
-        """Whether one node says it all."""
-        masks = (*self.inputs, *self.shared)
-        return not any(self.inner) and all(mask in (0, self.every_result) for mask in masks)
 
 
 class Stepwise(Protocol):
@@ -54,34 +36,6 @@ class Stepwise(Protocol):
         """What the gradient of one result gives the results `stops`, and else the inputs."""
 
 
-class Router:
-    """`stepwise` is asked for only if the gradient of a result that is used inside is watched."""
-
-    def __init__(self, routes: Routes, backward: Backward, stepwise: Callable[[Any], Stepwise]):
-        self.routes, self.backward, self.stepwise = routes, backward, stepwise
-        self.classes: dict[int, list[int]] = {}
-        for position, mask in enumerate(routes.inputs):
-            if mask:
-                self.classes.setdefault(mask, []).append(position)
-        order = [i for i, mask in enumerate(routes.results) if mask]
-        order.sort(key=lambda i: -routes.inner[i].bit_count())  # what it leads to comes first
-        self.links = [_link(routes, self.classes, i) for i in order]
-
-    def route(self, node: Any, inputs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-        """The results to hand out, in the place of those of the one `node`."""
-        call, given = _Call(node, self), list(results)
-        handles = {
-            mask: _deliver(call, positions, *[inputs[i] for i in positions])
-            for mask, positions in self.classes.items()
-        }
-        for link in self.links:
-            i, _, nearest, masks = link
-            edges = [*[given[j] for j in nearest], *[handles[mask] for mask in masks]]
-            given[i] = _collect(call, (link, [results[i]]), *edges)
-            call.note(i, given[i])
-        return given
-
-
 class _Link(NamedTuple):
     """Where the gradient of one result goes."""
 
@@ -91,13 +45,34 @@ class _Link(NamedTuple):
     classes: list[int]  # likewise the classes of inputs, each as the results that lead to it
 
 
-def _link(routes: Routes, classes: dict[int, Any], position: int) -> _Link:
-    own = routes.results[position]
-    behind = [i for i, mask in enumerate(routes.inner) if mask & own]
-    through = sum(routes.results[i] for i in behind)
-    nearest = [i for i in behind if not routes.inner[i] & through]
-    direct = [mask for mask in classes if mask & own and not mask & through]
-    return _Link(position, behind, nearest, direct)
+class Routes:
+    """A graph's `reach`, as `derivative` describes it, but for each of its `count` results."""
+
+    def __init__(self, reach: Data, count: int, tangents: Sequence[int]) -> None:
+        def by_result(key: str) -> list[int]:
+            masks = dict(zip(tangents, reach[key], strict=True))
+            return [masks.get(i, 0) for i in range(count)]
+
+        self.results, self.inner, self.shared = map(by_result, ("tangents", "inner", "shared"))
+        self.inputs: list[int] = reach["inputs"]
+        self.every_result = sum(self.results)
+        is_alike = {*self.inputs, *self.shared} <= {0, self.every_result}
+        self.is_uniform = is_alike and not any(self.inner)  # then one node says it all
+        self.classes: dict[int, list[int]] = {}
+        for position, mask in enumerate(self.inputs):
+            if mask:
+                self.classes.setdefault(mask, []).append(position)
+        order = [i for i, mask in enumerate(self.results) if mask]
+        order.sort(key=lambda i: -self.inner[i].bit_count())  # so that what it leads to comes first
+        self.links = list(map(self._link, order))
+
+    def _link(self, position: int) -> _Link:
+        own = self.results[position]
+        behind = [i for i, mask in enumerate(self.inner) if mask & own]
+        through = sum(self.results[i] for i in behind)
+        nearest = [i for i in behind if not self.inner[i] & through]
+        direct = [mask for mask in self.classes if mask & own and not mask & through]
+        return _Link(position, behind, nearest, direct)
 
 
 @dataclass
@@ -111,17 +86,36 @@ class _Task:
     found: dict[int, Any] = field(default_factory=dict)  # by input
 
 
-class _Call:
-    """What the nodes of one call share. It refers to them weakly, as they refer to it."""
+class Call:
+    """What the nodes of one call share. It refers to them weakly, as they refer to it.
 
-    def __init__(self, node: Any, router: Router) -> None:
-        self.node, self.router, self.routes = node, router, router.routes
+    `stepwise` is asked for only if someone watches the gradient of a result that is used inside.
+    """
+
+    def __init__(
+        self, node: Any, routes: Routes, backward: Backward, stepwise: Callable[[Any], Stepwise]
+    ) -> None:
+        self.node, self.routes, self.backward, self.stepwise = node, routes, backward, stepwise
         self.collectors: dict[int, Any] = {}
         self.watchable: dict[int, tuple[Any, Any]] = {}  # a result that is used inside; its hooks
         self.tasks: dict[int, _Task] = {}
         self.spent = 0  # the results that have had their one backward
 
-    def note(self, position: int, result: Any) -> None:
+    def route(self, inputs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+        """The results to hand out, in the place of those of the one node."""
+        given = list(results)
+        handles = {
+            mask: _deliver(self, positions, *[inputs[i] for i in positions])
+            for mask, positions in self.routes.classes.items()
+        }
+        for link in self.routes.links:
+            i, _, nearest, masks = link
+            edges = [*[given[j] for j in nearest], *[handles[mask] for mask in masks]]
+            given[i] = _collect(self, (link, [results[i]]), *edges)
+            self._note(i, given[i])
+        return given
+
+    def _note(self, position: int, result: Any) -> None:
         if result.grad_fn is None:
             return
         self.collectors[position] = weakref.ref(result.grad_fn, self._release)
@@ -151,7 +145,7 @@ class _Call:
         task, (position, stops, nearest, _) = self.task(), link
         task.visited.add(position)
         if gradient is not None and stops and not task.stepwise and self._is_watched(stops):
-            task.stepwise = self.router.stepwise(self._node_for(task))
+            task.stepwise = self.stepwise(self._node_for(task))
         if gradient is not None and task.stepwise:
             inner, found = task.stepwise.step(position, gradient, stops)
             _add(task.inner, zip(stops, inner, strict=True))
@@ -175,7 +169,7 @@ class _Call:
             if task.stepwise:
                 found = task.stepwise.backward(gradients)
             else:
-                found = self.router.backward(node, gradients)
+                found = self.backward(node, gradients)
             _add(task.found, enumerate(found))
         return [task.found.pop(i, None) for i in positions]
 
@@ -222,7 +216,7 @@ def _add(totals: dict[int, Any], terms: Any) -> None:
 
 class RemeltResult(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, data: tuple[_Link, list[Any]], *edges: Any) -> Any:
+    def forward(ctx: Any, call: Call, data: tuple[_Link, list[Any]], *edges: Any) -> Any:
         ctx.call, (ctx.link, (result,)) = call, data
         ctx.others = [None] * len(ctx.link.classes)
         ctx.set_materialize_grads(False)
@@ -236,7 +230,7 @@ class RemeltResult(torch.autograd.Function):
 
 class RemeltInputs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, positions: list[int], *inputs: Any) -> Any:
+    def forward(ctx: Any, call: Call, positions: list[int], *inputs: Any) -> Any:
         ctx.call, ctx.positions = call, positions
         ctx.set_materialize_grads(False)
         return torch.empty(0, device=inputs[0].device)  # the device decides the engine's thread
