@@ -12,7 +12,7 @@ LIT_TESTS = ROOT / "lit_tests"
 
 def test_every_operation_is_round_tripped():
     checked = re.findall(
-        r'CHECK.*?"(melt\.\w+)"', (LIT_TESTS / "dialect/round-trip.mlir").read_text()
+        r'CHECK.*?"(melt\.\w+)"', (LIT_TESTS / "dialects/round-trip.mlir").read_text()
     )
     assert set(checked) == {op.OPERATION_NAME for op in melt.Melt.operations}
 

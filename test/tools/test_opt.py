@@ -18,7 +18,7 @@ from remelt.pipelines import manager, pipeline_text, registry
 from remelt.tools.opt import inputs, main
 from remelt.transforms.base import GraphPass, Pass
 
-ROUND_TRIP = Path(__file__).parents[2] / "lit_tests/dialect/round-trip.mlir"
+ROUND_TRIP = Path(__file__).parents[2] / "lit_tests/dialects/round-trip.mlir"
 PROGRAM = """func.func @f(%x: tensor<4xf32>) -> tensor<4xf32> {
   %0 = "melt.elementwise"(%x) {fn = "exp"} : (tensor<4xf32>) -> tensor<4xf32> // größe
   return %0 : tensor<4xf32>
