@@ -69,10 +69,6 @@ class Value:
         return f"{self.dtype}{list(self.shape)}"
 
     @property
-    def op(self) -> str:
-        return self.node.op if self.node else "argument"
-
-    @property
     def is_tensor(self) -> bool:
         return self.dtype is not OBJECT
 

@@ -25,8 +25,12 @@ class Target:
         return machines.gpu(self.arch) if self.is_gpu else machines.cpu(self.arch, self.vector_bits)
 
     @property
+    def name(self) -> str:
+        return f"{self.kind}:{self.arch}"
+
+    @property
     def attrs(self) -> dict[str, Any]:
-        return {"target": f"{self.kind}:{self.arch}", "vector_bits": self.vector_bits}
+        return {"target": self.name, "vector_bits": self.vector_bits}
 
     @staticmethod
     def of(attrs: dict[str, Any]) -> "Target":

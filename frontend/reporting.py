@@ -174,7 +174,7 @@ def _recomputed(forward: Graph, backward: Graph) -> Iterator[Recomputed]:
         repeated = [node for node in nodes if identity(node) in earlier]
         repeated.sort(key=lambda node: backward.bytes(node.output))
         for node in {_origin(node): node for node in repeated}.values():
-            yield Recomputed(*_facts(backward, node.output, node), node.op == "call")
+            yield Recomputed(*_facts(backward, node.output, node), isinstance(node, ops.Call))
 
 
 def _collectives(graph: Graph) -> Iterator[Collective]:

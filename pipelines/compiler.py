@@ -60,7 +60,7 @@ def compile_module(
             for name, graph in hosts.items()
         }
     code = job.code() if any(launches(data)) else b""
-    program = Program(target.attrs["target"], code, data)
+    program = Program(target.name, code, data)
     return Compiled(program, fused, hosts, job.timings, job.stages)
 
 
@@ -122,7 +122,7 @@ class _Job:
             return {graph.name: graph for graph in graphs}
 
     def code(self) -> bytes:
-        target, name = self.target, self.target.attrs["target"]
+        target, name = self.target, self.target.name
         self.run(emission.lowering(target))
         with self.guarded("translating to LLVM IR", name):
             text = emission.llvm_ir(self.module, target)

@@ -1,5 +1,6 @@
 """An operation's one declaration gives its accessors, its constructor and its checks."""
 
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -75,6 +76,15 @@ def test_each_declaration_is_whole(operation):
     assert operation.__doc__ and getattr(ops, operation.__name__) is operation
     if operation.traits.role in ("view", "compute", "root"):
         assert operation.evaluate is not Node.evaluate
+
+
+def test_the_compiler_names_no_operation_by_a_string():
+    """Users may, but mypy would not check ours."""
+    comparison = re.compile(rf'\.op (==|!=|in|not in) \(?"({"|".join(OPERATIONS)})"')
+    folders = ("dialects", "transforms", "codegen", "pipelines", "frontend", "tools")
+    paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    found = [path.name for path in paths if comparison.search(path.read_text())]
+    assert found == ["graph.py"]  # in the example of a docstring
 
 
 def test_mypy_catches_misspellings(tmp_path):

@@ -19,7 +19,7 @@ def assign_target(module: ir.Module, name: str) -> None:
         own = Target.of(serialize.function_attributes(function))
         is_alike = targets.triple(own) == targets.triple(target)
         if not is_alike or not set(targets.features(own)) <= set(targets.features(target)):
-            message = f"the function is for '{own.attrs['target']}', whose code '{name}' cannot run"
+            message = f"the function is for '{own.name}', whose code '{name}' cannot run"
             raise Diagnostic(message, function.location)
 
 
