@@ -72,8 +72,6 @@ def choose(
         chosen = gpu_choice.choose(kernel.nests, machine)
     else:
         chosen = cpu_choice.choose(kernel.nests, machine)
-    return replace(
-        chosen,
-        nests=tuple(map(with_index, chosen.nests, kernel.nests)),
-        general=tuple(map(with_index, chosen.general, kernel.nests)),
-    )
+    nests = tuple(map(with_index, chosen.nests, kernel.nests))
+    general = tuple(map(with_index, chosen.general, kernel.nests))
+    return replace(chosen, nests=nests, general=general)

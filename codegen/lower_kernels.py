@@ -39,11 +39,8 @@ class LowerKernels(Pass):
     def run(self, module: ir.Operation) -> None:
         choose_schedules.check_index_width(self.index_width, module.location)
         lowerings: dict[Target, _Lowering] = {}
-        names = {
-            op.attributes["sym_name"].value
-            for op in module.regions[0].blocks[0]
-            if "sym_name" in op.attributes
-        }
+        body = module.regions[0].blocks[0]
+        names = {op.attributes["sym_name"].value for op in body if "sym_name" in op.attributes}
         for function in serialize.functions(module):
             graph = serialize.read(function)
             target = graph.target
@@ -74,19 +71,19 @@ class _Lowering:
         else:
             self.kernels = CpuKernels(module, target, machine)
         self.launches: dict[tuple[Any, ...], ops.Launch] = {}  # without operands or results
-        self.draws: dict[bool, str] = {}  # the kernels of masks and of words
+        self.draws: dict[str, str] = {}  # the kernels of masks and of words
 
     def draw(self, node: ops.Draw) -> ops.Launch:
         if not isinstance(self.kernels, CpuKernels):
             raise Diagnostic("'melt.draw' needs a CPU target", node.loc)
         if not node.destinations:
             raise Diagnostic("a draw has no destination: run 'plan-memory' first", node.loc)
-        is_mask = node.threshold is not None
-        if is_mask not in self.draws:
-            self.draws[is_mask] = self._unused("draw_mask" if is_mask else "draw_words")
-            self.kernels.add_draw(self.draws[is_mask], is_mask)
+        stem = "draw_words" if node.threshold is None else "draw_mask"
+        if stem not in self.draws:
+            self.draws[stem] = self._unused(stem)
+            self.kernels.add_draw(self.draws[stem], is_mask=node.threshold is not None)
         given = (node.count,) if node.threshold is None else (node.count, node.threshold)
-        name = self.draws[is_mask]
+        name = self.draws[stem]
         launch = ops.Launch(node.inputs, node.outputs, node.loc, kernel=name, sizes=given)
         launch.schedules, launch.effects = ("draw",), "random"
         return launch

@@ -18,11 +18,9 @@ _LONGEST_SUM = 4096  # elements in one level of a cascade; more would lose accur
 
 def choose(nests: Sequence[Nest], machine: Cpu) -> CpuSchedule:
     touched = sum(map(prefetch.touched_bytes, nests))
-    return CpuSchedule(
-        nests=tuple(_choose_nest(nest, machine) for nest in nests),
-        shares=min(max(touched // machine.share_bytes, 1), machine.most_shares),
-        parallel_work=machine.parallel_work,
-    )
+    shares = min(max(touched // machine.share_bytes, 1), machine.most_shares)
+    chosen = tuple(_choose_nest(nest, machine) for nest in nests)
+    return CpuSchedule(nests=chosen, shares=shares, parallel_work=machine.parallel_work)
 
 
 def _choose_nest(nest: Nest, machine: Cpu) -> Vectorised:
@@ -55,15 +53,10 @@ def _choose_nest(nest: Nest, machine: Cpu) -> Vectorised:
     )
     if tiling is None:
         return chosen
-    large = (load for load in tiling.loads if prefetch.is_large(nest, load.data, machine))
-    return Tiled(
-        **vars(replace(chosen, kind="transpose", block=machine.tile_side)),
-        across=tiling.across.name,
-        tiled=tuple(load.name for load in tiling.loads),
-        rows=machine.tile_side,
-        square=machine.lanes,
-        prefetch_tiles=tuple(load.name for load in large),
-    )
+    side = machine.tile_side
+    large = tuple(s.name for s in tiling.loads if prefetch.is_large(nest, s.data, machine))
+    fields = vars(replace(chosen, block=side)) | common(nest, tiling)
+    return Tiled(**fields, rows=side, square=machine.lanes, prefetch_tiles=large)
 
 
 def _width(nest: Nest, machine: Cpu) -> int:

@@ -30,6 +30,8 @@ class Memory(Protocol):
 
     def put(self, scope: "Scope", buffer: Buffer, offset: Size, value: Lanes) -> None: ...
 
+    def store(self, scope: "Scope", store: Store) -> None: ...
+
 
 @dataclass
 class Scope:

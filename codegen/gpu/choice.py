@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ...dialects import sizes
 from ...dialects.machines.gpus import MOST_THREADS, WARP, Gpu
@@ -10,17 +11,7 @@ from ..nests import sweeps
 from ..nests.nest import Nest
 from ..schedules import Tiling, choose_tiling, common
 from . import accesses
-from .schedule import (
-    Blockwise,
-    Flat,
-    GpuSchedule,
-    Teams,
-    Tiled,
-    is_along_rows,
-    is_inner_outer,
-    row_vectors,
-    team_count,
-)
+from .schedule import Blockwise, Flat, GpuSchedule, Teams, Tiled, row_vectors, team_count
 
 _QUARTER_WARP = WARP // 4  # as many vectors of 16 bytes fill a cache line
 
@@ -54,7 +45,10 @@ class _Chooser:
             return self._tiled(tiling, width)
         if not nest.reductions:
             return self._flat(width)
-        return self._along_rows(width) if is_along_rows(nest) else self._down_columns(width)
+        return self._along_rows(width) if nest.is_along_rows else self._down_columns(width)
+
+    def _common(self, width: int, tiling: Tiling | None = None) -> dict[str, Any]:
+        return common(self.nest, tiling) | {"threads": self.machine.block_threads, "width": width}
 
     def _flat(self, width: int) -> Flat:
         nest, machine = self.nest, self.machine
@@ -67,14 +61,8 @@ class _Chooser:
         is_even = sizes.exact_div(length, each) is not None
         is_long = nest.estimate(length) * machine.most_idle_threads >= each
         by_lines = bool(lines) and (is_even or is_long)
-        return Flat(
-            **common(nest),
-            threads=machine.block_threads,
-            width=width,
-            unroll=unroll,
-            by_lines=by_lines,
-            skew=by_lines and accesses.skew_of(nest, width) is not None,
-        )
+        skew = by_lines and accesses.skew_of(nest, width) is not None
+        return Flat(**self._common(width), unroll=unroll, by_lines=by_lines, skew=skew)
 
     def _tiled(self, tiling: Tiling, width: int) -> Tiled:
         nest, machine, side = self.nest, self.machine, self.machine.tile_side
@@ -84,14 +72,7 @@ class _Chooser:
         if side * side // width < machine.block_threads:  # some threads would have no vector
             is_doubled = 2 * side * (2 * side + 1) * held <= machine.shared_bytes
             width = width if is_doubled else width // 2
-        return Tiled(
-            **common(nest, "transpose"),
-            threads=machine.block_threads,
-            width=width,
-            across=tiling.across.name,
-            tiled=tuple(load.name for load in tiling.loads),
-            tile=2 * side if is_doubled else side,
-        )
+        return Tiled(**self._common(width, tiling), tile=2 * side if is_doubled else side)
 
     def _share(self, length: Size) -> int:
         """How much of `length` one team covers."""
@@ -109,7 +90,7 @@ class _Chooser:
 
     def _along_rows(self, width: int) -> Teams:
         nest, machine = self.nest, self.machine
-        length, has_columns = row_vectors(nest, width), is_inner_outer(nest)
+        length, has_columns = row_vectors(nest, width), nest.is_inner_outer
         share = self._share(length)
         if not isinstance(length, int):
             share = _power_above(share + share // 2)  # room to grow
@@ -142,7 +123,7 @@ class _Chooser:
         """It grows while its threads would hold too much, or while the device is not half full."""
         nest, machine = self.nest, self.machine
         rows = nest.estimate(team_count(nest, width))
-        if is_inner_outer(nest):
+        if nest.is_inner_outer:
             rows = nest.estimate(nest.volume("parallel") * nest.volume("split"))
         team = min(
             _power_above(share), WARP if share * width > machine.short_row else _QUARTER_WARP
@@ -191,11 +172,4 @@ class _Chooser:
         if not is_resident:
             is_busy = len(accesses.large_accesses(nest)) > machine.busy_operands
             unroll = min(unroll, self._loop_unroll(width, 2 if is_busy else 1))
-        return Teams(
-            **common(nest),
-            threads=threads,
-            width=width,
-            team=team,
-            unroll=unroll,
-            resident=is_resident,
-        )
+        return Teams(**self._common(width), team=team, unroll=unroll, resident=is_resident)

@@ -33,10 +33,10 @@ from .memory import GpuMemory
 from .schedule import Blockwise, Flat, GpuSchedule, Teams, Tiled
 
 # What builds the code of each class of schedule.
-_BUILDERS: dict[type[NestSchedule], Callable[[Scope, GpuMemory, Block, Any], None]] = {
+_BUILDERS: dict[type[NestSchedule], Callable[[Scope, Block, Any], None]] = {
     Flat: pointwise.build_flat,
     Tiled: pointwise.build_tiled,
-    Teams: teams.build_teams,
+    Teams: lambda scope, block, schedule: teams.TeamLoops(scope, block, schedule).build(),
 }
 GLOBAL_SPACE = 1
 Scheduled = list[tuple[Nest, Blockwise]]
@@ -117,7 +117,7 @@ class GpuKernels:
                 scope, mapping = Scope(emit, nest, memory, known), schedule.mapping(nest)
                 block = Block(scope, mapping, scope.first(first, I32))
                 with control.when(block.is_among(mapping.blocks) if len(scheduled) > 1 else None):
-                    _BUILDERS[type(schedule)](scope, memory, block, schedule)
+                    _BUILDERS[type(schedule)](scope, block, schedule)
                 first, shared = first + mapping.blocks, sizes.maximum(shared, block.shared_bytes)
             emit.op("gpu.return", [], [])
         return first, threads, shared

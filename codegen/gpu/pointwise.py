@@ -8,7 +8,7 @@ from ..emitter.lanes import Lanes
 from ..emitter.scope import Scope, exact, unflatten
 from ..nests.nest import Axis, Scalar
 from .block import Block
-from .memory import GpuMemory, fetch
+from .memory import fetch
 from .schedule import Flat, Tiled
 
 
@@ -18,7 +18,7 @@ def _hoisted_roots(scope: Scope) -> list[Scalar]:
     return roots
 
 
-def build_flat(scope: Scope, memory: GpuMemory, block: Block, schedule: Flat) -> None:
+def build_flat(scope: Scope, block: Block, schedule: Flat) -> None:
     nest, mapping, roots = scope.nest, block.mapping, _hoisted_roots(scope)
     (*lines, last), axes, number = nest.axes, nest.axes, block.number
     if schedule.by_lines:
@@ -28,22 +28,22 @@ def build_flat(scope: Scope, memory: GpuMemory, block: Block, schedule: Flat) ->
         scope.hoist(roots)
     each = mapping.threads * mapping.unroll
     start = block.skewed(scope, exact("add", exact("mul", number, each), block.x))
-    _store(memory, block.points(scope, axes, start, mapping.threads), roots)
+    _store(block.points(scope, axes, start, mapping.threads), roots)
     if not lines and not nest.packs_bits and (left := last.extent % mapping.width) != 0:
         with control.when(start < scope.first(left)):
             position = exact("add", start, scope.first(last.extent - left))
-            _store(memory, [scope.at(**{last.name: position})], roots)
+            _store([scope.at(**{last.name: position})], roots)
 
 
-def _store(memory: GpuMemory, places: Sequence[Scope], roots: list[Scalar]) -> None:
+def _store(places: Sequence[Scope], roots: list[Scalar]) -> None:
     """Everything is read before anything is written, since a result may replace an operand."""
     fetch(places, roots)
     for place in places:
         for store in place.nest.stores:
-            memory.store(place, store)
+            place.memory.store(place, store)
 
 
-def build_tiled(scope: Scope, memory: GpuMemory, block: Block, schedule: Tiled) -> None:
+def build_tiled(scope: Scope, block: Block, schedule: Tiled) -> None:
     """The tiled loads go through shared memory, and the rest is as in a flat nest.
 
     A tile is read along `across` and used along the last axis. Its lines have one cell more than
@@ -81,4 +81,4 @@ def build_tiled(scope: Scope, memory: GpuMemory, block: Block, schedule: Tiled) 
         for user, line in zip(users, lines, strict=True):
             cells = [tile.read((column + lane) * pitch + line) for lane in range(mapping.width)]
             user.values[load] = emit.pack(cells)
-    _store(memory, users, roots)
+    _store(users, roots)

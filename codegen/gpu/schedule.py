@@ -11,7 +11,7 @@ from ...dialects import sizes
 from ...dialects.machines.gpus import MOST_THREADS, WARP
 from ...dialects.schema import integer
 from ...dialects.sizes import Size
-from ..nests.nest import Axis, Nest
+from ..nests.nest import Nest
 from ..schedules import INDEX_MARGIN, KernelSchedule, NestSchedule, Transposing, verified_sweeps
 from ..schedules.fields import Flag, power_of_two, require
 from . import accesses
@@ -148,13 +148,13 @@ class Teams(Strided):
             require(bool(nest.having("row")), "resident", True, "the nest has no whole rows")
             problem = f"a team holds {self.team * self.unroll} of the row's {length} vectors"
             require(nest.estimate(length) <= self.team * self.unroll, "resident", True, problem)
-        elif is_inner_outer(nest):
+        elif nest.is_inner_outer:
             require(is_alone, "team", self.team, "columns in memory need one team in a block")
-        if not (self.resident and is_inner_outer(nest)):
+        if not (self.resident and nest.is_inner_outer):
             problem = "the nest has no resident columns"
             require(self.merged_bytes == 0, "merged_bytes", self.merged_bytes, problem)
         if self.keep:
-            is_possible = is_alone and is_along_rows(nest) and not is_inner_outer(nest)
+            is_possible = is_alone and nest.is_along_rows and not nest.is_inner_outer
             problem = "that needs one team in a block, which loops along plain rows"
             require(is_possible and not self.resident, "keep", self.keep, problem)
             verified_sweeps(nest, self.keep)
@@ -163,7 +163,7 @@ class Teams(Strided):
 
     def may_skew(self, nest: Nest) -> bool:
         skew = accesses.skew_of(nest, self.width)
-        if not skew or self.keep or is_inner_outer(nest) or reduced_axes(nest) != nest.axes[-1:]:
+        if not skew or self.keep or nest.is_inner_outer or nest.reduced_axes != nest.axes[-1:]:
             return False
         spare = self.team * self.unroll - row_vectors(nest, self.width)
         return not self.resident or sizes.is_nonnegative(spare - skew.period + 1)
@@ -192,8 +192,8 @@ class Teams(Strided):
 
     def mapping(self, nest: Nest) -> Mapping:
         teams, items = self.threads // self.team, team_count(nest, self.width)
-        x, y = (self.team, teams) if is_along_rows(nest) else (teams, self.team)
-        blocks = items if is_inner_outer(nest) else sizes.ceildiv(items, teams)
+        x, y = (self.team, teams) if nest.is_along_rows else (teams, self.team)
+        blocks = items if nest.is_inner_outer else sizes.ceildiv(items, teams)
         return Mapping(blocks, x, y, self.width, self.unroll, self.resident, self.skew_in(nest))
 
 
@@ -211,23 +211,10 @@ class GpuSchedule(KernelSchedule):
     }
 
 
-def reduced_axes(nest: Nest) -> list[Axis]:
-    return nest.having("row") or nest.having("split")
-
-
 def row_vectors(nest: Nest, width: int) -> Size:
     """The steps that one thread alone would take to cover the reduced axes."""
-    return sizes.product(accesses.counts(nest, reduced_axes(nest), width))
+    return sizes.product(accesses.counts(nest, nest.reduced_axes, width))
 
 
 def team_count(nest: Nest, width: int) -> Size:
     return nest.parts * sizes.product(accesses.counts(nest, nest.having("parallel"), width))
-
-
-def is_along_rows(nest: Nest) -> bool:
-    """Whether the last axis is reduced. If not, teams run down the columns."""
-    return nest.axes[-1].role != "parallel"
-
-
-def is_inner_outer(nest: Nest) -> bool:
-    return bool(nest.having("row") and nest.having("split"))

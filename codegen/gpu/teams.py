@@ -21,22 +21,18 @@ from ..nests.nest import PART, Axis, Reduction, Scalar
 from ..nests.sweeps import Sweep
 from . import accesses
 from .block import Block
-from .memory import GpuMemory, fetch
-from .schedule import Teams, is_along_rows, reduced_axes, row_vectors
+from .memory import fetch
+from .schedule import Teams, row_vectors
 
 Visit = Callable[[list[Scope], list[Lanes]], Sequence[Lanes] | None]
 
 
-def build_teams(scope: Scope, memory: GpuMemory, block: Block, schedule: Teams) -> None:
-    _TeamLoops(scope, memory, block, schedule).build()
-
-
-class _TeamLoops:
-    def __init__(self, scope: Scope, memory: GpuMemory, block: Block, schedule: Teams) -> None:
-        self.top, self.memory, self.block, self.emit = scope, memory, block, scope.emit
+class TeamLoops:
+    def __init__(self, scope: Scope, block: Block, schedule: Teams) -> None:
+        self.top, self.memory, self.block, self.emit = scope, scope.memory, block, scope.emit
         self.nest, self.mapping = nest, mapping = scope.nest, block.mapping
         self.schedule, self.team = schedule, schedule.team
-        self.axes, self.along_x = reduced_axes(nest), is_along_rows(nest)
+        self.axes, self.along_x = nest.reduced_axes, nest.is_along_rows
         self.member = block.x if self.along_x else block.y
         self.length = row_vectors(nest, schedule.width)
         self.is_split = not nest.having("row")

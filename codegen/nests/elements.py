@@ -5,7 +5,7 @@ from typing import Any
 
 from ...dialects import dtypes, ops, sizes
 from ...dialects.dtypes import BOOL, DType
-from ...dialects.graph import Node, Value
+from ...dialects.graph import Value
 from ...dialects.sizes import Shape, Size
 from ...transforms.analysis.iteration_space import Refusal
 from .nest import Buffer, Scalar, ScalarKind
@@ -91,7 +91,24 @@ class Elements:
                 return (yield node.input, index, guard)
             case ops.View():
                 return (yield node.input, tuple(self._at(e, index) for e in node.map), guard)
-        return (yield from _RULES[type(node)](self, node, index, guard))
+            case ops.Reshape():
+                inner = sizes.unflatten(self._flat(value, index), node.input.shape, self.ranges)
+                return (yield node.input, inner, guard)
+            case ops.Random():
+                seed, exprs = (yield node.seed, (), None), (self._flat(value, index), node.stream)
+                return self.scalar("random", dtype, seed, exprs=exprs, cost=node.cost)
+            case ops.Elementwise():
+                return (yield from self._elementwise(node, index, guard))
+            case ops.Pad():
+                return (yield from self._pad(node, index, guard))
+            case ops.Concat():
+                return (yield from self._concat(node, index, guard))
+            case ops.Gather():
+                return (yield from self._gather(node, index, guard))
+        raise Refusal(f"'melt.{node.op}' cannot be computed an element at a time")
+
+    def _flat(self, value: Value, index: Shape) -> Size:
+        return flatten(index, sizes.row_major(value.shape), self.ranges)
 
     def _constant(self, value: Any, dtype: DType) -> Scalar:
         return self.scalar("constant", dtype, data=value, cost=0)
@@ -121,16 +138,6 @@ class Elements:
             args.append((yield operand, index, guard))
         guard = guard if dtype.kind in node.function.raises_on else None
         return self.scalar("elementwise", dtype, *args, data=node.fn, guard=guard, cost=node.cost)
-
-    def _reshape(self, node: ops.Reshape, index: Shape, guard: Scalar | None) -> Steps:
-        position = flatten(index, sizes.row_major(node.output.shape), self.ranges)
-        return (yield node.input, sizes.unflatten(position, node.input.shape, self.ranges), guard)
-
-    def _random(self, node: ops.Random, index: Shape, guard: Scalar | None) -> Steps:
-        seed = yield node.seed, (), None
-        position = flatten(index, sizes.row_major(node.output.shape), self.ranges)
-        exprs = position, node.stream
-        return self.scalar("random", node.output.dtype, seed, exprs=exprs, cost=node.cost)
 
     def _pad(self, node: ops.Pad, index: Shape, guard: Scalar | None) -> Steps:
         source, inside = node.input, None
@@ -180,16 +187,6 @@ class Elements:
         if not sizes.is_nonnegative(source.numel - 1):  # even the 0 of a bad index is outside
             guard = self._both(guard, self.scalar("within", BOOL, exprs=(0, source.numel)))
         return (yield source, entries, guard)
-
-
-_RULES: dict[type[Node], Callable[[Elements, Any, Shape, Scalar | None], Steps]] = {
-    ops.Elementwise: Elements._elementwise,
-    ops.Reshape: Elements._reshape,
-    ops.Random: Elements._random,
-    ops.Pad: Elements._pad,
-    ops.Concat: Elements._concat,
-    ops.Gather: Elements._gather,
-}
 
 
 def flatten(index: Shape, strides: Shape, ranges: sizes.Ranges) -> Size:

@@ -130,6 +130,19 @@ class Nest:
     def packs_bits(self) -> bool:
         return any(store.combine == "bit" for store in self.stores)
 
+    @property
+    def reduced_axes(self) -> list[Axis]:
+        return self.having("row") or self.having("split")
+
+    @property
+    def is_along_rows(self) -> bool:
+        """Whether the last axis is reduced. If not, reductions run down the columns."""
+        return self.axes[-1].role != "parallel"
+
+    @property
+    def is_inner_outer(self) -> bool:
+        return bool(self.having("row") and self.having("split"))
+
     def lookups_in(self, *exprs: Size) -> list[Scalar]:
         return [self.lookups[name] for name in sorted(sizes.symbols(*exprs) & self.lookups.keys())]
 

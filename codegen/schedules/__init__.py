@@ -68,9 +68,13 @@ class NestSchedule:
         return result
 
 
-def common(nest: Nest, kind: str | None = None) -> dict[str, Any]:
+def common(nest: Nest, tiling: Tiling | None = None) -> dict[str, Any]:
     """The fields with which every choice starts. Indices are narrowed once the rest is chosen."""
-    return {"kind": kind or nest.kind, "index_width": 64, "loops": tuple(map(str, nest.axes))}
+    fields = {"kind": nest.kind, "index_width": 64, "loops": tuple(map(str, nest.axes))}
+    if tiling is None:
+        return fields
+    tiled = tuple(load.name for load in tiling.loads)
+    return fields | {"kind": "transpose", "across": tiling.across.name, "tiled": tiled}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,11 +130,8 @@ def _tilings(nest: Nest) -> list[Tiling]:
     *outer, last = nest.axes
     loads = [s for s in nest.scalars() if s.kind == "load" and not s.needs]
     strided = [s for s in loads if sizes.slope(s.exprs[0], last.name) not in (0, 1, None)]
-    found = (
-        Tiling(axis, [s for s in strided if sizes.slope(s.exprs[0], axis.name) == 1])
-        for axis in outer
-    )
-    return [tiling for tiling in found if tiling.loads]
+    found = ((a, [s for s in strided if sizes.slope(s.exprs[0], a.name) == 1]) for a in outer)
+    return [Tiling(axis, loads) for axis, loads in found if loads]
 
 
 def choose_tiling(nest: Nest, machine: Machine) -> Tiling | None:

@@ -129,10 +129,7 @@ X86_LEVELS = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "x86-64")
 # Without a fused instruction, a multiplication and an addition count as one multiply-add.
 _OLD_X86 = _nominal(128, 8, 32, 256, 4096)
 _SKYLAKE_SERVER = _nominal(1024, 8, 32, 1024, 28160)
-_ICE_LAKE_SERVER = _nominal(1024, 8, 48, 1280, 49152)
-_SAPPHIRE_RAPIDS = _nominal(1024, 8, 48, 2048, 61440)
 _ZEN_3 = _nominal(512, 8, 32, 512, 32768)._replace(gflops=101)  # only that rate is measured
-_ZEN_5 = _nominal(1024, 8, 48, 1024, 32768)
 _SMALL_ARM = _nominal(256, 8, 32, 256, 2048)
 _NEOVERSE_N = _nominal(256, 8, 64, 1024, 32768)
 _NEOVERSE_V = _nominal(512, 16, 64, 1024, 32768)
@@ -159,14 +156,14 @@ _FAMILIES = [
     ("cooperlake", _AVX512, _VNNI_BF16, _SKYLAKE_SERVER),
     ("cannonlake", _VBMI, "", _nominal(512, 4, 32, 256, 4096)),
     ("icelake-client tigerlake rocketlake", _VBMI, "avx512vnni", _nominal(512, 4, 48, 512, 8192)),
-    ("icelake-server", _VBMI, "avx512vnni", _ICE_LAKE_SERVER),
+    ("icelake-server", _VBMI, "avx512vnni", _nominal(1024, 8, 48, 1280, 49152)),
     ("sapphirerapids emeraldrapids graniterapids graniterapids-d diamondrapids novalake",
-     _VBMI, f"{_VNNI_BF16} avxvnni", _SAPPHIRE_RAPIDS),
+     _VBMI, f"{_VNNI_BF16} avxvnni", _nominal(1024, 8, 48, 2048, 61440)),
     ("znver1", _AVX2, "", _nominal(256, 5, 32, 512, 8192)),
     ("znver2", _AVX2, "", _nominal(512, 10, 32, 512, 16384)),
     ("znver3", _AVX2, "", _ZEN_3),
     ("znver4", _VBMI, _VNNI_BF16, _nominal(512, 4, 32, 1024, 32768)),
-    ("znver5", _VBMI, f"{_VNNI_BF16} avxvnni", _ZEN_5),
+    ("znver5", _VBMI, f"{_VNNI_BF16} avxvnni", _nominal(1024, 8, 48, 1024, 32768)),
     ("generic a64fx carmel cortex-a53 cortex-a57 cortex-a72 cortex-a73 thunderx2t99",
      _NEON, "", _SMALL_ARM),
     ("cortex-a55 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-a78ae",

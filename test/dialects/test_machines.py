@@ -54,6 +54,22 @@ def test_every_core_is_described_whole():
         assert core.fma_chains < cpu.vector_registers
 
 
+@pytest.mark.parametrize(
+    ("name", "block_elements", "kept_kib", "streaming_mib"),
+    [
+        ("znver3", 4096, 512, 24),
+        ("znver5", 4096, 512, 24),
+        ("haswell", 4096, 256, 6),
+        ("x86-64-v3", 4096, 256, 24),
+        ("neoverse-v2", 8192, 512, 24),
+    ],
+)
+def test_thresholds_follow_the_caches(name, block_elements, kept_kib, streaming_mib):
+    cpu = machines.CPUS[name]
+    found = cpu.block_elements, cpu.kept_bytes >> 10, cpu.streaming_bytes >> 20
+    assert found == (block_elements, kept_kib, streaming_mib)
+
+
 def test_the_model_follows_from_the_ir():
     narrow = Target.of({"target": "cpu:znver5", "vector_bits": 256}).machine
     assert (narrow.lanes, narrow.vector_registers, narrow.has_free_masks) == (8, 32, False)
