@@ -11,7 +11,7 @@ An offset counts from the first element of the tensor that owns the memory.
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from torch_mlir import ir
@@ -132,6 +132,20 @@ class Op(OperatorAttributes):
     def base_name(self) -> str:
         """`add` for aten.add.Tensor. Other namespaces than aten stay in the name."""
         return self.name.removeprefix("aten.").rpartition(".")[0]
+
+    def clone(self, **changes: Any) -> "Op":
+        """The same operation, but for these fields and attributes."""
+        op = replace(self, attrs=dict(self.attrs))
+        for name, data in changes.items():
+            setattr(op, name, data)
+        return op
+
+    def related(
+        self, name: str, args: Iterable[Any], results: Iterable[Var | None], *inherited: str
+    ) -> "Op":
+        """Another operation at its location, with its attributes of the `inherited` names."""
+        attrs = {key: data for key, data in self.attrs.items() if key in inherited}
+        return Op(name, tuple(args), list(results), attrs, self.loc)
 
     def operands_at(self, positions: Iterable[int]) -> list[Var]:
         """The tensors in the arguments at these positions."""

@@ -105,8 +105,8 @@ def _require_stock_compiler() -> None:
         raise Unkeyable("the pipeline has been changed")
     if not (rules := sys.modules.get(f"{_PACKAGE}.transforms.torch_to_melt.rules")):
         return
-    for name, rule in rules.RULES.items():
-        if not str(getattr(rule, "func", rule).__module__).startswith(f"{_PACKAGE}."):
+    for name in rules.RULES | rules.STOCK:
+        if rules.RULES.get(name) is not rules.STOCK.get(name):
             raise Unkeyable(f"the rule for '{name}' is not Remelt's own")
 
 

@@ -10,6 +10,7 @@ from remelt.dialects import melt, serialize, table
 from remelt.dialects.target import Target
 from remelt.frontend import importer, reporting
 from remelt.frontend.capture.operators import decompositions, undecomposed
+from remelt.frontend.torch_internals import dispatcher
 from remelt.transforms.functionalize import Functionalize
 from remelt.transforms.torch_to_melt import ConvertTorchToMelt
 
@@ -52,7 +53,8 @@ def trace(fn, args, dynamic=False, decompose=True):
         tracing_mode=mode,
         _allow_non_fake_inputs=True,
     )
-    with enable_python_dispatcher(), undecomposed.keeping():  # as AOTAutograd traces
+    undecomposed.install()
+    with enable_python_dispatcher(), dispatcher.diverting():  # as AOTAutograd traces
         return flat(*map(duplicate, args))
 
 

@@ -19,7 +19,7 @@ from .. import functionalize, writes
 from ..analysis import layout
 from ..analysis.effects import is_fence
 from ..base import Pass
-from . import draws, philox, rules
+from . import rules
 from .rejections import RunTimeChecks, is_rejected
 from .tensor import Decline, Tensor
 
@@ -193,9 +193,12 @@ class _Converter:
     def expand(self, op: Op) -> Sequence[Tensor | None]:
         wanted = len(op.results)
         if op.effects == "random":
-            op, rule = self.random_rule(op)
-        else:
-            rule = rules.find(op)
+            if op.updates == (0,) and op.pure and len(op.results) == 2:
+                # The rule of a pure form also serves the operator that fills its first operand.
+                op = op.clone(name=op.pure, results=op.results[1:], updates=())
+            if op.phase:
+                self.b.marks["phase"] = op.phase
+        rule = rules.find(op)
         if rule is None or not _is_covered(op):
             raise Decline
 
@@ -213,18 +216,6 @@ class _Converter:
             raise
         self.checks.add(op)
         return [None] * (wanted - len(results)) + results
-
-    def random_rule(self, op: Op) -> tuple[Op, rules.Rule | None]:
-        """The rule of a pure form also serves the operator that fills its first operand."""
-        if op.updates == (0,) and op.pure and len(op.results) == 2:
-            attrs = {key: data for key, data in op.attrs.items() if key != "updates"}
-            op = Op(op.pure, op.args, op.results[1:], attrs, op.loc)
-        if op.phase:
-            self.b.marks["phase"] = op.phase
-        rule = rules.find(op)
-        if rule in philox.GPU_ONLY and not self.graph.target.is_gpu:
-            rule = draws.RULES.get(op.name.removeprefix("aten."))
-        return op, rule
 
     def tensor(self, var: Var) -> Any:
         """An operand as rules see it."""
@@ -269,7 +260,7 @@ class _Converter:
         dense = [Var(v.shape, v.dtype, sizes.row_major(v.shape), 0, v.device) for v in results]
         if op.name.startswith("aten."):
             name = f"aten.{op.base_name}_copy.{op.name.rpartition('.')[2]}"
-            return self.call(Op(name, op.args, [*dense], op.attrs))
+            return self.call(op.clone(name=name, results=dense))
         pairs = zip(filter(None, self.call(op)), dense, strict=True)
         return [self.helper("aten.clone.default", view, var.to_value()) for view, var in pairs]
 

@@ -4,13 +4,8 @@ from typing import Any
 
 from ...dialects import dtypes
 from ...dialects.sizes import Expr
-from .rules import Context, rule
+from .rules import Context, rule, short_rules
 from .tensor import NAN, Decline, Operand, Tensor, dim, fma
-
-
-@rule("zeros zeros_like new_zeros zero _efficientzerotensor")
-def _zeros(c: Context, *_: Any) -> Tensor:
-    return c.full(0)
 
 
 @rule("empty empty_like new_empty empty_strided new_empty_strided empty_permuted")
@@ -19,26 +14,6 @@ def _empty(c: Context, *_: Any) -> Tensor:
     if not c.b.graph.deterministic:
         return c.full(0)
     return c.full(NAN if c.dtype.is_float else c.dtype.highest)
-
-
-@rule("ones ones_like new_ones")
-def _ones(c: Context, *_: Any) -> Tensor:
-    return c.full(1)
-
-
-@rule("scalar_tensor")
-def _scalar(c: Context, value: Operand, *_: Any) -> Tensor:
-    return c.full(value)
-
-
-@rule("full full_like fill")
-def _full(c: Context, like: Any, value: Operand, *_: Any) -> Tensor:
-    return c.full(value)
-
-
-@rule("new_full")
-def _new_full(c: Context, like: Any, shape: Any, value: Operand, *_: Any) -> Tensor:
-    return c.full(value)
 
 
 @rule("arange.start_step")
@@ -50,6 +25,15 @@ def _arange(c: Context, start: Operand, end: Any, step: Operand, *_: Any) -> Ten
     return fma(c.wrap(c.b.iota(dim(0), c.shape)).to(dtypes.F64), step, start)
 
 
-rule("arange.default")(lambda c, end, *_: _arange(c, 0, end, 1))
-rule("arange.start")(lambda c, start, end, *_: _arange(c, start, end, 1))
-rule("prims.iota")(lambda c, length, start, step, *_: _arange(c, start, None, step))
+short_rules(
+    {
+        "zeros zeros_like new_zeros zero _efficientzerotensor": lambda c, *_: c.full(0),
+        "ones ones_like new_ones": lambda c, *_: c.full(1),
+        "scalar_tensor": lambda c, value, *_: c.full(value),
+        "full full_like fill": lambda c, like, value, *_: c.full(value),
+        "new_full": lambda c, like, shape, value, *_: c.full(value),
+        "arange.default": lambda c, end, *_: _arange(c, 0, end, 1),
+        "arange.start": lambda c, start, end, *_: _arange(c, start, end, 1),
+        "prims.iota": lambda c, length, start, step, *_: _arange(c, start, None, step),
+    }
+)

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeGuard
+from functools import partial
+from typing import Any
 
 from ...dialects import dtypes
 from ...dialects.sizes import Expr
 from ...dialects.torch_ir import Op
 from . import scalars
-from .rules import Context, Results, find, rule
+from .rules import Context, Results, find, rule, short_rules
 from .tensor import INF, Decline, Operand, Tensor, clamp, exp, fma, fn, lift, log, promote, where
 
 Formula = Callable[..., Tensor]
@@ -21,16 +22,13 @@ def _operand(c: Context, x: Any, position: int) -> Any:
     return scalars.rounded(c, x) if scalars.is_rounded(c, x, position) else c.lift(x)
 
 
+def _apply(formula: Formula, c: Context, *args: Any) -> Tensor:
+    return formula(*(_operand(c, x, i) for i, x in enumerate(args))).broadcast(c.shape)
+
+
 def formulas(rows: dict[str, Formula]) -> None:
     """Register formulas whose tensors and numbers all come in the type to compute in."""
-
-    def register(names: str, formula: Formula) -> None:
-        @rule(names)
-        def apply(c: Context, *args: Any) -> Tensor:
-            return formula(*(_operand(c, x, i) for i, x in enumerate(args))).broadcast(c.shape)
-
-    for names, formula in rows.items():
-        register(names, formula)
+    short_rules({names: partial(_apply, formula) for names, formula in rows.items()})
 
 
 def primitive(name: str) -> Formula:
@@ -129,27 +127,6 @@ def _skipping_nan(name: str) -> Formula:
     return lambda x, y: where(x.ne(x), y, where(y.ne(y), x, fn(name, x, y)))
 
 
-def logit_bounds(c: Context, eps: Operand) -> tuple[Tensor, Tensor]:
-    """On the CPU both have the result's type, so in bf16 the upper one is mostly 1."""
-    if c.b.graph.target.is_gpu:
-        return c.lift(eps), 1 - c.lift(eps)
-    low = scalars.rounded(c, eps)
-    return low, scalars.rounded(c, 1 - low)
-
-
-def is_clamping(eps: Operand | None) -> TypeGuard[Operand]:
-    return eps is not None and not (isinstance(eps, int | float) and eps < 0)
-
-
-@rule("logit")
-def _logit(c: Context, x: Tensor, eps: Operand | None = None) -> Tensor:
-    x = c.lift(x)
-    if is_clamping(eps):
-        low, high = logit_bounds(c, eps)
-        x = where(x < low, low, where(x > high, high, x))
-    return log(x / (1 - x))
-
-
 def _round(x: Tensor, decimals: Tensor) -> Tensor:
     if decimals.known is None or not x.dtype.is_float:
         raise Decline
@@ -221,36 +198,25 @@ def _divide_and_round(c: Context, x: Operand, y: Operand, mode: str | None) -> T
     return _divide(dividend, divisor, mode).broadcast(c.shape)
 
 
-def _predicates(rows: dict[str, Formula], logical: bool = False) -> None:
-    def register(name: str, formula: Formula) -> None:
-        @rule(name)
-        def apply(c: Context, *args: Operand) -> Tensor:
-            common = dtypes.BOOL if logical else promote(*args)
-            return formula(*(c.lift(x, common).widen() for x in args))
-
-    for name, formula in rows.items():
-        register(name, formula)
+def _predicate(formula: Formula, c: Context, *args: Operand) -> Tensor:
+    common = dtypes.BOOL if c.op.base_name.startswith("logical_") else promote(*args)
+    return formula(*(c.lift(x, common).widen() for x in args))
 
 
 def _is_infinite(x: Tensor, tested: Tensor, infinity: float) -> Tensor:
     return tested.eq(infinity) if x.dtype.is_float else x.ne(x)
 
 
-def _signbit(x: Tensor) -> Tensor:
-    return (fn("copysign", 1, x) if x.dtype.is_float else x) < 0
-
-
-_predicates({name: primitive(name) for name in ("eq", "ne", "lt", "le", "gt", "ge")})
-_predicates({f"logical_{name}": primitive(name) for name in ("and", "or", "xor", "not")}, True)
-_predicates(
-    {
-        "isnan": lambda x: x.ne(x),
-        "isinf": lambda x: _is_infinite(x, abs(x), INF),
-        "isposinf": lambda x: _is_infinite(x, x, INF),
-        "isneginf": lambda x: _is_infinite(x, x, -INF),
-        "signbit": _signbit,
-    }
-)
+_PREDICATES: dict[str, Formula] = {
+    **{name: primitive(name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{f"logical_{name}": primitive(name) for name in ("and", "or", "xor", "not")},
+    "isnan": lambda x: x.ne(x),
+    "isinf": lambda x: _is_infinite(x, abs(x), INF),
+    "isposinf": lambda x: _is_infinite(x, x, INF),
+    "isneginf": lambda x: _is_infinite(x, x, -INF),
+    "signbit": lambda x: (fn("copysign", 1, x) if x.dtype.is_float else x) < 0,
+}
+short_rules({name: partial(_predicate, formula) for name, formula in _PREDICATES.items()})
 
 
 @rule("where.self where.ScalarSelf where.ScalarOther where.Scalar")
@@ -259,9 +225,11 @@ def _where(c: Context, condition: Tensor, x: Operand, y: Operand) -> Tensor:
     return where(condition, x, y).broadcast(c.shape)
 
 
-@rule("masked_fill")
-def _masked_fill(c: Context, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
-    return _where(c, mask, value, x)
+rule("masked_fill")(lambda c, x, mask, value: _where(c, mask, value, x))
+rule("copy")(lambda c, destination, source, *_: c.full(source))
+rule("_to_copy to.dtype clone contiguous lift_fresh_copy prims.convert_element_type")(
+    lambda c, x, *_: x
+)
 
 
 @rule("nan_to_num")
@@ -276,16 +244,6 @@ def _nan_to_num(c: Context, x: Tensor, *values: float | None) -> Tensor:
     return result
 
 
-@rule("_to_copy to.dtype clone contiguous lift_fresh_copy prims.convert_element_type")
-def _convert(c: Context, x: Tensor, *_: Any) -> Tensor:
-    return x
-
-
-@rule("copy")
-def _copy(c: Context, destination: Tensor, source: Operand, non_blocking: bool = False) -> Tensor:
-    return c.full(source)
-
-
 @rule("_foreach")
 def _foreach(c: Context, *args: Any) -> Results:
     """Apply the operator of the same name to each tensor of the lists."""
@@ -293,16 +251,16 @@ def _foreach(c: Context, *args: Any) -> Results:
     overload = c.op.name.rpartition(".")[2]
     if name in ("addcmul", "addcdiv") and overload == "Tensor":
         raise Decline
-    name = {"norm": "linalg_vector_norm"}.get(name, name)
-    args = args[:2] if name == "linalg_vector_norm" else args
-    results = []
+    if name == "norm":
+        name, args = "linalg_vector_norm", args[:2]
+    step = Op(f"aten.{name}.default", (), [])
+    function, results = find(step), []
     for i, var in enumerate(c.op.results):
         each = [arg[i] if type(arg) is tuple else arg for arg in args]
-        function = find(Op(f"aten.{name}.default", (), [var]))
         if function is None or var is None:
             raise Decline
         tensors = [x for x in each if isinstance(x, Tensor)]
         is_widened = c.op.updates and name != "copy"
         wide = replace(var, dtype=promote(*tensors)) if is_widened else var
-        results += replace(c, op=Op(f"aten.{name}.default", (), [wide])).apply(function, each)
+        results += replace(c, op=replace(step, results=[wide])).apply(function, each)
     return results

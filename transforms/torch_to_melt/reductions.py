@@ -9,10 +9,11 @@ from ...dialects import dtypes, ops, sizes
 from ...dialects.machines import Machine
 from . import scalars
 from .pointwise import power
-from .rules import Context, Results, rule
+from .rules import Context, Results, rule, short_rules
 from .tensor import INF, NAN, Decline, Operand, Tensor, dim, exp, fma, fn, log, positions, where
 
 Axes = int | Sequence[int] | None
+_KINDS = {"mean": "sum", "prims.sum": "sum", "amax": "max", "amin": "min"}  # where names differ
 _NEUTRAL = {"sum": 0, "prod": 1}
 _SEQUENTIAL_PRODUCT = 15  # factors; eager spreads more over the lanes of its vectors
 
@@ -35,34 +36,19 @@ def _product(x: Tensor, axes: Sequence[int]) -> Tensor:
     return functools.reduce(operator.mul, _factors(x, axes[0], _SEQUENTIAL_PRODUCT)) if axes else x
 
 
-def _register_reduction(whole: str, along: str, kind: str) -> None:
-    def apply(c: Context, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
-        x = x.to(c.dtype).widen()
-        if kind == "prod" and x.dtype.is_float and 0 not in x.shape:
-            return _product(x, x.axes(axes))
-        total = x.reduce("sum" if kind == "mean" else kind, x.axes(axes))
-        return total / x.count(x.axes(axes)) if kind == "mean" else total
-
-    rule(whole)(lambda c, x, *_: apply(c, x))
-    rule(along)(apply)
-
-
-_register_reduction("sum.default", "sum.dim_IntList prims.sum", "sum")
-_register_reduction("prod.default", "prod.dim_int", "prod")
-_register_reduction("mean.default", "mean.dim", "mean")
-_register_reduction("max.default", "amax", "max")
-_register_reduction("min.default", "amin", "min")
+@rule("sum.dim_IntList prims.sum prod.dim_int mean.dim amax amin max.default min.default")
+def _reduction(c: Context, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
+    x, axes, name = x.to(c.dtype).widen(), x.axes(axes), c.op.base_name
+    if name == "prod" and x.dtype.is_float and 0 not in x.shape:
+        return _product(x, axes)
+    total = x.reduce(_KINDS.get(name, name), axes)
+    return total / x.count(axes) if name == "mean" else total
 
 
 @rule("nansum")
 def _nansum(c: Context, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
     x = x.widen()
     return where(x.ne(x), 0, x).to(c.dtype).widen().sum(x.axes(axes))
-
-
-@rule("aminmax")
-def _aminmax(c: Context, x: Tensor, axis: int | None = None, keepdim: bool = False) -> Results:
-    return [x.widen().reduce(kind, x.axes(axis)) for kind in ("min", "max")]
 
 
 @rule("any all")
@@ -110,11 +96,6 @@ def _variance(c: Context, x: Tensor, axes: Axes = None, correction: Any = None, 
     return [spread, mean][: len(c.op.results)]
 
 
-rule("var.dim std.dim var_mean.dim std_mean.dim")(
-    lambda c, x, axes, unbiased, *_: _variance(c, x, axes, int(unbiased))
-)
-
-
 @rule("linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype")
 def _norm(c: Context, x: Tensor, order: Operand | None = 2, axes: Axes = None, *_: Any) -> Tensor:
     x, axes, order = c.lift(x), x.axes(axes), 2 if order is None else order
@@ -132,10 +113,6 @@ def _renorm(c: Context, x: Tensor, order: Operand, axis: int, limit: Operand) ->
     others = [other for other in range(x.rank) if other != x.axis(axis)]
     norm = _norm(c, x, order, others)
     return c.lift(x) * where(norm > limit, limit / (norm + 1e-7), 1)
-
-
-rule("norm.Scalar norm.ScalarOpt_dtype")(lambda c, x, order=2, *_: _norm(c, x, order))
-rule("dot vdot mv")(lambda c, x, y: (c.lift(x) * c.lift(y)).sum([x.rank - 1]))
 
 
 @rule("addmv")
@@ -177,7 +154,7 @@ def _scan(c: Context, x: Tensor, axis: int, dtype: Any = None) -> Tensor:
     if not x.rank or 0 in x.shape:
         return x
     kind, axis = c.op.base_name.removeprefix("cum"), x.axis(axis)
-    if c.dtype is dtypes.F32 and not c.b.graph.target.is_gpu:
+    if c.dtype is dtypes.F32 and not c.is_gpu:
         x = x.to(dtypes.F64)  # as in eager, whose running total may leave f32's range and return
     if kind == "prod" and x.dtype.is_float:
         position = positions(c.b, dim(axis), x.shape)
@@ -199,19 +176,14 @@ def _exponentials(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     return x.wrap(peak_value), x.wrap(total)
 
 
-@rule("_softmax softmax.int _safe_softmax")
+@rule("_softmax softmax.int _safe_softmax _log_softmax log_softmax.int")
 def _softmax(c: Context, x: Tensor, axis: int, *_: Any) -> Tensor:
     x = x.to(c.dtype).widen()
     peak, total = _exponentials(x, x.axes(axis))
+    if "log" in c.op.base_name:
+        return x - peak - log(total)
     result = exp(x - peak).over(total)
     return where(peak.eq(-INF), 0, result) if c.op.base_name == "_safe_softmax" else result
-
-
-@rule("_log_softmax log_softmax.int")
-def _log_softmax(c: Context, x: Tensor, axis: int, *_: Any) -> Tensor:
-    x = x.to(c.dtype).widen()
-    peak, total = _exponentials(x, x.axes(axis))
-    return x - peak - log(total)
 
 
 @rule("logsumexp")
@@ -245,3 +217,18 @@ def _known_sum(c: Context, grad: Tensor, axis: int) -> Tensor | None:
         return None
     found: Tensor = total.reshape(grad.resized({axis: 1}))
     return found
+
+
+short_rules(
+    {
+        "sum.default prod.default mean.default": lambda c, x, *_: _reduction(c, x),
+        "aminmax": lambda c, x, axis=None, *_: [
+            x.widen().reduce(kind, x.axes(axis)) for kind in ("min", "max")
+        ],
+        "var.dim std.dim var_mean.dim std_mean.dim": lambda c, x, axes, unbiased, *_: _variance(
+            c, x, axes, int(unbiased)
+        ),
+        "norm.Scalar norm.ScalarOpt_dtype": lambda c, x, order=2, *_: _norm(c, x, order),
+        "dot vdot mv": lambda c, x, y: (c.lift(x) * c.lift(y)).sum([x.rank - 1]),
+    }
+)

@@ -23,6 +23,7 @@ Rule = Callable[..., Results]
 _R = TypeVar("_R", bound=Rule)
 
 RULES: dict[str, Rule] = {}
+STOCK: dict[str, Rule] = {}  # the same, before anyone but this package has registered a rule
 
 
 def rule(names: str) -> Callable[[_R], _R]:
@@ -33,6 +34,12 @@ def rule(names: str) -> Callable[[_R], _R]:
         return function
 
     return register
+
+
+def short_rules(rows: dict[str, Rule]) -> None:
+    """Register rules that are one expression each."""
+    for names, function in rows.items():
+        rule(names)(function)
 
 
 def find(op: Op) -> Rule | None:
@@ -71,6 +78,10 @@ class Context:
     @property
     def machine(self) -> Machine:
         return self.b.graph.target.machine
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.b.graph.target.is_gpu
 
     def wrap(self, value: Value) -> Tensor:
         return Tensor(self.b, value)

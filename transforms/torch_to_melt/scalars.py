@@ -29,7 +29,7 @@ def is_rounded(c: Context, x: Operand, position: int) -> bool:
         return position == 0
     if isinstance(x, Tensor) and not x.weak:
         return True
-    return name in _ROUNDING_NUMBERS or (name in _SUMS and not c.b.graph.target.is_gpu)
+    return name in _ROUNDING_NUMBERS or (name in _SUMS and not c.is_gpu)
 
 
 def rounded(c: Context, x: Operand) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...dialects import dtypes, sizes, table
@@ -18,6 +18,10 @@ _ON_BOOLS = {"add": "or", "mul": "and"}
 
 class Decline(Exception):
     """The rule does not cover these operands, so the operator is to be called."""
+
+
+def _operator(name: str, is_reflected: bool = False) -> Callable[["Tensor", "Operand"], "Tensor"]:
+    return lambda x, other: fn(name, other, x) if is_reflected else fn(name, x, other)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +68,9 @@ class Tensor:
 
     def to(self, dtype: DType) -> "Tensor":
         return self.wrap(self.b.cast(self.value, dtype))
+
+    def bitcast(self, dtype: DType) -> "Tensor":
+        return self.wrap(self.b.bitcast(self.value, dtype))
 
     def widen(self) -> "Tensor":
         return self.to(self.dtype.computed_in)
@@ -146,24 +153,6 @@ class Tensor:
     def __bool__(self) -> bool:
         raise Decline  # a rule has asked at compile time for what is known only at run time
 
-    def __add__(self, other: "Operand") -> "Tensor":
-        return fn("add", self, other)
-
-    def __sub__(self, other: "Operand") -> "Tensor":
-        return fn("sub", self, other)
-
-    def __rsub__(self, other: "Operand") -> "Tensor":
-        return fn("sub", other, self)
-
-    def __mul__(self, other: "Operand") -> "Tensor":
-        return fn("mul", self, other)
-
-    def __truediv__(self, other: "Operand") -> "Tensor":
-        return fn("div", self, other)
-
-    def __rtruediv__(self, other: "Operand") -> "Tensor":
-        return fn("div", other, self)
-
     def __neg__(self) -> "Tensor":
         if self.known is not None:
             return lift(self.b, -self.known, self.dtype).broadcast(self.shape)
@@ -175,32 +164,14 @@ class Tensor:
     def __invert__(self) -> "Tensor":
         return fn("not", self)
 
-    def __and__(self, other: "Operand") -> "Tensor":
-        return fn("and", self, other)
-
-    def __or__(self, other: "Operand") -> "Tensor":
-        return fn("or", self, other)
-
-    def __lt__(self, other: "Operand") -> "Tensor":
-        return fn("lt", self, other)
-
-    def __le__(self, other: "Operand") -> "Tensor":
-        return fn("le", self, other)
-
-    def __gt__(self, other: "Operand") -> "Tensor":
-        return fn("gt", self, other)
-
-    def __ge__(self, other: "Operand") -> "Tensor":
-        return fn("ge", self, other)
-
-    def eq(self, other: "Operand") -> "Tensor":
-        return fn("eq", self, other)
-
-    def ne(self, other: "Operand") -> "Tensor":
-        return fn("ne", self, other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("mul")
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", is_reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", is_reflected=True)
+    __and__, __or__ = _operator("and"), _operator("or")
+    __lt__, __le__ = _operator("lt"), _operator("le")
+    __gt__, __ge__ = _operator("gt"), _operator("ge")
+    eq, ne = _operator("eq"), _operator("ne")
 
 
 Operand = Tensor | Number | Expr

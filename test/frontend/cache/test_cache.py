@@ -11,6 +11,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
+from unittest import mock
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ from remelt.frontend import report
 from remelt.frontend.cache import folder, key
 from remelt.frontend.capture import dynamo_graph
 from remelt.pipelines import registry
-from remelt.transforms.torch_to_melt import rules
+from remelt.transforms.torch_to_melt import pointwise, rules
 
 from support.compiled import agree, leaf
 
@@ -36,9 +37,9 @@ class Restarts:
     def __init__(self, monkeypatch):
         self.traces, trace = 0, dynamo_graph.capturing
 
-        def counted(*arguments):
+        def counted(*arguments, **named):
             self.traces += 1
-            return trace(*arguments)
+            return trace(*arguments, **named)
 
         monkeypatch.setattr(dynamo_graph, "capturing", counted)
 
@@ -283,6 +284,9 @@ def test_it_steps_aside_for_a_changed_compiler(restarts, monkeypatch, tmp_path):
         with monkeypatch.context() as patch:
             patch.setitem(table, name, value)
             assert run() == 1
+    with mock.patch.dict(rules.RULES):
+        pointwise.formulas({"sin": lambda x: pointwise.primitive("sin")(x)})
+        assert run() == 1
     with torch.compiler.config.patch(force_disable_caches=True):
         assert run() == 1
     assert run() == 0

@@ -9,6 +9,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from remelt.frontend.capture.operators import undecomposed
+from remelt.frontend.torch_internals import dispatcher
 
 from support import compiled
 from support.conversion import check
@@ -66,7 +67,8 @@ def test_other_threads_trace_as_torch_does():
         with enable_python_dispatcher():
             is_whole.append("upsample" in resize(torch.ones(1, 1, 2, 2)).code)
 
-    with undecomposed.keeping():
+    undecomposed.install()
+    with dispatcher.diverting():
         trace()
         other = threading.Thread(target=trace)
         other.start()

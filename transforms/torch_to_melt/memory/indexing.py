@@ -73,9 +73,12 @@ def _along(x: Tensor, axis: int, index: Tensor, wrap: bool = False) -> _Lookup:
     return _Lookup(x, [*[None] * axis, index.reshape(index.shape or (1,))], wrap)
 
 
-@rule("index.Tensor index.Tensor_hacked_twin _unsafe_index")
-def _index(c: Context, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    return _Lookup(x, indices, wrap=True).read()
+rule("index.Tensor index.Tensor_hacked_twin _unsafe_index")(
+    lambda c, x, indices: _Lookup(x, indices, wrap=True).read()
+)
+rule("index_select")(lambda c, x, axis, index: _along(x, axis, index).read())
+rule("take")(lambda c, x, index: _Lookup(x.reshape([x.value.numel]), [index], wrap=True).read())
+rule("embedding")(lambda c, weight, tokens, *_: _Lookup(weight, [tokens]).read())
 
 
 @rule("index_put _unsafe_index_put _index_put_impl")
@@ -91,11 +94,6 @@ def _index_put(
     lookup = _Lookup(x, indices, wrap=True)
     extra = max(values.rank - len(lookup.shape), 0)
     return lookup.write(values.reshape(values.shape[extra:]), "add" if add else "set")
-
-
-@rule("index_select")
-def _index_select(c: Context, x: Tensor, axis: int, index: Tensor) -> Tensor:
-    return _along(x, axis, index).read()
 
 
 @rule("index_copy")
@@ -117,20 +115,10 @@ def _index_fill(c: Context, x: Tensor, axis: int, index: Tensor, value: Operand)
     return _along(x, axis, index, wrap=True).write(c.lift(value, c.dtype), "set")
 
 
-@rule("take")
-def _take(c: Context, x: Tensor, index: Tensor) -> Tensor:
-    return _Lookup(x.reshape([x.value.numel]), [index], wrap=True).read()
-
-
 @rule("put")
 def _put(c: Context, x: Tensor, index: Tensor, source: Tensor, add: bool = False) -> Tensor:
     lookup = _Lookup(x.reshape([x.value.numel]), [index], wrap=True)
     return lookup.write(source.reshape(index.shape), "add" if add else "set")
-
-
-@rule("embedding")
-def _embedding(c: Context, weight: Tensor, tokens: Tensor, *_: Any) -> Tensor:
-    return _Lookup(weight, [tokens]).read()
 
 
 @rule("embedding_dense_backward")

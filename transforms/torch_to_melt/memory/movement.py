@@ -11,14 +11,12 @@ from ..tensor import Tensor, dim, positions, where
 from .views import accumulate
 
 
-def _concat(c: Context, parts: Sequence[Tensor], axis: int) -> Tensor:
+@rule("cat")
+def _concat(c: Context, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     axis %= len(c.shape)
     kept = [x.to(c.dtype) for x in parts if 0 not in x.shape]
     alike = [x.broadcast((*c.shape[:axis], x.shape[axis], *c.shape[axis + 1 :])) for x in kept]
     return c.wrap(c.b.concat([x.value for x in alike], axis)) if alike else c.full(0)
-
-
-rule("cat")(lambda c, parts, axis=0: _concat(c, parts, axis))
 
 
 @rule("stack")
@@ -64,9 +62,7 @@ def _sliding(image: Shape, *args: Any) -> tuple[Shape, Shape]:
     return (*image[:outer], *args[0], *counts), (*sizes.dims(outer), *entries)
 
 
-@rule("im2col")
-def _im2col(c: Context, x: Tensor, *args: Any) -> Tensor:
-    return x.pad(*_sliding(x.shape, *args))
+rule("im2col")(lambda c, x, *args: x.pad(*_sliding(x.shape, *args)))
 
 
 @rule("col2im")
@@ -79,12 +75,11 @@ def _col2im(c: Context, columns: Tensor, size: Any, *args: Any) -> Tensor:
     return padded.slice(axes[0], top, c.shape[-2]).slice(axes[1], left, c.shape[-1])
 
 
-def _triangle(c: Context, x: Tensor, above: Size) -> Tensor:
-    return where(positions(c.b, above, x.shape[-2:]) >= 0, x, 0)
-
-
-rule("triu")(lambda c, x, diagonal=0: _triangle(c, x, dim(1) - dim(0) - diagonal))
-rule("tril")(lambda c, x, diagonal=0: _triangle(c, x, dim(0) - dim(1) + diagonal))
+@rule("triu tril")
+def _triangle(c: Context, x: Tensor, diagonal: Size = 0) -> Tensor:
+    above = dim(1) - dim(0) - diagonal
+    kept = positions(c.b, above if c.op.base_name == "triu" else -above, x.shape[-2:]) >= 0
+    return where(kept, x, 0)
 
 
 def _before(rank: int, padding: Shape) -> dict[int, Size]:
@@ -111,11 +106,7 @@ def _border_map(c: Context, x: Tensor, padding: Shape) -> dict[int, Size]:
 
 
 _BORDERS = [f"{mode}_pad{n}d" for mode in ("reflection", "replication") for n in (1, 2, 3)]
-
-
-@rule(" ".join(_BORDERS))
-def _border(c: Context, x: Tensor, padding: Shape) -> Tensor:
-    return x.view(c.shape, x.index(_border_map(c, x, padding)))
+rule(" ".join(_BORDERS))(lambda c, x, padding: x.view(c.shape, x.index(_border_map(c, x, padding))))
 
 
 @rule(" ".join(f"{name}_backward" for name in _BORDERS))

@@ -49,12 +49,6 @@ def _index(steps: Shape, strides: Shape, offset: Size) -> Shape | None:
     )
 
 
-def _merged(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
-    """Without axes of size 1, and with neighbours that leave no gap made into one."""
-    runs = layout.coalesce(zip(shape, strides, strict=True))
-    return tuple(size for size, _ in runs), tuple(stride for _, stride in runs)
-
-
 def _locate(c: Context, shape: Shape, strides: Shape, offset: Size, sure: bool) -> _Window | None:
     """The window among the elements of the first operand.
 
@@ -66,7 +60,9 @@ def _locate(c: Context, shape: Shape, strides: Shape, offset: Size, sure: bool) 
     lengths, steps = (tuple(side[axis] for axis in order) for side in (var.shape, var.strides))
     own = tuple(0 if n == 1 else step for n, step in zip(lengths, steps, strict=True))
     strides = tuple(0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True))
-    candidates = {False: (lengths, own), True: _merged(lengths, own)}
+    runs = layout.coalesce(zip(lengths, own, strict=True))  # neighbours without a gap become one
+    merged = tuple(n for n, _ in runs), tuple(step for _, step in runs)
+    candidates = {False: (lengths, own), True: merged}
     for is_last, (lengths, steps) in candidates.items():
         if (index := _index(steps, strides, offset)) is None:
             continue
@@ -80,18 +76,13 @@ def _locate(c: Context, shape: Shape, strides: Shape, offset: Size, sure: bool) 
     return None
 
 
-def _relative(c: Context, offset: Size | None) -> Size:
-    start: Size = c.op.args[0].offset
-    return 0 if offset is None else offset - start
-
-
 @rule("as_strided")
 def _as_strided(c: Context, x: Tensor, shape: Shape, strides: Shape, offset: Any = None) -> Tensor:
     if 0 in shape:
         return c.full(0)
     # A clone of an argument is that argument's value too, but may lie otherwise in memory.
     is_argument = x.value.node is None and x.value.strides == c.op.args[0].strides
-    offset = _relative(c, offset)
+    offset = 0 if offset is None else offset - c.op.args[0].offset
     if window := _locate(c, shape, strides, offset, sure=is_argument):
         return x.permute(window.order).reshape(window.shape).view(shape, window.index)
     if not is_argument:
@@ -105,7 +96,8 @@ def _as_strided_scatter(
 ) -> Tensor:
     if 0 in shape:
         return x
-    window = _locate(c, shape, strides, _relative(c, offset), sure=False)
+    offset = 0 if offset is None else offset - c.op.args[0].offset
+    window = _locate(c, shape, strides, offset, sure=False)
     if window is None:
         raise Unsupported("cannot write outside the elements of an argument", c.op.loc)
     if window.shape == tuple(x.shape[axis] for axis in window.order):

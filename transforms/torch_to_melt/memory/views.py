@@ -3,22 +3,20 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ....dialects import dtypes, ops, sizes
 from ....dialects.graph import Value
 from ....dialects.sizes import Shape, Size
-from ..rules import Context, Results, rule
+from ..rules import Context, Results, rule, short_rules
 from ..tensor import Tensor, dim, fn, positions, where
 
 _INTEGERS = {1: dtypes.U8, 2: dtypes.I16, 4: dtypes.I32, 8: dtypes.I64}  # by their bytes
-
-
-@rule("view _unsafe_view reshape _reshape_alias squeeze unsqueeze flatten unflatten")
-@rule("alias detach lift_fresh prims.view_of _conj")
-def _reshape(c: Context, x: Tensor, *_: Any) -> Tensor:
-    return reshape_written(x, c.shape)
+_RESHAPES = """
+    view _unsafe_view reshape _reshape_alias squeeze unsqueeze flatten unflatten
+    alias detach lift_fresh prims.view_of _conj
+"""
 
 
 def reshape_written(x: Tensor, shape: Shape) -> Tensor:
@@ -39,8 +37,8 @@ def _bitcast(c: Context, x: Tensor, dtype: Any) -> Tensor:
     """A wide element is the narrow ones along the last axis, the lowest bits first."""
     old, new, last = x.dtype.bytes, c.dtype.bytes, x.rank - 1
     if x.dtype.bits == c.dtype.bits:
-        return c.wrap(c.b.bitcast(x.value, c.dtype))
-    bits = x if x.dtype is dtypes.BOOL else c.wrap(c.b.bitcast(x.value, _INTEGERS[old]))
+        return x.bitcast(c.dtype)
+    bits = x if x.dtype is dtypes.BOOL else x.bitcast(_INTEGERS[old])
     bits = bits.to(_INTEGERS[max(old, new)])
     if old > new:
         shifts = positions(c.b, dim(0) * 8 * new, (old // new,))
@@ -50,12 +48,7 @@ def _bitcast(c: Context, x: Tensor, dtype: Any) -> Tensor:
         steps = [x.index({last: dim(last) * (new // old) + k}) for k in range(new // old)]
         parts = [fn("shl", bits.view(c.shape, at), 8 * old * k) for k, at in enumerate(steps)]
         bits = functools.reduce(operator.or_, parts)
-    return bits if c.dtype is dtypes.BOOL else c.wrap(c.b.bitcast(bits.value, c.dtype))
-
-
-@rule("expand")
-def _expand(c: Context, x: Tensor, *_: Any) -> Tensor:
-    return x.broadcast(c.shape)
+    return bits if c.dtype is dtypes.BOOL else bits.bitcast(c.dtype)
 
 
 @rule("permute")
@@ -146,16 +139,6 @@ def put(base: Tensor, source: Tensor, index: Shape) -> Tensor:
     return base.wrap(base.b.scatter(base.value, source.value, [], index))
 
 
-def _register_window(name: str, index_map: Callable[..., Shape]) -> None:
-    rule(name)(lambda c, x, *args: x.view(c.shape, index_map(x, *args)))
-    rule(f"{name}_scatter")(lambda c, x, source, *args: put(x, source, index_map(x, *args)))
-
-
-_register_window("slice", _slice_map)
-_register_window("diagonal", _diagonal_map)
-rule("narrow")(lambda c, x, axis, start, length: x.view(c.shape, _slice_map(x, axis, start)))
-
-
 def _checked(x: Tensor, axis: int, position: Size, shape: Shape) -> tuple[list[Value], Shape]:
     """The index operands and the map of a select. A position that data gives must be checked."""
     axis, index = x.axis(axis), _select_map(x, axis, position)
@@ -197,11 +180,6 @@ def _select_backward(c: Context, grad: Tensor, shape: Any, axis: int, position: 
     return grad.pad(c.shape, grad.index({axis: dim(axis) - _wrapped(position, c.shape[axis])}))
 
 
-@rule("diagonal_backward")
-def _diagonal_backward(c: Context, grad: Tensor, shape: Any, *args: int) -> Tensor:
-    return put(c.full(0), grad, _diagonal_map(c.full(0), *args))
-
-
 @rule("split split_with_sizes unsafe_split unsafe_split_with_sizes")
 def _split(c: Context, x: Tensor, lengths: Any, axis: int = 0) -> Results:
     axis, parts = x.axis(axis), []
@@ -217,10 +195,8 @@ def _unbind(c: Context, x: Tensor, axis: int = 0) -> Results:
     return [x.view(c.shape, _select_map(x, axis, i)) for i in range(len(c.op.results))]
 
 
-@rule("unfold")
-def _unfold(c: Context, x: Tensor, axis: int, size: Size, step: Size) -> Tensor:
-    axis = x.axis(axis)
-    return x.view(c.shape, x.index({axis: dim(axis) * step + dim(x.rank)}))
+def _unfold_map(x: Tensor, axis: int, size: Size, step: Size) -> Shape:
+    return x.index({x.axis(axis): dim(x.axis(axis)) * step + dim(x.rank)})
 
 
 def accumulate(base: Tensor, source: Tensor, index: Shape, colliding: Sequence[int]) -> Tensor:
@@ -232,11 +208,25 @@ def accumulate(base: Tensor, source: Tensor, index: Shape, colliding: Sequence[i
 
 
 @rule("unfold_backward")
-def _unfold_backward(
-    c: Context, grad: Tensor, shape: Any, axis: int, size: Any, step: Size
-) -> Tensor:
+def _unfold_backward(c: Context, grad: Tensor, shape: Any, axis: int, *args: Size) -> Tensor:
     base = c.full(0)
     if not base.rank:
         return grad.widen().sum(range(grad.rank))
-    axis = base.axis(axis)
-    return accumulate(base, grad, base.index({axis: dim(axis) * step + dim(base.rank)}), [axis])
+    return accumulate(base, grad, _unfold_map(base, axis, *args), [base.axis(axis)])
+
+
+short_rules(
+    {
+        _RESHAPES: lambda c, x, *_: reshape_written(x, c.shape),
+        "expand": lambda c, x, *_: x.broadcast(c.shape),
+        "narrow": lambda c, x, axis, start, length: x.view(c.shape, _slice_map(x, axis, start)),
+        "unfold": lambda c, x, *args: x.view(c.shape, _unfold_map(x, *args)),
+        "slice": lambda c, x, *args: x.view(c.shape, _slice_map(x, *args)),
+        "slice_scatter": lambda c, x, source, *args: put(x, source, _slice_map(x, *args)),
+        "diagonal": lambda c, x, *args: x.view(c.shape, _diagonal_map(x, *args)),
+        "diagonal_scatter": lambda c, x, source, *args: put(x, source, _diagonal_map(x, *args)),
+        "diagonal_backward": lambda c, grad, shape, *args: put(
+            c.full(0), grad, _diagonal_map(c.full(0), *args)
+        ),
+    }
+)

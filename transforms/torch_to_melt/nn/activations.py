@@ -2,9 +2,10 @@
 
 import math
 
-from ..pointwise import formulas, is_clamping, logit_bounds
+from .. import scalars
+from ..pointwise import formulas
 from ..rules import Context, rule
-from ..tensor import NAN, Operand, Tensor, clamp, exp, fma, fn, where
+from ..tensor import NAN, Operand, Tensor, clamp, exp, fma, fn, log, where
 
 _TANH_SCALE = 2 * math.sqrt(2 / math.pi)
 _TANH_CUBIC = 0.044715 * _TANH_SCALE
@@ -38,10 +39,6 @@ def _mish_backward(grad: Tensor, x: Tensor) -> Tensor:
     return grad * fma(x * fn("sigmoid", x), 1 - gate * gate, gate)
 
 
-def _elu(x: Tensor, alpha: Tensor, scale: Tensor, input_scale: Tensor) -> Tensor:
-    return where(x > 0, x * scale, fn("expm1", x * input_scale) * (alpha * scale))
-
-
 def _elu_backward(
     grad: Tensor, alpha: Tensor, scale: Tensor, input_scale: Tensor, is_result: Tensor, x: Tensor
 ) -> Tensor:
@@ -49,14 +46,31 @@ def _elu_backward(
     return grad * where(x <= 0, low * input_scale, scale)
 
 
+def _logit_bounds(c: Context, eps: Operand | None) -> tuple[Tensor, Tensor] | None:
+    """On the CPU both have the result's type, so in bf16 the upper one is mostly 1."""
+    if eps is None or (isinstance(eps, int | float) and eps < 0):
+        return None
+    if c.is_gpu:
+        return c.lift(eps), 1 - c.lift(eps)
+    low = scalars.rounded(c, eps)
+    return low, scalars.rounded(c, 1 - low)
+
+
+@rule("logit")
+def _logit(c: Context, x: Tensor, eps: Operand | None = None) -> Tensor:
+    x = c.lift(x)
+    if bounds := _logit_bounds(c, eps):
+        low, high = bounds
+        x = where(x < low, low, where(x > high, high, x))
+    return log(x / (1 - x))
+
+
 @rule("logit_backward")
 def _logit_backward(c: Context, grad: Tensor, x: Tensor, eps: Operand | None = None) -> Tensor:
     x = c.lift(x)
-    slope = c.lift(grad) / (x * (1 - x))
-    if not is_clamping(eps):
-        return where((x < 0) | (x > 1), NAN, slope)
-    low, high = logit_bounds(c, eps)
-    return where((x < low) | (x > high), 0, slope)
+    slope, bounds = c.lift(grad) / (x * (1 - x)), _logit_bounds(c, eps)
+    low, high = bounds or (0, 1)
+    return where((x < low) | (x > high), 0 if bounds else NAN, slope)
 
 
 formulas(
@@ -74,7 +88,9 @@ formulas(
         "mish_backward": _mish_backward,
         "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
         "tanh_backward": lambda grad, y: grad * fma(-y, y, 1),
-        "elu": _elu,
+        "elu": lambda x, alpha, scale, input_scale: where(
+            x > 0, x * scale, fn("expm1", x * input_scale) * (alpha * scale)
+        ),
         "elu_backward": _elu_backward,
         "celu": lambda x, alpha: where(x > 0, x, fn("expm1", x.over(alpha)) * alpha),
         "softplus": lambda x, beta, limit: where(

@@ -1,12 +1,11 @@
 """Losses and their gradients."""
 
-from collections.abc import Callable
 from typing import Any
 
 from ....dialects import dtypes, sizes
-from ..pointwise import sign
+from ..pointwise import Formula, sign
 from ..rules import Context, Results, rule
-from ..tensor import Operand, Tensor, clamp, dim, fn, log, positions, where
+from ..tensor import Tensor, clamp, dim, fn, log, positions, where
 
 _NONE, _MEAN = 0, 1
 
@@ -40,16 +39,8 @@ def _nll(
 
 
 @rule("nll_loss_backward nll_loss2d_backward")
-def _nll_backward(
-    c: Context,
-    grad: Tensor,
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    reduction: int,
-    ignored: int,
-    total: Tensor,
-) -> Tensor:
+def _nll_backward(c: Context, grad: Tensor, x: Tensor, target: Tensor, *args: Any) -> Tensor:
+    weight, reduction, ignored, total = args
     axis, counts, classes, weights = _labels(c, x, target, weight, ignored)
     grad = c.lift(grad).reshape(classes.shape if grad.value.numel != 1 else ())
     grad = grad / c.lift(total) if reduction == _MEAN else grad
@@ -77,30 +68,29 @@ def _binary_cross_entropy(
     return _reduced(losses if weight is None else losses * c.lift(weight), reduction)
 
 
-def _register_distance(
-    name: str, loss: Callable[..., Tensor], slope: Callable[..., Tensor]
-) -> None:
-    @rule(name)
-    def forward(c: Context, x: Tensor, y: Tensor, reduction: int = _MEAN, *args: Any) -> Tensor:
-        return _reduced(loss(c.lift(x) - c.lift(y), *args), reduction)
-
-    @rule(f"{name}_backward")
-    def backward(
-        c: Context, grad: Tensor, x: Tensor, y: Tensor, reduction: int, *args: Any
-    ) -> Tensor:
-        error = c.lift(x) - c.lift(y)
-        count: Operand = x.value.numel if reduction == _MEAN else 1
-        return slope(error, *args) * c.lift(grad).over(count)
-
-
 def _huber(error: Tensor, delta: float = 1.0) -> Tensor:
     return where(abs(error) < delta, error * error * 0.5, (abs(error) - 0.5 * delta) * delta)
 
 
-_register_distance("mse_loss", lambda error: error * error, lambda error: error * 2)
-_register_distance("huber_loss", _huber, lambda error, delta: clamp(error, -delta, delta))
-_register_distance(
-    "smooth_l1_loss",
-    lambda error, beta=1.0: _huber(error, beta).over(beta) if beta else abs(error),
-    lambda error, beta: clamp(error.over(beta), -1, 1) if beta else sign(error),
-)
+# For each loss, its value and its slope as formulas of the error and of its own parameters.
+_DISTANCES: dict[str, tuple[Formula, Formula]] = {
+    "mse_loss": (lambda error: error * error, lambda error: error * 2),
+    "huber_loss": (_huber, lambda error, delta: clamp(error, -delta, delta)),
+    "smooth_l1_loss": (
+        lambda error, beta=1.0: _huber(error, beta).over(beta) if beta else abs(error),
+        lambda error, beta: clamp(error.over(beta), -1, 1) if beta else sign(error),
+    ),
+}
+
+
+@rule(" ".join(_DISTANCES))
+def _distance(c: Context, x: Tensor, y: Tensor, reduction: int = _MEAN, *args: Any) -> Tensor:
+    loss, _ = _DISTANCES[c.op.base_name]
+    return _reduced(loss(c.lift(x) - c.lift(y), *args), reduction)
+
+
+@rule(" ".join(f"{name}_backward" for name in _DISTANCES))
+def _slope(c: Context, grad: Tensor, x: Tensor, y: Tensor, reduction: int, *args: Any) -> Tensor:
+    _, slope = _DISTANCES[c.op.base_name.removesuffix("_backward")]
+    count = x.value.numel if reduction == _MEAN else 1
+    return slope(c.lift(x) - c.lift(y), *args) * c.lift(grad).over(count)

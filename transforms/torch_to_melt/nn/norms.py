@@ -52,26 +52,6 @@ def _layer_norm(
     return _affine((x - mean) * rstd, weight, bias), mean, rstd
 
 
-@rule("native_layer_norm_backward")
-def _layer_norm_backward(
-    c: Context,
-    grad: Tensor,
-    x: Tensor,
-    shape: Shape,
-    mean: Tensor,
-    rstd: Tensor,
-    weight: Tensor | None,
-    *_: Any,
-) -> Results:
-    grad, x = grad.widen(), x.widen()
-    rows, columns = _last(x, shape)
-    mean, rstd = _saved(x, mean, columns), _saved(x, rstd, columns)
-    unit, scaled, count = (x - mean) * rstd, _affine(grad, weight, None), x.count(columns)
-    along = (scaled * unit).sum(columns).over(count)
-    dx = fma(unit, -along, scaled - scaled.sum(columns).over(count)) * rstd
-    return dx, (grad * unit).sum(rows), grad.sum(rows)
-
-
 @rule("_fused_rms_norm")
 def _rms_norm(
     c: Context, x: Tensor, shape: Shape, weight: Tensor | None, eps: float | None
@@ -82,16 +62,25 @@ def _rms_norm(
     return _affine(x * rstd, weight, None), rstd
 
 
-@rule("_fused_rms_norm_backward")
-def _rms_norm_backward(
-    c: Context, grad: Tensor, x: Tensor, shape: Shape, rstd: Tensor, weight: Tensor | None, *_: Any
-) -> Results:
+@rule("native_layer_norm_backward")
+def _layer_norm_backward(c: Context, grad: Tensor, x: Tensor, shape: Shape, *args: Any) -> Results:
+    """Without a mean it serves the RMS norm, which has no bias either."""
+    mean, rstd, weight, *_ = args
     grad, x = grad.widen(), x.widen()
     rows, columns = _last(x, shape)
-    rstd = _saved(x, rstd, columns)
-    unit, scaled = x * rstd, _affine(grad, weight, None)
-    along = (scaled * unit).sum(columns).over(x.count(columns))
-    return fma(unit, -along, scaled) * rstd, (grad * unit).sum(rows)
+    mean, rstd = None if mean is None else _saved(x, mean, columns), _saved(x, rstd, columns)
+    unit = (x if mean is None else x - mean) * rstd
+    scaled, count = _affine(grad, weight, None), x.count(columns)
+    along = -(scaled * unit).sum(columns).over(count)
+    if mean is None:
+        return fma(unit, along, scaled) * rstd, (grad * unit).sum(rows)
+    dx = fma(unit, along, scaled - scaled.sum(columns).over(count)) * rstd
+    return dx, (grad * unit).sum(rows), grad.sum(rows)
+
+
+rule("_fused_rms_norm_backward")(
+    lambda c, grad, x, shape, *args: _layer_norm_backward(c, grad, x, shape, None, *args)
+)
 
 
 def _channels(x: Tensor, shape: Shape, *parameters: Tensor | None) -> list[Any]:
@@ -106,11 +95,7 @@ def _batch_axes(x: Tensor) -> tuple[list[int], Shape]:
 
 
 @rule("native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional")
-def _batch_norm(c: Context, x: Tensor, *args: Any) -> Results:
-    return _normalise_batch(x, *args)[: len(c.op.results)]
-
-
-def _normalise_batch(x: Tensor, *args: Any) -> list[Tensor]:
+def _batch_norm(c: Context, x: Tensor, *args: Any) -> list[Tensor]:
     """The result, the mean and reciprocal deviation behind it, and the running statistics."""
     *parameters, training, momentum, eps = args
     x = x.widen()
@@ -125,12 +110,12 @@ def _normalise_batch(x: Tensor, *args: Any) -> list[Tensor]:
         mean, rstd = running[0], fn("rsqrt", running[1] + eps)
         scale = _affine(rstd, weight, None)
         result = fma(x, scale, _affine(-mean, scale, bias))
-    return [result, mean, rstd, *running]
+    return [result, mean, rstd, *running][: len(c.op.results)]
 
 
 @rule("_batch_norm_with_update")
 def _batch_norm_with_update(c: Context, x: Tensor, *args: Any) -> Results:
-    result, mean, rstd, *running = _normalise_batch(x, *args[:4], True, *args[4:])
+    result, mean, rstd, *running = _batch_norm(c, x, *args[:4], True, *args[4:])
     return [result, mean, rstd, None, *running]
 
 

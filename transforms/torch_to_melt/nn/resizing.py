@@ -74,18 +74,18 @@ def _spread(c: Context, grad: Tensor, a: _Axis, taps: Sequence[_Tap]) -> Tensor:
     return total
 
 
-def _candidates(a: _Axis, old: int, new: int, is_exact: bool, is_f64: bool) -> list[Any]:
+def _candidates(c: Context, a: _Axis, old: int, new: int) -> list[Any]:
     """The nearest pixels by each of eager's ways to round. The first is the one that we compute."""
-    ratio = 1 / a.scale if a.scale else old / new
+    ratio, is_exact = 1 / a.scale if a.scale else old / new, "exact" in c.op.base_name
     centres = np.arange(new) + (0.5 if is_exact else 0.0)
     product = centres * float(np.float32(ratio))  # exact, as inside a fused multiply-add
-    found = [product, centres * ratio] if is_f64 else [product]
+    found = [product, centres * ratio] if c.dtype is dtypes.F64 else [product]
     if is_exact:
         found.append((product - 0.5).astype(np.float32) + np.float32(0.5))
     return [np.minimum(np.floor(x.astype(np.float32)), old - 1) for x in found]
 
 
-def _whole_factor(a: _Axis, is_exact: bool, is_f64: bool) -> int | None:
+def _whole_factor(c: Context, a: _Axis) -> int | None:
     """How often each pixel is repeated, if all are so alike."""
     factor = sizes.exact_div(a.new, a.old)
     if not isinstance(factor, int) or a.scale not in (None, factor):
@@ -95,14 +95,13 @@ def _whole_factor(a: _Axis, is_exact: bool, is_f64: bool) -> int | None:
     if not isinstance(a.old, int):
         return None
     new = a.old * factor
-    ways = _candidates(a, a.old, new, is_exact, is_f64)
+    ways = _candidates(c, a, a.old, new)
     return factor if all(np.array_equal(way, np.arange(new) // factor) for way in ways) else None
 
 
 def _whole_factors(c: Context, axes: Sequence[_Axis]) -> dict[int, Size] | None:
-    is_exact, is_f64 = "exact" in c.op.base_name, c.dtype is dtypes.F64
-    found = {a.axis: n for a in axes if (n := _whole_factor(a, is_exact, is_f64))}
-    return {**found} if len(found) == len(axes) else None
+    found: dict[int, Size] = {a.axis: n for a in axes if (n := _whole_factor(c, a))}
+    return found if len(found) == len(axes) else None
 
 
 def _nearest_pixels(c: Context, a: _Axis, rank: int) -> Tensor:
@@ -112,7 +111,7 @@ def _nearest_pixels(c: Context, a: _Axis, rank: int) -> Tensor:
     if is_exact or is_f64:
         if not isinstance(a.old, int) or not isinstance(a.new, int):
             raise Decline
-        ours, *others = _candidates(a, a.old, a.new, is_exact, is_f64)
+        ours, *others = _candidates(c, a, a.old, a.new)
         if not all(np.array_equal(ours, other) for other in others):
             raise Decline
     centres = a.pixels(c, rank).to(dtypes.F32)

@@ -31,9 +31,8 @@ def _series(x: Tensor, n: int, sign: int, reach: int, weighted: bool = False) ->
 def _scaled_i(r: float, n: int) -> float:
     """sqrt(x) exp(-x) I_n(x) at x = 1/r, by the midpoint rule on a periodic integrand."""
     angles = (np.arange(2048) + 0.5) * (np.pi / 2048)
-    return float(
-        np.mean(np.exp(-2 / r * np.sin(angles / 2) ** 2) * np.cos(n * angles))
-    ) / math.sqrt(r)
+    integrand = np.exp(-2 / r * np.sin(angles / 2) ** 2) * np.cos(n * angles)
+    return float(np.mean(integrand)) / math.sqrt(r)
 
 
 def _hankel(r: complex, n: int) -> complex:
@@ -78,6 +77,8 @@ def _k(x: Tensor, n: int, scaled: bool) -> Tensor:
 
 def _waves(x: Tensor, n: int) -> tuple[Tensor, Tensor]:
     """J_n and Y_n far from 0. The phase is shifted by a sum of sines, which loses no digits."""
+    if x.dtype.bits == 64:  # eager's have only about six digits, so only its kernels match them
+        raise Decline
     r, sine, cosine = 1 / x, fn("sin", x), fn("cos", x)
     p, q = fitted(r, _hankel_p, 0, 1 / _NEAR_J, n), r * fitted(r, _hankel_q, 0, 1 / _NEAR_J, n)
     cosine, sine = (sine - cosine, -sine - cosine) if n else (sine + cosine, sine - cosine)
@@ -85,22 +86,13 @@ def _waves(x: Tensor, n: int) -> tuple[Tensor, Tensor]:
     return (p * cosine - q * sine) * scale, (p * sine + q * cosine) * scale
 
 
-def _decline_f64(x: Tensor) -> None:
-    """Eager's J_n and Y_n have only about six digits, so in f64 only its own kernels match them."""
-    if x.dtype.bits == 64:
-        raise Decline
-
-
 def _j(x: Tensor, n: int) -> Tensor:
-    _decline_f64(x)
-    far = _waves(abs(x), n)[0]
-    return where(
-        abs(x) <= _NEAR_J, _series(x, n, -1, _NEAR_J), where(x < 0, -far, far) if n else far
-    )
+    far, _ = _waves(abs(x), n)
+    is_near, near = abs(x) <= _NEAR_J, _series(x, n, -1, _NEAR_J)
+    return where(is_near, near, where(x < 0, -far, far) if n else far)
 
 
 def _y(x: Tensor, n: int) -> Tensor:
-    _decline_f64(x)
     return where(x <= _NEAR_J, _logarithmic(x, n, -1, _NEAR_J) * (2 / math.pi), _waves(x, n)[1])
 
 

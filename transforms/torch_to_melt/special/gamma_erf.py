@@ -56,9 +56,8 @@ def _lgamma(x: Tensor) -> Tensor:
 def _shifted(x: Tensor, n: int) -> tuple[Tensor, Tensor]:
     """x + steps, far enough out for an asymptotic series, and the sum of (x + k)^-(n+1) before."""
     steps = (10 if x.dtype.bits == 64 else 4) + 2 * n
-    return x + steps, add_up(
-        _whole_power(1 / (x + k if k else x), n + 1) for k in reversed(range(steps))
-    )
+    terms = (_whole_power(1 / (x + k if k else x), n + 1) for k in reversed(range(steps)))
+    return x + steps, add_up(terms)
 
 
 def _whole_power(x: Tensor, n: int) -> Tensor:
@@ -171,11 +170,7 @@ formulas(
 
 
 def _bits(x: Tensor) -> Tensor:
-    return x.wrap(x.b.bitcast(x.value, dtypes.BY_NAME[f"i{x.dtype.bits}"]))
-
-
-def _from_bits(bits: Tensor, like: Tensor) -> Tensor:
-    return like.wrap(like.b.bitcast(bits.value, like.dtype))
+    return x.bitcast(dtypes.BY_NAME[f"i{x.dtype.bits}"])
 
 
 @rule("nextafter")
@@ -185,7 +180,7 @@ def _nextafter(c: Context, x: Tensor, towards: Tensor) -> Tensor:
     moved = where((a < b).eq(a > 0), _bits(x) + 1, _bits(x) - 1)
     least = _bits(towards) & int(moved.dtype.lowest) | 1
     bits = where(a.eq(b) | b.ne(b), _bits(towards), where(a.eq(0), least, moved))
-    return _from_bits(where(a.ne(a), _bits(x), bits), x)
+    return where(a.ne(a), _bits(x), bits).bitcast(x.dtype)
 
 
 @rule("frexp.Tensor")
@@ -196,6 +191,6 @@ def _frexp(c: Context, x: Tensor) -> Results:
     bits = _bits(where(is_small, x * 2.0**digits, x))  # so that no number is subnormal
     mask = (2 * half + 3) << digits
     exponent = fn("shr", bits & mask, digits) - half
-    mantissa = _from_bits(bits & ~mask | (half << digits), x)
+    mantissa = (bits & ~mask | (half << digits)).bitcast(x.dtype)
     exponent = where(is_small, exponent - digits, exponent)
     return where(is_plain, mantissa, x), where(is_plain, exponent, 0)

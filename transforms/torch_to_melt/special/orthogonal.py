@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ..pointwise import formulas
+from ..pointwise import Formula, formulas
 from ..tensor import NAN, Operand, Tensor, fma, fn, where
 
 _LONGEST_CHEBYSHEV = 8  # beyond this degree, and within [-1, 1], it is a wave
@@ -16,9 +16,9 @@ def _term(
     return fn("recurrence", n, first, a, b, c, d, e)
 
 
-def _chebyshev(x: Tensor, n: Tensor, slope: int, shift: int, is_shifted: bool) -> Tensor:
+def _chebyshev(kind: str, x: Tensor, n: Tensor) -> Tensor:
     """At x = cos t, each kind is cos(n t) + (p[1] - x) sin(n t) / sin t; and likewise at -x."""
-    x = x + x - 1 if is_shifted else x
+    slope, shift = _CHEBYSHEV[kind]
     first, y, n = x * slope + shift, abs(x), fn("trunc", n)
     is_wave = (y <= 1) & (n > _LONGEST_CHEBYSHEV) & (n < 2.0**63)
     angle = fn("acos", y) * n
@@ -29,25 +29,22 @@ def _chebyshev(x: Tensor, n: Tensor, slope: int, shift: int, is_shifted: bool) -
     return where(is_wave, where(is_negated, -wave, wave), stepped)
 
 
+def _shifted(kind: str, x: Tensor, n: Tensor) -> Tensor:
+    return _chebyshev(kind, x + x - 1, n)
+
+
 def _hermite(x: Tensor, n: Tensor, scale: int) -> Tensor:
     """Eager gives up on degrees whose values would overflow."""
     is_beyond = (n >= (513 if x.dtype.bits == 64 else 129)) & (n < 2.0**63)
     return _term(n, where(is_beyond, NAN, x * scale), x * scale, d=scale)
 
 
-for _kind, (_slope, _shift) in _CHEBYSHEV.items():
-    _formula = partial(_chebyshev, slope=_slope, shift=_shift)
-    formulas(
-        {
-            f"special_chebyshev_polynomial_{_kind}": partial(_formula, is_shifted=False),
-            f"special_shifted_chebyshev_polynomial_{_kind}": partial(_formula, is_shifted=True),
-        }
-    )
-formulas(
-    {
-        "special_hermite_polynomial_h": partial(_hermite, scale=2),
-        "special_hermite_polynomial_he": partial(_hermite, scale=1),
-        "special_laguerre_polynomial_l": lambda x, n: _term(n, 1 - x, 1 - x, 2, d=1, e=1),
-        "special_legendre_polynomial_p": lambda x, n: _term(n, x, x, x + x, d=1, e=1),
-    }
-)
+_POLYNOMIALS: dict[str, Formula] = {
+    "hermite_polynomial_h": partial(_hermite, scale=2),
+    "hermite_polynomial_he": partial(_hermite, scale=1),
+    "laguerre_polynomial_l": lambda x, n: _term(n, 1 - x, 1 - x, 2, d=1, e=1),
+    "legendre_polynomial_p": lambda x, n: _term(n, x, x, x + x, d=1, e=1),
+    **{f"chebyshev_polynomial_{kind}": partial(_chebyshev, kind) for kind in _CHEBYSHEV},
+    **{f"shifted_chebyshev_polynomial_{kind}": partial(_shifted, kind) for kind in _CHEBYSHEV},
+}
+formulas({f"special_{name}": formula for name, formula in _POLYNOMIALS.items()})
