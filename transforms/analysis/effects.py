@@ -104,20 +104,26 @@ def predecessors(
     return found
 
 
-def predecessors_for_buckets(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
+def predecessors_for_buckets(
+    nodes: Sequence[Node], keeps_errors: bool = True
+) -> dict[Node, list[Node]]:
     """The same order, with the slack that a collective needs to wait for the rest of its bucket.
 
     Only a fence binds a collective. A write may wait for one, so it holds back only writes and
-    fences; the other effects still keep their order.
+    fences; the other effects still keep their order. Unless it `keeps_errors`, the same goes for
+    what may fail.
     """
     local = [node for node in nodes if must_run(node) and not isinstance(node, ops.Collective)]
+    holding = {x for x in local if not is_write(x) and (keeps_errors or x.has_effects)}
     found = {
-        node: [other for other in earlier if node.is_fence or not is_write(other)]
+        node: [other for other in earlier if node.is_fence or other in holding]
         for node, earlier in predecessors(local).items()
     }
-    writes = [node for node in local if is_write(node)]
+    for node, earlier in predecessors(x for x in local if is_write(x) or x.may_fail).items():
+        if is_write(node):
+            found[node] += earlier
     others = [node for node in local if node.has_effects and not is_write(node)]
-    for first, second in (*itertools.pairwise(writes), *itertools.pairwise(others)):
+    for first, second in itertools.pairwise(others):
         found[second].append(first)
     communicating = (node for node in nodes if node.is_fence or isinstance(node, ops.Collective))
     for node, earlier in predecessors(communicating).items():

@@ -6,30 +6,26 @@ size, and comes with the assumptions under which it stays the same.
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
 
 from ...dialects import sizes
 from ...dialects.graph import Graph
 from ...dialects.ops import Collective
-from ...dialects.sizes import Size
+from ...dialects.sizes import Shape, Size
 from ..analysis import ordering
 
 
-@dataclass
-class Messages:
-    buckets: list[list[Collective]] = field(default_factory=list)
-    assumptions: dict[Size, None] = field(default_factory=dict)  # none may be negative
+def choose(graph: Graph, collectives: Sequence[Collective]) -> tuple[list[list[Collective]], Shape]:
+    """The buckets, and the sizes that they assume not to be negative.
 
-
-def choose(graph: Graph, collectives: Sequence[Collective]) -> Messages:
-    """A bucket takes small collectives with one signature until one of its results is needed."""
-    machine, messages = graph.target.machine, Messages()
+    A bucket takes small collectives with one signature until one of its results is needed.
+    """
+    machine, buckets, assumptions = graph.target.machine, list[list[Collective]](), list[Size]()
 
     def is_at_most(size: Size, limit: Size) -> bool:
         holds = graph.estimate(limit - size) >= 0
         fact = limit - size if holds else size - limit - 1
         if not sizes.is_nonnegative(fact):
-            messages.assumptions[fact] = None
+            assumptions.append(fact)
         return holds
 
     filling: dict[Hashable, list[Collective]] = {}
@@ -44,17 +40,17 @@ def choose(graph: Graph, collectives: Sequence[Collective]) -> Messages:
         size = _bytes(node)
         is_known = node in candidates and sizes.symbols(size) <= graph.hints.keys()
         if not (is_known and is_at_most(1, size) and is_at_most(size, machine.bucket_member_bytes)):
-            messages.buckets.append([node])
+            buckets.append([node])
             continue
         members = filling.get(_signature(node), [])
         has_room = 0 < len(members) < machine.most_bucket_members
         if not (has_room and is_at_most(sum(map(_bytes, members), size), machine.bucket_bytes)):
             members = filling[_signature(node)] = []
-            messages.buckets.append(members)
+            buckets.append(members)
         members.append(node)
     present = {node.number for node in collectives}
-    messages.buckets.sort(key=lambda members: _turn(members, present))
-    return messages
+    buckets.sort(key=lambda members: _turn(members, present))
+    return buckets, tuple(dict.fromkeys(assumptions))
 
 
 def _signature(node: Collective) -> Hashable:

@@ -41,14 +41,13 @@ class LowerCollectives(GraphPass):
             return graph
         if graph.forward_outputs is not None:
             raise Diagnostic("the function is joint: run 'partition' first", graph.loc)
-        messages = buckets.Messages([[node] for node in collectives])
-        if self.bucket:
-            messages = buckets.choose(graph, collectives)
-        graph = replace(graph, nodes=_in_sending_order(graph, messages.buckets))
-        if messages.assumptions:
-            graph.nodes.insert(0, ops.Assume([], [], sizes=tuple(messages.assumptions)))
+        alone = [[node] for node in collectives]
+        messages, assumed = buckets.choose(graph, collectives) if self.bucket else (alone, ())
+        graph = replace(graph, nodes=_in_sending_order(graph, messages))
+        if assumed:
+            graph.nodes.insert(0, ops.Assume([], [], sizes=assumed))
 
-        firsts = {members[0]: members for members in messages.buckets}
+        firsts = {members[0]: members for members in messages}
         new: dict[Value, Value] = {}
         results: dict[Node, Value] = {}
         owners = assign_layouts.unused_owners(graph)
@@ -108,19 +107,22 @@ class LowerCollectives(GraphPass):
 
 
 def _in_sending_order(graph: Graph, messages: list[list[ops.Collective]]) -> list[Node]:
-    """The nodes, with each bucket's first member behind the operands of all."""
+    """The nodes, with each bucket's first member behind the operands of all.
+
+    Only if a member's operand needs it does an effect go ahead of an earlier node that may fail.
+    """
     earlier = ordering.producers(graph)
-    for node, others in effects.predecessors_for_buckets(graph.nodes).items():
-        earlier[node] += others
     for first, second in itertools.pairwise(itertools.chain(*messages)):
         earlier[second].append(first)
     for first, *rest in messages:
         earlier[first] += (member.input.node for member in rest if member.input.node)
-    order = ordering.sort(graph.nodes, ordering.reverse(earlier))
-    if len(order) < len(graph.nodes):
-        stuck = next(first for first, *_ in messages if first not in order)
-        raise Diagnostic("a collective depends on one that its 'needs' leave out", stuck.loc)
-    return order
+    for keeps_errors in (True, False):
+        bound = effects.predecessors_for_buckets(graph.nodes, keeps_errors)
+        later = ordering.reverse({node: earlier[node] + bound.get(node, []) for node in earlier})
+        if len(order := ordering.sort(graph.nodes, later)) == len(graph.nodes):
+            return order
+    stuck = next(first for first, *_ in messages if first not in order)
+    raise Diagnostic("a collective depends on one that its 'needs' leave out", stuck.loc)
 
 
 def _unplaced(x: Value) -> Value:

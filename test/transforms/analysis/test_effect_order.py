@@ -69,3 +69,21 @@ def test_draws_keep_their_order_around_a_write_when_the_first_waits_for_a_bucket
     assert [call.target for call in lowered.all(ops.Call)] == [
         x.node.target for x in (first, second)
     ]
+
+
+def test_a_draw_that_a_bucket_needs_passes_an_error_that_waits_for_the_bucket():
+    f = Function(2)
+    x, state = f.arguments
+    received = all_reduce(f, f.alias(x, (4,), (1,)), 0)
+    failing = f.call(received, target="aten.linalg_inv.default", may_fail=True)
+    drawn = f.call(target="aten.rand.default", effects="random")
+    f.store(state, x)
+    graph = f.returning(failing, all_reduce(f, f.alias(drawn, (4,), (1,)), 1))
+    lowered = LowerCollectives(bucket=True).transform(graph)
+    assert [start.bucket for start in lowered.all(ops.Start)] == [2]
+    kept = [node for node in lowered.nodes if isinstance(node, ops.Call | ops.Store)]
+    assert [node.attrs.get("target") for node in kept] == [
+        drawn.node.target,
+        failing.node.target,
+        None,
+    ]
