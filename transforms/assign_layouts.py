@@ -12,7 +12,7 @@ from ..dialects.graph import Graph, Node, Value
 from ..dialects.sizes import Shape
 from .analysis import layout
 from .analysis.costs import CostModel
-from .analysis.layout import Layout, Order
+from .analysis.layout import Layout
 from .base import GraphPass
 
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -137,8 +137,10 @@ def propagate(graph: Graph) -> None:
             shape = node.inputs[0].shape
         best = max(known, key=lambda guide: guide.weight, default=_Guide((0,) * len(shape), 0))
         order = layout.order_of(graph, best.strides, shape)
+        if node.output.rank != len(order):  # a partial reduction's extra axis is its slowest
+            order = (0, *(axis + 1 for axis in order))
         for x in node.outputs:
-            x.strides = sizes.dense_strides(x.shape, _in_front(order, x.rank))
+            x.strides = sizes.dense_strides(x.shape, order)
             guide = _Guide(x.strides, min(best.weight, graph.estimate(x.numel)))
             guides[x] = _held(graph, x) if node.role == "root" else guide
     for store in graph.all(ops.Store):
@@ -156,11 +158,6 @@ def _keep_gaps(argument: Value, value: Value) -> None:
     if value is argument:
         for x in chain:
             x.strides = argument.strides
-
-
-def _in_front(order: Order, rank: int) -> Order:
-    """A partial reduction's extra axis is its slowest."""
-    return order if rank == len(order) else (0, *(axis + 1 for axis in order))
 
 
 def _held(graph: Graph, x: Value) -> _Guide:

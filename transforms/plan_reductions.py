@@ -1,6 +1,6 @@
 """The `plan-reductions` pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..dialects import dtypes, ops, sizes
@@ -43,8 +43,7 @@ class PlanReductions(GraphPass):
             if parts is not None:
                 types = [Value((parts, *y.shape), y.dtype) for y in node.outputs]
                 partial = b.add(ops.Reduce([x], types, kind=kind, axes=axes, partial=True))
-                finished = _FINISH.get(kind, _finish_alike)(b, kind, partial, length)
-                return [b.reshape(y, node.output.shape) for y in finished]
+                return [b.reshape(y, node.output.shape) for y in _finish(b, kind, partial, length)]
             if kind in _TWO_PASS and graph.estimate(length) <= costs.machine.two_pass_row:
                 return _TWO_PASS[kind](b, x, axes, length)
             return b.reduce(kind, x, axes)
@@ -92,12 +91,15 @@ def _softmax_in_two(b: Builder, x: Value, axes: Sequence[int], length: Size) -> 
 _TWO_PASS = {"welford": _variance_in_two, "softmax": _softmax_in_two}
 
 
-def _finish_alike(b: Builder, kind: str, parts: list[Value], length: Size) -> list[Value]:
-    return b.reduce(kind, parts[0], [0])
-
-
-def _finish_variance(b: Builder, kind: str, parts: list[Value], length: Size) -> list[Value]:
-    """The means are averaged as distances from the first, so that equal ones are kept exactly."""
+def _finish(b: Builder, kind: str, parts: list[Value], length: Size) -> list[Value]:
+    if kind == "softmax":
+        peaks, sums = parts
+        (peak,) = b.reduce("max", peaks, [0])
+        scaled = b.elementwise("mul", sums, b.elementwise("exp", _centred(b, peaks, peak)))
+        return [peak, *b.reduce("sum", scaled, [0])]
+    if kind != "welford":
+        return b.reduce(kind, parts[0], [0])
+    # The means are averaged as distances from the first, so that equal ones are kept exactly.
     means, squares, counts = parts
     first = b.slice(means, 0, 0, 1)
     (total,) = b.reduce("sum", b.elementwise("mul", _centred(b, means, first), counts), [0])
@@ -106,16 +108,3 @@ def _finish_variance(b: Builder, kind: str, parts: list[Value], length: Size) ->
     gap = _centred(b, means, mean)
     spread = b.elementwise("fma", b.elementwise("mul", gap, counts), gap, squares)
     return [mean, *b.reduce("sum", spread, [0]), count]
-
-
-def _finish_softmax(b: Builder, kind: str, parts: list[Value], length: Size) -> list[Value]:
-    peaks, sums = parts
-    (peak,) = b.reduce("max", peaks, [0])
-    scaled = b.elementwise("mul", sums, b.elementwise("exp", _centred(b, peaks, peak)))
-    return [peak, *b.reduce("sum", scaled, [0])]
-
-
-_FINISH: dict[str, Callable[[Builder, str, list[Value], Size], list[Value]]] = {
-    "welford": _finish_variance,
-    "softmax": _finish_softmax,
-}

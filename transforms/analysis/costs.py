@@ -71,10 +71,8 @@ class CostModel:
 
     def largest_unnoticed_copy(self) -> int:
         """How many bytes a kernel may copy without that showing in the time of the function."""
-        written = sum(
-            self.graph.bytes(x) for call in self.graph.all(ops.Call) for x in call.outputs
-        )
-        return max(self.machine.quick_copy_bytes, written // 128)
+        written = (x for call in self.graph.all(ops.Call) for x in call.outputs)
+        return max(self.machine.quick_copy_bytes, sum(map(self.graph.bytes, written)) // 128)
 
     def is_worth_repeating(
         self, value: Value, instructions: int, reads: Iterable[tuple[Value, Layout | None]]

@@ -50,7 +50,8 @@ class IterationSpace:
         own_shape, order = layout.iteration(graph, node)
         shape = own_shape if shape is None else shape
         extents = [shape[axis] for axis in order]
-        space = IterationSpace(sizes.product(extents), _cuts(extents))
+        cuts = frozenset[Size](itertools.accumulate(reversed(extents), operator.mul, initial=1))
+        space = IterationSpace(sizes.product(extents), cuts)
         if not isinstance(node, ops.Reduce):
             return replace(space, packs_bits=isinstance(node, ops.PackBits))
         bands: list[tuple[Size, bool]] = []
@@ -131,17 +132,11 @@ class IterationSpace:
         """The extents of the loops, slowest first."""
         if self.numel == 0:
             return [n for n, _ in self.rows or ((0, False),)]
-        cuts = sorted(
-            self.cuts | {1}, key=lambda cut: (_degree(cut), graph.estimate(cut), str(cut))
-        )
+        cuts = sorted(self.cuts | {1}, key=lambda n: (_degree(n), graph.estimate(n), str(n)))
         extents = [sizes.exact_div(b, a) for a, b in itertools.pairwise(cuts)]
         if None in extents:
             raise Refusal("no loop nest has both their shapes")
         return [extent for extent in reversed(extents) if extent is not None]
-
-
-def _cuts(extents: list[Size]) -> frozenset[Size]:
-    return frozenset(itertools.accumulate(reversed(extents), operator.mul, initial=1))
 
 
 def _degree(size: Size) -> int:

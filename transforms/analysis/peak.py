@@ -8,10 +8,10 @@ The peak is 3 MiB. The caller is taken to hold the forward's results to the end,
 tangents. The backward takes over what is saved for it.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 from ...dialects import ops
-from ...dialects.graph import Graph, Node, Tagged, Value
+from ...dialects.graph import Graph, Tagged, Value
 from .costs import CostModel
 from .liveness import Liveness, live_bytes
 
@@ -59,7 +59,9 @@ def _curve(
     held = live_bytes(from_entry, len(graph.nodes) + 1)
     curve = held[:1]
     for node, before, during in zip(graph.nodes, held, held[1:], strict=False):
-        in_branches = (before + max(branches[name]) for name in _callees(node) if name in branches)
+        args = node.args if isinstance(node, ops.Call) else ()
+        callees = (x.value for x in args if isinstance(x, Tagged) and x.tag == "function")
+        in_branches = (before + max(branches[name]) for name in callees if name in branches)
         curve.append(max([during + costs.scratch_bytes(node), *in_branches]))
     return curve
 
@@ -68,8 +70,3 @@ def _allocated(graph: Graph, buffer: Value) -> int:
     if buffer.node is None or isinstance(buffer.node, ops.Global):
         return 0
     return graph.estimate(buffer.span) * buffer.dtype.bytes
-
-
-def _callees(node: Node) -> Iterator[str]:
-    if isinstance(node, ops.Call):
-        yield from (x.value for x in node.args if isinstance(x, Tagged) and x.tag == "function")

@@ -15,7 +15,6 @@ from ..base import Pass
 
 _SPACES = ("_c10d_functional.", "_c10d_functional_autograd.")
 _WAIT = "_c10d_functional.wait_tensor.default"
-_INHERITED = ("phase", "recompute", "only_for")  # attributes
 # The kind of each operator, and the names of its arguments after the first.
 _OPERATORS = {
     "all_reduce": ("all_reduce", "op group"),
@@ -102,9 +101,9 @@ def _split(op: Op) -> Iterator[Op]:
     is_known = isinstance(attrs.get("group"), str) and attrs.get("op", "sum") in table.REDUCE_OPS
     is_plain = is_static and is_known
     if is_plain and len(tensors) == len(op.results) and all(x.is_generated for x in tensors):
-        attrs |= {key: data for key, data in op.attrs.items() if key in _INHERITED}
         for x, result in zip(tensors, op.results, strict=True):
-            yield Op(COLLECTIVE, (x,), [result], {"kind": kind, **attrs}, op.loc)
+            part = op.related(COLLECTIVE, (x,), [result], "phase", "recompute", "only_for")
+            yield replace(part, attrs={"kind": kind, **attrs, **part.attrs})
 
 
 def _has_effects(op: Op) -> bool:
@@ -147,13 +146,13 @@ def _repeat_checkpointed(graph: Function, backward: set[Op]) -> None:
         if op in backward:
             missing = ordering.reachable(unrepeated(op), unrepeated)
             for old in sorted(missing, key=position.__getitem__):
-                attrs = {key: data for key, data in old.attrs.items() if key != "recompute"}
+                new = old.clone(args=redirect(old.args), recompute=None)
                 if _communicates(old):
-                    attrs |= {key: data for key, data in op.attrs.items() if key == "only_for"}
-                    attrs["phase"] = "backward"
-                ops.append(Op(old.name, redirect(old.args), [], attrs, old.loc))
+                    new.phase = "backward"
+                    new.only_for = old.only_for if op.only_for is None else op.only_for
                 again.update((var, replace(var)) for var in old.results if var)
-                ops[-1].results = [var and again[var] for var in old.results]
+                new.results = [var and again[var] for var in old.results]
+                ops.append(new)
             op.args = redirect(op.args)
         elif op.recompute == "must" and not op.reveals:
             behind = set[Op]().union(*(awaited.get(x, ()) for x in vars_in(op.args)))
@@ -172,21 +171,22 @@ def _communicates(op: Op) -> bool:
 
 
 def _number(graph: Function) -> None:
-    """`needs` leaves out what follows from the rest of it."""
-    dag, makers = ordering.Dag[Op](), dict[Var | None, Op]()
-    mask = 0  # of the collectives so far
-    barrier: list[Op] = []  # what every later operation waits for
-    last_effect: list[Op] = []
+    """Sets of collectives are the masks of a `Dag`. `needs` leaves out what the rest implies."""
+    dag, sources = ordering.Dag[int](), dict[Var | None, int]()
+    before_all = before_effects = 0  # what every later operation waits for, or every effect
     for op in graph.ops:
-        earlier = barrier + [makers[var] for var in vars_in(op.args) if var in makers]
-        if op.effects and op.name != COLLECTIVE:
-            earlier += last_effect + (dag.frontier(mask) if effects.is_fence(op) else [])
-            last_effect = [op]
-        dag.add(op, earlier)
+        mask = before_all
+        for var in vars_in(op.args):
+            mask |= sources.get(var, 0)
         if op.name == COLLECTIVE:
-            needs = sorted(x.attrs["number"] for x in dag.frontier(dag.ancestors[op] & mask))
-            op.attrs |= {"number": mask.bit_count(), "needs": tuple(needs)}
-            mask |= dag.bits[op]
-        elif op.reveals or effects.is_fence(op):
-            barrier = [op]
-        makers.update(dict.fromkeys(op.results, op))
+            number, needs = len(dag.items), dag.frontier(mask)
+            op.attrs |= {"number": number, "needs": tuple(sorted(needs))}
+            dag.add(number, needs)
+            mask |= dag.bits[number]
+        elif effects.is_fence(op):
+            mask = before_all = before_effects = (1 << len(dag.items)) - 1
+        elif op.effects:
+            mask = before_effects = mask | before_effects
+        if op.reveals:
+            before_all = mask
+        sources.update(dict.fromkeys(op.results, mask))

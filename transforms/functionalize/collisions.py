@@ -92,8 +92,8 @@ def _of_operands(
 
 
 def _assertion(op: Op, passes: Size, message: str) -> Op:
-    attrs = {"effects": "ordered"} | {k: v for k, v in op.attrs.items() if k == "phase"}
-    return Op("aten._assert_scalar.default", (passes, message), [], attrs, op.loc)
+    check = op.related("aten._assert_scalar.default", (passes, message), [], "phase")
+    return check.clone(effects="ordered")
 
 
 def _lead(a: Var, b: Var) -> Size | None:

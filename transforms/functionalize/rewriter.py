@@ -14,16 +14,12 @@ from . import collisions
 from .collisions import INDEXED
 from .eager import Eager
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_RESHAPES = _names(
-    "alias detach lift_fresh view _unsafe_view _reshape_alias squeeze unsqueeze prims.view_of set_"
+_RESHAPES = (
+    *("alias", "detach", "lift_fresh", "prims.view_of", "set_"),
+    *("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"),
 )
-_SPLITS = _names("split split_with_sizes unsafe_split unsafe_split_with_sizes")
-_STRIDED = _names("as_strided as_strided_ prims.as_strided resize_ resize_as_")
+_SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
+_STRIDED = ("as_strided", "as_strided_", "prims.as_strided", "resize_", "resize_as_")
 _REINTERPRETING = {
     "_conj": "_conj",
     "_neg_view": "_neg_view",
@@ -82,8 +78,7 @@ class Rewriter:
 
     def emit(self, name: str, args: Sequence[Any], like: Var) -> Var:
         result = replace(like)
-        marks = {k: v for k, v in self.current.attrs.items() if k == "recompute"}
-        self.ops.append(Op(name, tuple(args), [result], marks, self.current.loc))
+        self.ops.append(self.current.related(name, args, [result], "recompute"))
         return result
 
     def emit_view(self, name: str, args: Sequence[Any], like: Var) -> Var:
@@ -125,8 +120,8 @@ class Rewriter:
 
     def take_view(self, op: Op, source: Var) -> list[Var]:
         results = [replace(var) for var in op.results if var]
-        attrs = {key: data for key, data in op.attrs.items() if key != "phase"}
-        self.ops.append(Op(op.name, (source, *self.values(op.args[1:])), [*results], attrs, op.loc))
+        args = (source, *self.values(op.args[1:]))
+        self.ops.append(op.clone(args=args, results=[*results], phase=None))
         is_eager = (source.strides, source.offset) == (op.args[0].strides, op.args[0].offset)
         self.finish_view(self.ops[-1], is_eager)
         return results
@@ -141,8 +136,7 @@ class Rewriter:
             destination, source = self.values(op.args[:2])
             self.tensors[var] = Eager(var, self.copy(destination, source, var))
         elif aliases <= {-1}:
-            attrs = {key: data for key, data in op.attrs.items() if key != "writes"}
-            self.ops.append(Op(op.name, self.values(op.args), op.results, attrs, op.loc))
+            self.ops.append(op.clone(args=self.values(op.args), writes=()))
             self.tensors.update({var: Eager(var, var) for var in op.results if var})
         else:
             raise Diagnostic(f"'{op.name}' must be a view of its first operand only", op.loc)
@@ -154,14 +148,15 @@ class Rewriter:
             raise Unsupported(f"cannot compile '{op.name}' of a reinterpreted tensor", op.loc)
         if op.name == ALIAS or op.base_name in _STRIDED:
             parent = parent.root  # these address memory, so they can reach outside their operand
-            if op.base_name.startswith("resize") and _grows(parent.var, var):
+            is_inside = sizes.is_nonnegative(parent.var.bytes[1] - var.bytes[1])
+            if op.base_name.startswith("resize") and not is_inside:
                 grown = (self.read(parent), var.shape, None)
                 self.tensors[var] = Eager(var, self.emit("aten.resize.default", grown, var))
                 self.ops[-1].keywords = ("memory_format",)
                 return
             args = (parent.var, var.shape, var.strides, var.offset)
             if var.dtype is parent.var.dtype:
-                op = Op("aten.as_strided.default", args, op.results, op.attrs, op.loc)
+                op = op.clone(name="aten.as_strided.default", args=args)
         is_plain = parent.is_plain and op.base_name not in _REINTERPRETING
         is_plain = is_plain and var.dtype is parent.var.dtype
         is_lazy = parent.is_lazy or op.base_name in ("_conj", "_neg_view")
@@ -185,8 +180,7 @@ class Rewriter:
                 if var.shape != tensor.var.shape and i > 0 and tensor in targets:
                     self.tensors[var] = Eager(var, var)  # `out=` has resized its operand
                     targets[targets.index(tensor)] = self.tensors[var]
-        hints = self.source.hints
-        self.ops += collisions.assertions(self.tensors, op, targets, hints)
+        self.ops += collisions.assertions(self.tensors, op, targets, self.source.hints)
         new = [_dense(t.var) if t.parent else replace(t.var) for t in targets]
         is_draw = op.effects == "random"
         if is_draw:  # which numbers an element gets depends on the layout, gaps included
@@ -197,30 +191,26 @@ class Rewriter:
             new = self.pure(op, op.pure, new)  # with fewer results, it would hide some writes
         else:
             kept = [var if i < 0 else None for var, i in zip(op.results, aliases, strict=True)]
-            attrs = {k: v for k, v in op.attrs.items() if k not in ("writes", "aliases")}
-            attrs["updates"] = op.writes
+            call = op.clone(args=self.values(op.args), results=[*kept, *new], aliases=None)
+            call.writes, call.updates = (), op.writes
             if op.pointwise:  # it has no pure form if eager rejects it, so ATen is to raise
-                attrs.setdefault("effects", "ordered")
-            self.ops.append(Op(op.name, self.values(op.args), [*kept, *new], attrs, op.loc))
+                call.effects = op.effects or "ordered"
+            self.ops.append(call)
             self.tensors.update({var: Eager(var, var) for var in kept if var})
         for target, value in zip(targets, new, strict=True):
             self.assign(target, value)
 
     def pure(self, op: Op, name: str, new: list[Var]) -> list[Var]:
-        keywords = op.keywords
-        outs = [i for i in op.writes if i >= len(op.args) - len(keywords)]
+        outs = [i for i in op.writes if i >= len(op.args) - len(op.keywords)]
         args = self.values(tuple(arg for i, arg in enumerate(op.args) if i not in outs))
-        attrs = {k: v for k, v in op.attrs.items() if k in ("effects", "recompute", "reveals")}
-        if op.effects and op.phase:
-            attrs["phase"] = op.phase
-        if len(keywords) > len(outs):
-            attrs["keywords"] = keywords[: len(keywords) - len(outs)]
+        results = [replace(new[0], dtype=dtypes.BY_NAME[op.pure_type])] if op.pure_type else new
+        call = op.related(name, args, results, "effects", "recompute", "reveals")
+        call.phase = op.phase if op.effects else None
+        call.keywords = op.keywords[: len(op.keywords) - len(outs)]
+        self.ops.append(call)
         if not op.pure_type:
-            self.ops.append(Op(name, args, [*new], attrs, op.loc))
             return new
-        wide = replace(new[0], dtype=dtypes.BY_NAME[op.pure_type])
-        self.ops.append(Op(name, args, [wide], attrs, op.loc))
-        narrow = (wide, Tagged("dtype", new[0].dtype.torch))
+        narrow = (results[0], Tagged("dtype", new[0].dtype.torch))
         return [self.emit("prims.convert_element_type.default", narrow, new[0])]
 
     def copy(self, destination: Var, source: Any, like: Var) -> Var:
@@ -289,10 +279,9 @@ class Rewriter:
 
     def write_back(self) -> None:
         """Let the caller have what has just been written, since the next operation may raise."""
-        write = self.current
         for root in filter(self.arguments.__contains__, self.unsaved):
-            attrs = {"writes": (0,)} | {k: v for k, v in write.attrs.items() if k == "phase"}
-            self.ops.append(Op(WRITE_BACK, (root.var, root.value, False), [], attrs, write.loc))
+            write = self.current.related(WRITE_BACK, (root.var, root.value, False), [], "phase")
+            self.ops.append(write.clone(writes=(0,)))
         for tensor, op in list(self.assigned.values()):
             if tensor.root in self.unsaved and tensor.root not in self.arguments:
                 self.assign_data(op, tensor)
@@ -307,9 +296,8 @@ class Rewriter:
         root = self.tensors[op.args[0]].root
         if root not in self.arguments:  # such a tensor need not have a storage of its own
             raise Unsupported("cannot resize the storage of a tensor that is no argument", op.loc)
-        attrs = {key: data for key, data in op.attrs.items() if key == "phase"}
         args = (root.var, *self.values(op.args[1:]))
-        self.ops.append(Op(op.name, args, [], attrs | {"effects": "ordered"}, op.loc))
+        self.ops.append(op.related(op.name, args, [], "phase").clone(effects="ordered"))
 
     def output(self, tensor: Eager, sharers: int) -> Var:
         """`sharers` results have the same root."""
@@ -337,8 +325,4 @@ def _has_inverse(view: Eager) -> bool:
     if name == "expand":
         return sizes.product(view.var.shape) == sizes.product(view.parent.var.shape)
     others = ("t", "transpose", "permute", "slice", "select", "diagonal", "unbind")
-    return name in _RESHAPES or name in _SPLITS or name in _REINTERPRETING or name in others
-
-
-def _grows(root: Var, view: Var) -> bool:
-    return not sizes.is_nonnegative(root.bytes[1] - view.bytes[1])
+    return name in (*_RESHAPES, *_SPLITS, *_REINTERPRETING, *others)

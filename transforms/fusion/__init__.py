@@ -34,10 +34,14 @@ class Fuse(GraphPass):
         graph = writes.keep_old_values(updates.read_early(destinations.resolve(writes.sink(graph))))
         found = groups.form_groups(graph)
         stored = groups.stored_values(graph, found)
+        for group in found:  # a result with no elements needs no kernel
+            node = group.nodes[0]
+            if group.members and 0 in node.output.shape and len(node.outputs) == 1:
+                group.nodes, group.members = [ops.Empty([], node.outputs, node.loc)], []
         position = {node: i for i, node in enumerate(graph.nodes)}
         new = {value: value.like() for value in graph.inputs}
         result = replace(graph, inputs=list(new.values()), nodes=[])
-        for nests in horizontal.launches(graph, _without_empty(found), stored):
+        for nests in horizontal.launches(graph, found, stored):
             if nests[0].members:
                 result.nodes.append(_fusion(graph, nests, stored, position, new))
             else:
@@ -45,15 +49,6 @@ class Fuse(GraphPass):
         result.outputs = [new[value] for value in graph.outputs]
         result.prune()
         return result
-
-
-def _without_empty(found: list[Group]) -> list[Group]:
-    """A result with no elements needs no kernel."""
-    for group in found:
-        node = group.nodes[0]
-        if group.members and 0 in node.output.shape and len(node.outputs) == 1:
-            group.nodes, group.members = [ops.Empty([], node.outputs, node.loc)], []
-    return found
 
 
 def _clone(node: Node, new: dict[Value, Value], tied: Value | None = None) -> Node:

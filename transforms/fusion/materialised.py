@@ -62,9 +62,8 @@ def choose(graph: Graph) -> dict[Node, Recipe]:
                 and _is_worth_inlining(costs, node, recipe, readers.get(node.output, []))
             ):
                 # A concatenation's own nest visits its parts. Inlined, it picks among them.
-                recipes[node.output] = (
-                    recipe.irregular() if isinstance(node, ops.Concat) else recipe
-                )
+                picks = isinstance(node, ops.Concat)
+                recipes[node.output] = recipe.irregular() if picks else recipe
                 continue
             chosen[node] = recipe
         recipes.update((value, Recipe.reading(value)) for value in node.outputs)
@@ -137,9 +136,8 @@ def _is_worth_inlining(
         len(node.parts) > machine.most_inlined_pieces or work > 2 * machine.cheap_instructions
     ):
         return False
-    if isinstance(node, ops.UnpackBits) or (
-        not recipe.reads and work <= machine.cheap_instructions
-    ):
+    is_cheap = work <= machine.cheap_instructions
+    if isinstance(node, ops.UnpackBits) or (is_cheap and not recipe.reads):
         return True
     numel = costs.graph.estimate(node.output.numel)
     if broadcasts := [reader for reader in readers if reader.numel > numel]:

@@ -67,26 +67,23 @@ class Problem:
 
     def solve(self, memory_weight: float) -> Cut:
         network = Network()
-        things: list[Node | Value] = [*self.nodes, *self.values]
-        vertex = {thing: network.vertex() for thing in things}
         for node, time in self.recomputing.items():
             # Only a checkpoint or a budget repeats a call: the cut cannot see what that holds.
             is_call = isinstance(node, ops.Call) and node in self.phases.forward
             is_fixed = time is None or (is_call and node.recompute != "must")
-            network.connect(SOURCE, vertex[node], INFINITE if is_fixed else round(time or 0))
+            network.connect(SOURCE, node, INFINITE if is_fixed else round(time or 0))
             for value in node.inputs:
-                network.connect(vertex[value], vertex[node], INFINITE)
+                network.connect(value, node, INFINITE)
         for value, cost in self.saving.items():
             maker, capacity = value.node, INFINITE
             # What only the backward calls stays there.
             if cost and not (isinstance(maker, ops.Call) and maker not in self.phases.forward):
                 holding = CHECKPOINT_WEIGHT if maker in self.checkpointed else memory_weight
                 capacity = 1 + round(cost.time + holding * cost.memory)
-            network.connect(vertex[maker] if maker else SOURCE, vertex[value], capacity)
+            network.connect(maker or SOURCE, value, capacity)
             if value in self.required:
-                network.connect(vertex[value], SINK, INFINITE)
-        sink_side = network.sink_side()
-        return self.cut({node for node in self.nodes if vertex[node] in sink_side})
+                network.connect(value, SINK, INFINITE)
+        return self.cut(self.recomputing.keys() & network.sink_side())
 
     def cut(self, repeated: set[Node]) -> Cut:
         needed = self.required | {value for node in repeated for value in node.inputs}

@@ -1,6 +1,9 @@
 """Minimum cuts, by Dinic's algorithm. networkx takes seconds on the graph of a large model."""
 
-SOURCE, SINK = 0, 1
+from collections import defaultdict
+from collections.abc import Hashable
+
+SOURCE, SINK = "source", "sink"
 INFINITE = 1 << 100
 
 
@@ -8,29 +11,26 @@ class Network:
     """Edge e leads to `heads[e]`, and e ^ 1 is its reverse."""
 
     def __init__(self) -> None:
-        self.edges: list[list[int]] = [[], []]
-        self.heads: list[int] = []
+        self.edges = defaultdict[Hashable, list[int]](list)
+        self.heads: list[Hashable] = []
         self.room: list[int] = []
 
-    def vertex(self) -> int:
-        self.edges.append([])
-        return len(self.edges) - 1
-
-    def connect(self, tail: int, head: int, capacity: int) -> None:
+    def connect(self, tail: Hashable, head: Hashable, capacity: int) -> None:
         self.edges[tail].append(len(self.heads))
         self.edges[head].append(len(self.heads) + 1)
         self.heads += [head, tail]
         self.room += [capacity, 0]
 
-    def sink_side(self) -> set[int]:
+    def sink_side(self) -> set[Hashable]:
         """The smallest set of vertices around the sink that a minimum cut separates."""
         while SOURCE in (distance := self._distances()):
             self._saturate(distance)
         return set(distance)
 
-    def _distances(self) -> dict[int, int]:
+    def _distances(self) -> dict[Hashable, int]:
         """How many edges with room lie between each vertex and the sink."""
-        distance, queue = {SINK: 0}, [SINK]
+        distance: dict[Hashable, int] = {SINK: 0}
+        queue = list(distance)
         for vertex in queue:
             for edge in self.edges[vertex]:
                 if self.room[edge ^ 1] and self.heads[edge] not in distance:
@@ -38,7 +38,7 @@ class Network:
                     queue.append(self.heads[edge])
         return distance
 
-    def _saturate(self, distance: dict[int, int]) -> None:
+    def _saturate(self, distance: dict[Hashable, int]) -> None:
         """Push flow along shortest paths until none is left."""
         heads, room = self.heads, self.room
         untried = {vertex: self.edges[vertex].copy() for vertex in distance}

@@ -94,11 +94,8 @@ def _unpacked(b: Builder, bits: Value, mask: Value, order: Sequence[int]) -> Val
 def _sizes_to_pass(forward: Graph, backward: Graph, arguments: list[Value]) -> list[Value]:
     used = sizes.symbols(*(size for value in arguments for size in value.type_sizes))
     used = used.union(*(node.symbols for node in backward.nodes))
-    sources = (
-        *forward.inputs,
-        *(x for n in forward.nodes if n.traits.reveals_sizes for x in n.outputs),
-    )
-    known = {sizes.as_symbol(size) for value in sources for size in value.type_sizes}
+    revealing = (x for n in forward.nodes if n.traits.reveals_sizes for x in n.outputs)
+    known = {sizes.as_symbol(size) for x in (*forward.inputs, *revealing) for size in x.type_sizes}
     return [Value((), dtypes.OBJECT, expr=sizes.symbol(n)) for n in sorted(used) if n in known]
 
 

@@ -36,18 +36,14 @@ class PlanMemory(GraphPass):
             if node.role not in ("memory", "host") or isinstance(node, ops.Place):
                 message = f"'melt.{node.op}' is outside a fusion: run 'fuse' first"
                 raise Diagnostic(message, node.loc)
-        if any(map(_is_planned, graph.nodes)):
+        planned = (node.destinations for node in graph.nodes if not isinstance(node, ops.Call))
+        if graph.all(ops.Free) or any(planned):  # a call may have had an `out=` from the start
             return graph
         reordering.release_early(graph)
         reordering.write_in_place(graph)
         BufferAssignment(graph).run()
         _insert_frees(graph)
         return graph
-
-
-def _is_planned(node: Node) -> bool:
-    """A call may have had an `out=` from the start."""
-    return isinstance(node, ops.Free) or bool(node.destinations and not isinstance(node, ops.Call))
 
 
 def _insert_frees(graph: Graph) -> None:
