@@ -135,6 +135,7 @@ def propagate(graph: Graph) -> None:
             order = layout.order_of(graph, guides[node.iterated].strides, node.iterated.shape)
             node.order = None if order == tuple(range(len(order))) else order
             shape = node.inputs[0].shape
+        known = [guide for guide in known if len(guide.strides) == len(shape)]
         best = max(known, key=lambda guide: guide.weight, default=_Guide((0,) * len(shape), 0))
         order = layout.order_of(graph, best.strides, shape)
         if node.output.rank != len(order):  # a partial reduction's extra axis is its slowest

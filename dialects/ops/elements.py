@@ -35,7 +35,7 @@ class Iota(Node, name="iota", role="compute", cost=2):
         return numbers.to(r.dtype(self.output)).expand(r.shape(self.output.shape))
 
 
-class Elementwise(Node, name="elementwise", role="compute"):
+class Elementwise(Node, name="elementwise", role="compute", is_pointwise=True):
     """Applies a function to operands that have the result's shape. Its cost is the function's."""
 
     arguments = Operands()
@@ -78,7 +78,7 @@ class Elementwise(Node, name="elementwise", role="compute"):
         return r.apply(self.fn, *operands)
 
 
-class Cast(Node, name="cast", role="compute", cost=2):
+class Cast(Node, name="cast", role="compute", cost=2, is_pointwise=True):
     """Converts each element as torch does. A narrower float always rounds."""
 
     input = Operand()
@@ -90,7 +90,7 @@ class Cast(Node, name="cast", role="compute", cost=2):
         return operands[0].to(r.dtype(self.output))
 
 
-class Bitcast(Node, name="bitcast", role="compute"):
+class Bitcast(Node, name="bitcast", role="compute", is_pointwise=True):
     """Reads the bits of each element as another type of the same width."""
 
     input = Operand()

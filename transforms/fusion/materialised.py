@@ -117,8 +117,10 @@ def _recipe(node: Node, recipes: dict[Value, Recipe]) -> Recipe:
     if node.role == "view":
         moved = frozenset((x, where and where.through(node)) for x, where in parts[0].reads)
         parts[0] = replace(parts[0], reads=moved)
-    elif isinstance(node, ops.Pad | ops.Gather | ops.Random | ops.UnpackBits):
+    elif isinstance(node, ops.Gather):
         parts[0] = parts[0].irregular()
+    elif node.role == "compute" and not (node.traits.is_pointwise or isinstance(node, ops.Concat)):
+        parts = [part.irregular() for part in parts]
     return Recipe(
         frozenset().union(*(part.reads for part in parts)),
         node.cost + sum(part.instructions for part in parts),
