@@ -31,13 +31,16 @@ class Tiling(NamedTuple):
 class NestSchedule:
     """Every nest has these fields. Its `kind` says which subclass has the others."""
 
+    serves: ClassVar[str] = ""  # for a kind that is a choice, the kind of nest that it suits
+
     kind: str  # what sort of work the nest is; only "transpose" is a choice
     index_width: Annotated[int, power_of_two(32, 64)]  # the bits of an index
     loops: tuple[str, ...]  # the axes, outermost first; outer parallel ones may change places
 
     def verify(self, nest: Nest) -> None:
         """Raise `FieldError` unless right code can be built for `nest`, as `applied` gives it."""
-        require(self.kind == nest.kind, "kind", self.kind, f"the nest is of kind '{nest.kind}'")
+        suits = nest.kind == (self.serves or self.kind)
+        require(suits, "kind", self.kind, f"the nest is of kind '{nest.kind}'")
 
     def tiling(self, nest: Nest) -> Tiling | None:
         return None

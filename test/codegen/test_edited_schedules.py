@@ -2,6 +2,7 @@
 
 import copy
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from remelt.codegen import choose_schedules
 from remelt.codegen.cpu.schedule import CpuSchedule
 from remelt.codegen.gpu.schedule import GpuSchedule
-from remelt.codegen.schedules import apply_all, fields
+from remelt.codegen.schedules import NestSchedule, apply_all, fields
 from remelt.pipelines import compiler
 
 from support import guards, lanewise
@@ -264,3 +265,13 @@ def test_a_load_that_is_contiguous_along_both_sides_of_a_tile(target):
 
     compiled = check(fn, *plain((64, 64), (128,)), target=target)
     assert compiled.schedules() == ["transpose"]
+
+
+def test_a_further_kind_suits_only_the_nests_that_it_serves():
+    class Backwards(NestSchedule):
+        serves = "pointwise"
+
+    schedule = Backwards(kind="backwards", index_width=64, loops=())
+    schedule.verify(SimpleNamespace(kind="pointwise"))
+    with pytest.raises(fields.FieldError, match="the nest is of kind 'reduction'"):
+        schedule.verify(SimpleNamespace(kind="reduction"))
