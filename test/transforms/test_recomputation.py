@@ -20,7 +20,7 @@ from remelt.transforms.budget import Budget
 from remelt.transforms.partition import Partition
 from remelt.transforms.partition.cut import Problem
 from remelt.transforms.partition.cut_costs import CutCosts
-from remelt.transforms.partition.phases import find_phases
+from remelt.transforms.partition.phases import Phases
 
 from support import lanewise
 from support.compiled import Compiled, agree, check, leaf
@@ -305,7 +305,7 @@ def random_joint_graph(rng):
 @pytest.mark.parametrize("memory_weight", [0, 4])
 @pytest.mark.parametrize("seed", range(12))
 def test_the_cut_is_as_cheap_as_any(seed, memory_weight):
-    problem = Problem(CutCosts(find_phases(random_joint_graph(random.Random(seed)))))
+    problem = Problem(CutCosts(Phases(random_joint_graph(random.Random(seed)))))
     free = [node for node in problem.nodes if problem.recomputing[node] is not None]
     subsets = itertools.chain(*(itertools.combinations(free, n) for n in range(len(free) + 1)))
     costs = [

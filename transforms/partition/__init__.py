@@ -15,7 +15,7 @@ from ..plan_memory import PlanMemory
 from . import budget_search, outlining
 from .cut import Problem
 from .cut_costs import CutCosts
-from .phases import find_phases
+from .phases import Phases
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Partition(GraphPass):
         return functions
 
     def _split(self, graph: Graph, budget: Budget | None) -> tuple[Sequence[Graph], int | None]:
-        costs = CutCosts(find_phases(graph))
+        costs = CutCosts(Phases(graph))
         problem = Problem(costs)
         if budget is None:
             return outlining.split(costs, problem.best()), None

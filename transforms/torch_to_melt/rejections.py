@@ -95,15 +95,12 @@ _TESTS: dict[str, Callable[..., bool]] = _rows(
 
 def _converted(op: Op, result: Var) -> Iterator[Any]:
     row = _CONVERSIONS.get(op.base_name)
-    if row is None or (row.spares_one and _is_one_half(result)):
+    is_half = result.dtype in (dtypes.F16, dtypes.BF16)
+    if row is None or (row.spares_one and is_half and sizes.product(result.shape) == 1):
         return
     for arg in (op.args[i] for i in row.positions if i < len(op.args)):
         if row.reads_tensors or not (isinstance(arg, Var) and arg.is_tensor):
             yield arg
-
-
-def _is_one_half(var: Var) -> bool:
-    return var.dtype in (dtypes.F16, dtypes.BF16) and sizes.product(var.shape) == 1
 
 
 _EXTREMES = ("max", "min", "amax", "amin", "aminmax", "argmax", "argmin")

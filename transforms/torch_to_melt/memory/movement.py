@@ -62,9 +62,6 @@ def _sliding(image: Shape, *args: Any) -> tuple[Shape, Shape]:
     return (*image[:outer], *args[0], *counts), (*sizes.dims(outer), *entries)
 
 
-rule("im2col")(lambda c, x, *args: x.pad(*_sliding(x.shape, *args)))
-
-
 @rule("col2im")
 def _col2im(c: Context, columns: Tensor, size: Any, *args: Any) -> Tensor:
     shape, (*outer, y, x) = _sliding(c.shape, *args)
@@ -106,10 +103,13 @@ def _border_map(c: Context, x: Tensor, padding: Shape) -> dict[int, Size]:
 
 
 _BORDERS = [f"{mode}_pad{n}d" for mode in ("reflection", "replication") for n in (1, 2, 3)]
-rule(" ".join(_BORDERS))(lambda c, x, padding: x.view(c.shape, x.index(_border_map(c, x, padding))))
 
 
 @rule(" ".join(f"{name}_backward" for name in _BORDERS))
 def _border_backward(c: Context, grad: Tensor, x: Tensor, padding: Shape) -> Tensor:
     entries = _border_map(c, x, padding)
     return accumulate(c.full(0), grad, x.index(entries), sorted(entries))
+
+
+rule(" ".join(_BORDERS))(lambda c, x, padding: x.view(c.shape, x.index(_border_map(c, x, padding))))
+rule("im2col")(lambda c, x, *args: x.pad(*_sliding(x.shape, *args)))

@@ -4,7 +4,6 @@ Take a 4x6 tensor with strides (15, 2), and a window of size 3, stride 17 and of
 17 = 1*15 + 1*2 and 4 = 0*15 + 2*2, element d0 of the window is element (d0, d0 + 2).
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 from ....dialects import sizes
@@ -15,14 +14,7 @@ from ..rules import Context, rule
 from ..tensor import Decline, Tensor
 from .views import put, reshape_written
 
-
-@dataclass(frozen=True)
-class _Window:
-    """`x.permute(order).reshape(shape)[index]`."""
-
-    order: list[int]
-    shape: Shape
-    index: Shape
+_Window = tuple[list[int], Shape, Shape]  # `x.permute(order).reshape(lengths)[index]`
 
 
 def _digits(position: Size, strides: Shape) -> list[Size] | None:
@@ -72,7 +64,7 @@ def _locate(c: Context, shape: Shape, strides: Shape, offset: Size, sure: bool) 
         spare = [gap for low, high, n in ends for gap in (low or 0, n - 1 - (high or 0))]
         is_likely = is_last and not sure and all(estimate(gap) >= 0 for gap in spare)
         if is_likely or all(map(sizes.is_nonnegative, spare)):
-            return _Window(order, lengths, index)
+            return order, lengths, index
     return None
 
 
@@ -84,7 +76,8 @@ def _as_strided(c: Context, x: Tensor, shape: Shape, strides: Shape, offset: Any
     is_argument = x.value.node is None and x.value.strides == c.op.args[0].strides
     offset = 0 if offset is None else offset - c.op.args[0].offset
     if window := _locate(c, shape, strides, offset, sure=is_argument):
-        return x.permute(window.order).reshape(window.shape).view(shape, window.index)
+        order, lengths, index = window
+        return x.permute(order).reshape(lengths).view(shape, index)
     if not is_argument:
         raise Unsupported("cannot read outside the elements of a computed tensor", c.op.loc)
     return c.wrap(c.b.alias(x.value, shape, strides, offset))  # its storage goes on outside it
@@ -100,11 +93,12 @@ def _as_strided_scatter(
     window = _locate(c, shape, strides, offset, sure=False)
     if window is None:
         raise Unsupported("cannot write outside the elements of an argument", c.op.loc)
-    if window.shape == tuple(x.shape[axis] for axis in window.order):
-        return put(x, source, tuple(window.index[window.order.index(a)] for a in range(x.rank)))
-    stored = x.permute(window.order)
-    written = reshape_written(put(stored.reshape(window.shape), source, window.index), stored.shape)
-    return written.permute([window.order.index(axis) for axis in range(x.rank)])
+    order, lengths, index = window
+    back = [order.index(axis) for axis in range(x.rank)]
+    if lengths == tuple(x.shape[axis] for axis in order):
+        return put(x, source, tuple(index[axis] for axis in back))
+    stored = x.permute(order)
+    return reshape_written(put(stored.reshape(lengths), source, index), stored.shape).permute(back)
 
 
 @rule("resize")

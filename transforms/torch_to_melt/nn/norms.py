@@ -78,11 +78,6 @@ def _layer_norm_backward(c: Context, grad: Tensor, x: Tensor, shape: Shape, *arg
     return dx, (grad * unit).sum(rows), grad.sum(rows)
 
 
-rule("_fused_rms_norm_backward")(
-    lambda c, grad, x, shape, *args: _layer_norm_backward(c, grad, x, shape, None, *args)
-)
-
-
 def _channels(x: Tensor, shape: Shape, *parameters: Tensor | None) -> list[Any]:
     return [None if p is None else p.to(x.dtype).reshape(shape) for p in parameters]
 
@@ -117,11 +112,6 @@ def _batch_norm(c: Context, x: Tensor, *args: Any) -> list[Tensor]:
 def _batch_norm_with_update(c: Context, x: Tensor, *args: Any) -> Results:
     result, mean, rstd, *running = _batch_norm(c, x, *args[:4], True, *args[4:])
     return [result, mean, rstd, None, *running]
-
-
-@rule("_native_batch_norm_legit_no_training")
-def _batch_norm_eval(c: Context, x: Tensor, *args: Any) -> Results:
-    return _batch_norm(c, x, *args[:4], False, *args[4:])
 
 
 @rule("native_batch_norm_backward")
@@ -169,3 +159,11 @@ def _group_norm_backward(
     slope = -((along * scale).sum([2]) * rstd * rstd).over(count)
     dx = fma(grad, scale, fma(x - mean, slope, -(total * scale).sum([2]).over(count)))
     return dx, (along * rstd).sum([0]), total.sum([0])
+
+
+rule("_fused_rms_norm_backward")(
+    lambda c, grad, x, shape, *args: _layer_norm_backward(c, grad, x, shape, None, *args)
+)
+rule("_native_batch_norm_legit_no_training")(
+    lambda c, x, *args: _batch_norm(c, x, *args[:4], False, *args[4:])
+)

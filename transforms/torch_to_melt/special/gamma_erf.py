@@ -125,9 +125,8 @@ def _erfcx_of_magnitude(x: Tensor) -> Tensor:
 def _erfcx(x: Tensor) -> Tensor:
     square = x * x
     growth = exp(square) * fma(fma(x, x, -square), 2, 2)  # with what rounding the square lost
-    return where(
-        x < 0, where(square < 1000, growth - _erfcx_of_magnitude(x), INF), _erfcx_of_magnitude(x)
-    )
+    is_negative, is_finite, positive = x < 0, square < 1000, _erfcx_of_magnitude(x)
+    return where(is_negative, where(is_finite, growth - positive, INF), positive)
 
 
 def _log_ndtr(x: Tensor) -> Tensor:
