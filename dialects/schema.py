@@ -115,7 +115,8 @@ class Attribute:
             return self
         if self.default is False:  # a flag
             return self.key in instance.attrs
-        return instance.attrs.get(self.key, self.default)
+        is_mutable = type(self.default) is dict  # so no two owners may share it
+        return instance.attrs.get(self.key, {} if is_mutable else self.default)
 
     def __set__(self, instance: "Declared", value: Any) -> None:
         if value == self.default and not isinstance(value, dict):

@@ -38,6 +38,11 @@ def test_a_default_stays_out_of_the_ir():
     assert reduction(partial=False, phase=None).attrs.keys() == {"kind", "axes"}
 
 
+def test_an_empty_dictionary_is_not_shared():
+    Graph().hints["s0"] = 3
+    assert Graph().hints == {}
+
+
 def test_the_constructor_refuses_an_undeclared_attribute():
     with pytest.raises(TypeError, match=r"'melt\.reduce' has no attribute 'axis'"):
         reduction(axis=1)
