@@ -4,6 +4,7 @@ OWN_VENV := .venv
 VENV ?= $(OWN_VENV)
 BIN := $(abspath $(VENV))/bin
 READY := $(if $(filter $(OWN_VENV),$(VENV)),$(OWN_VENV)/.installed)
+SOURCE := tools frontend pipelines codegen transforms dialects runtime
 SWEEP := cd test && "$(BIN)/python" -m sweeps
 EXAMPLES ?= custom_pass.py finetune.py 'finetune.py --trainer' generate.py export_embedder.py
 
@@ -11,7 +12,9 @@ EXAMPLES ?= custom_pass.py finetune.py 'finetune.py --trainer' generate.py expor
 
 # Each worker keeps two threads, so that kernels still run in parallel. An idle one must sleep:
 # by default it spins, on a core that another worker needs.
+# Many tests start a process, which would compile our source anew where Python writes no bytecode.
 test: $(READY)
+	"$(BIN)/python" -m compileall -qq $(SOURCE)
 	"$(BIN)/lit" -sv lit_tests
 	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive \
 	"$(BIN)/pytest" -q --numprocesses auto --maxprocesses 8 --dist worksteal

@@ -16,6 +16,8 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 ROOT = Path(__file__).parents[2]
+# pip would compile on one core. A few files in torch are for a later Python, and do not compile.
+COMPILE = "import compileall, sys; compileall.compile_dir(sys.argv[1], quiet=2, workers=0)"
 
 
 def allowed_releases(listing):
@@ -34,6 +36,7 @@ def commands(release, environment, setup_only):
     # Each time, since the requirements may have changed, or another checkout may have used it.
     packages = [f"torch=={release}", "-e", ".[test,cuda,examples]"]
     yield [python, "-P", "-m", "pip", "install", "--quiet", "--no-compile", *packages]
+    yield [python, "-P", "-c", COMPILE, environment / "lib"]
     if not setup_only:
         yield ["make", "test", f"VENV={environment}"]
 

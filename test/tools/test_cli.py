@@ -39,7 +39,7 @@ def test_doctor_notices_a_wrong_answer(monkeypatch, capsys, folder):
 def test_doctor_runs_where_nothing_imports(tmp_path):
     program = (
         "import sys; sys.modules.update(torch=None, torch_mlir=None, llvmlite=None);"
-        "from remelt.frontend import cli; sys.exit(cli.main(['doctor']))"
+        "from remelt.tools import cli; sys.exit(cli.main(['doctor']))"
     )
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
     assert (done.returncode, done.stderr) == (1, b"")

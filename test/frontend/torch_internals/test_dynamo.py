@@ -117,7 +117,8 @@ def test_a_checkpoints_body_has_its_context(has_policy):
         return checkpoint.checkpoint(torch.sin, x, use_reentrant=False, **settings)
 
     def probe(gm, _):
-        (body,) = gm.children()
+        outer, body = dynamo.graphs(gm)
+        assert outer is gm
         return dynamo.checkpoint_context(body)
 
     assert inside(probe, program, leaf(2)) is (context if has_policy else None)
