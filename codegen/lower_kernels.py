@@ -95,9 +95,8 @@ class _Lowering:
             try:
                 self.launches[identity] = self._build(fusion, kernel)
             except fields.FieldError as error:
-                raise Diagnostic(
-                    f"schedule field '{error.path}' {error.problem}", fusion.loc
-                ) from None
+                message = f"schedule field '{error.path}' {error.problem}"
+                raise Diagnostic(message, fusion.loc) from None
         launch = self.launches[identity].clone(fusion.inputs, fusion.outputs)
         launch.loc = fusion.loc
         launch.sizes = tuple(sizes.substitute(size, kernel.streams) for size in launch.sizes)

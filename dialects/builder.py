@@ -11,8 +11,6 @@ from .graph import Graph, Node, Value
 from .schema import Number
 from .sizes import Shape, Size
 
-_MARKS = ("phase", "recompute", "may_fail")
-
 
 def constant_of(value: Value) -> Number | None:
     return value.node.value if isinstance(value.node, ops.Constant) else None
@@ -21,7 +19,7 @@ def constant_of(value: Value) -> Number | None:
 class Builder:
     """Appends to `graph`. New nodes get the location `loc` and the attributes `marks`.
 
-    Only those that can fail take the mark `may_fail`.
+    Marks are the attributes that any node may have. Only one that can fail takes `may_fail`.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -173,9 +171,8 @@ class Builder:
         return self._one(ops.Concat(list(kept), [Value(tuple(shape), kept[0].dtype)], axis=axis))
 
     def gather(self, x: Value, indices: Sequence[Value], index: Sequence[Size]) -> Value:
-        return self._one(
-            ops.Gather([x, *indices], [Value(indices[0].shape, x.dtype)], map=tuple(index))
-        )
+        result = Value(indices[0].shape, x.dtype)
+        return self._one(ops.Gather([x, *indices], [result], map=tuple(index)))
 
     def scatter(
         self,
@@ -187,10 +184,8 @@ class Builder:
     ) -> Value:
         if 0 in source.shape:
             return base
-        inputs = [base, source, *indices]
-        return self._one(
-            ops.Scatter(inputs, [Value(base.shape, base.dtype)], map=tuple(index), combine=combine)
-        )
+        inputs, result = [base, source, *indices], Value(base.shape, base.dtype)
+        return self._one(ops.Scatter(inputs, [result], map=tuple(index), combine=combine))
 
     def reduce(self, kind: str, x: Value, axes: Iterable[int]) -> list[Value]:
         axes = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
@@ -218,7 +213,7 @@ class Builder:
     def copy(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
         """Append `node` of another graph, on new operands. It takes this builder's marks."""
         clone = node.clone(list(inputs))
-        for key in _MARKS:
+        for key in Node.attributes:
             clone.attrs.pop(key, None)
         return self.add(clone)
 
@@ -238,7 +233,7 @@ def rewrite(graph: Graph, rule: Rule, new: dict[Value, Value] | None = None) -> 
     new.update(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         builder.loc = node.loc
-        builder.marks = {key: node.attrs[key] for key in _MARKS if key in node.attrs}
+        builder.marks = {key: node.attrs[key] for key in Node.attributes if key in node.attrs}
         operands = [new[value] for value in node.inputs]
         replaced = rule(builder, node, operands)
         outputs = builder.copy(node, operands) if replaced is None else replaced

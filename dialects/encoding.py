@@ -14,7 +14,7 @@ from torch_mlir.dialects import ext
 from . import dtypes, sizes
 from .graph import Tagged, Value
 from .schema import to_shape
-from .sizes import Expr
+from .sizes import Expr, Shape
 
 
 class Melt(ext.Dialect, name="melt"):
@@ -80,14 +80,19 @@ def from_type(type_: ir.Type) -> Value:
     if "sizes" not in facts and not type_.has_static_shape:
         raise ValueError(f"'{type_}' must name its dynamic sizes, as in {{sizes = [\"s0\", 8]}}")
     shape = to_shape(facts.get("sizes", tuple(type_.shape)))
-    strides = to_shape(facts["strides"]) if "strides" in facts else sizes.row_major(shape)
-    if len(shape) != type_.rank or len(strides) != type_.rank:
-        raise ValueError(f"'{type_}' needs one size and one stride for each axis")
+    strides = checked_strides(type_, type_.rank, shape, facts)
     if any(n >= 0 and n != size for n, size in zip(type_.shape, shape, strict=True)):
         raise ValueError(f"the sizes of '{type_}' contradict its shape")
+    return Value(shape, dtypes.BY_NAME[str(type_.element_type)], strides)
+
+
+def checked_strides(type_: ir.Type | str, rank: int, shape: Shape, facts: dict[str, Any]) -> Shape:
+    strides = to_shape(facts["strides"]) if "strides" in facts else sizes.row_major(shape)
+    if len(shape) != rank or len(strides) != rank:
+        raise ValueError(f"'{type_}' needs one size and one stride for each axis")
     if any(isinstance(n, int) and n < 0 for n in (*shape, *strides)):
         raise ValueError(f"'{type_}' has a negative size or stride")
-    return Value(shape, dtypes.BY_NAME[str(type_.element_type)], strides)
+    return strides
 
 
 def to_attribute(data: Any) -> ir.Attribute:

@@ -5,21 +5,15 @@ the forward's and then the *tangents*, which are the gradients of the forward's 
 results are the forward's and then the gradients of the forward's arguments.
 """
 
-from typing import Annotated
-
-from .schema import Count, Declared, Positions, integer, optional
+from .schema import Count, Declared, Positions, Sources, optional
 from .target import Target
 
 
 class FunctionAttributes(Declared):
-    target_name: str | None = optional(
-        "the machine: `cpu:<llvm cpu name>` or `cuda:sm_<nn>`", key="target"
-    )
+    target_name: str | None = optional("`cpu:<llvm cpu name>` or `cuda:sm_<nn>`", key="target")
     vector_bits: int | None = optional("the width of its vectors")
     hints: dict[str, int] = optional("the value of each size symbol when the graph was traced")
-    deterministic: bool = optional(
-        "no threads may race for an element, and `empty` fills as in eager"
-    )
+    deterministic: bool = optional("no threads race for an element, and `empty` fills as in eager")
     branch: bool = optional("it is one side of a `torch.cond`")
 
     forward_inputs: Count | None = optional("joint: how many arguments are not tangents")
@@ -38,22 +32,14 @@ class FunctionAttributes(Declared):
         "joint: the caller may run the forward again, for a second derivative"
     )
 
-    saved_count: Count = optional(
-        "forward: how many of its results are for the backward", key="saved"
-    )
-    saved_reasons: tuple[str, ...] = optional(
-        "forward: why each of those tensors is saved", key="reasons"
-    )
+    saved_count: Count = optional("forward: how many results are for the backward", key="saved")
+    saved_reasons: tuple[str, ...] = optional("forward: why each tensor is saved", key="reasons")
     snapshots: Positions = optional("forward: which saved tensors are snapshots of arguments")
-    saved_arguments: tuple[Annotated[int, integer(-1)], ...] = optional(
+    saved_arguments: Sources = optional(
         "forward: the argument that each saved tensor stands for, or -1", key="arguments"
     )
-    replay_needs: Positions | None = optional(
-        "forward: the arguments whose values its gradients depend on"
-    )
-    peak_limit: int | None = optional(
-        "forward: the most bytes that a step with collectives may need"
-    )
+    replay_needs: Positions | None = optional("forward: the arguments that gradients depend on")
+    peak_limit: int | None = optional("forward: the most bytes that a distributed step may need")
 
     @property
     def target(self) -> Target:
@@ -69,11 +55,7 @@ class FunctionAttributes(Declared):
         for key, count in (("forward_inputs", arguments), ("forward_outputs", results)):
             if self.attrs.get(key, 0) > count:
                 raise ValueError(f"'melt.{key}' must be between 0 and {count}")
-        for key, count in (
-            ("forward_overwrites", self.forward_inputs or 0),
-            ("forward_weights", self.forward_inputs or 0),
-            ("forward_exposed_arguments", self.forward_inputs or 0),
-            ("forward_exposed_results", self.forward_outputs or 0),
-        ):
-            if any(position >= count for position in self.attrs.get(key, ())):
-                raise ValueError(f"'melt.{key}' must list positions below {count}")
+        for key in ("overwrites", "weights", "exposed_arguments", "exposed_results"):
+            count = (self.forward_outputs if key == "exposed_results" else self.forward_inputs) or 0
+            if any(position >= count for position in self.attrs.get(f"forward_{key}", ())):
+                raise ValueError(f"'melt.forward_{key}' must list positions below {count}")

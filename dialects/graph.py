@@ -7,34 +7,20 @@ holds a handle to an operation that might be erased.
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import (
-    Annotated,
-    Any,
-    ClassVar,
-    Literal,
-    NamedTuple,
-    Protocol,
-    Self,
-    TypeVar,
-    dataclass_transform,
-)
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar, dataclass_transform
 
 from torch_mlir import ir
 
 from . import schema, sizes
 from .dtypes import OBJECT, DType
 from .function_attributes import FunctionAttributes
-from .schema import AttributeType, one_of, optional, required
+from .schema import MayFail, Phase, Recompute, optional, required
 from .sizes import Expr, Shape, Size
 
 N = TypeVar("N", bound="Node")
 Role = Literal["view", "compute", "root", "memory", "host"]
 
 OPERATIONS: dict[str, type["Node"]] = {}  # by name; `ops` declares them
-Phase = Annotated[str, one_of(("forward", "backward"))]
-_MAY_FAIL = AttributeType("a unit attribute or 'backward'", lambda x: x in (None, "backward"))
-Effects = Annotated[str, one_of(("random", "ordered"))]
-RecomputePolicy = Annotated[str, one_of(("must", "never"))]
 
 
 class Tagged(NamedTuple):
@@ -137,17 +123,9 @@ class Reference(Protocol):
     def shape(self, shape: Shape) -> tuple[int, ...]: ...
     def dtype(self, value: Value) -> Any: ...
     def scalar(self, number: float, like: Value) -> Any: ...
-    def index(self, size: Size, shape: Shape) -> Any: ...
+    def index(self, size: Size, shape: Shape, indices: Sequence[Any] = ()) -> Any: ...
     def apply(self, fn: str, *operands: Any) -> Any: ...
     def reduce(self, kind: str, x: Any, axes: Sequence[int]) -> list[Any]: ...
-    def positions(
-        self,
-        map_: Shape,
-        x: Any,
-        space: Shape,
-        indices: Sequence[Any] = (),
-        outside: int | None = None,
-    ) -> Any: ...
 
 
 @dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(required,))
@@ -171,10 +149,8 @@ class Node(schema.Declared):
     _: KW_ONLY
     body: "Graph | None" = None
     phase: Phase | None = optional("the half of a joint graph that it must run in")
-    recompute: RecomputePolicy | None = optional(
-        "what an activation checkpoint asks of its results"
-    )
-    may_fail: Annotated[bool, _MAY_FAIL] = optional(
+    recompute: Recompute | None = optional("what an activation checkpoint asks of its results")
+    may_fail: MayFail = optional(
         "eager might raise here, so it runs even if its results go unused, and keeps its place "
         "among the effects; `backward` if that is in the backward of a joint graph"
     )
@@ -207,23 +183,17 @@ class Node(schema.Declared):
         return f"{self.outputs} = {self.op}{self.inputs} {self.attrs}"
 
     @classmethod
-    def of(
-        cls,
-        inputs: list[Value],
-        outputs: list[Value],
-        attrs: dict[str, Any],
-        loc: ir.Location | None = None,
-    ) -> Self:
+    def of(cls, inputs: list[Value], outputs: list[Value], attrs: dict[str, Any]) -> Self:
         """A node whose attributes are data under their names in the IR."""
-        node = cls(inputs, outputs, loc)
+        node = cls(inputs, outputs)
         node.attrs = dict(attrs)
         return node
 
     def clone(self, inputs: list[Value], outputs: list[Value] | None = None) -> Self:
         """The same operation on other operands. Its results are new ones of the same types."""
         outputs = [value.like() for value in self.outputs] if outputs is None else outputs
-        node = self.of(inputs, outputs, self.attrs, self.loc)
-        node.body = self.body
+        node = self.of(inputs, outputs, self.attrs)
+        node.loc, node.body = self.loc, self.body
         return node
 
     @property
@@ -284,7 +254,11 @@ class Node(schema.Declared):
     def symbols(self) -> frozenset[str]:
         """The size symbols in its types and attributes."""
         found = [size for value in self.outputs for size in value.type_sizes]
-        found += _sizes_in(self.attrs.values())
+        for item in leaves(self.attrs.values()):
+            if isinstance(item, Expr):
+                found.append(item)
+            elif isinstance(item, Tagged) and item.tag == "size":
+                found.append(sizes.parse(item.value))
         names = frozenset(n for n in sizes.symbols(*found) if not is_index(n))
         return names.union(*(node.symbols for node in self.body.nodes)) if self.body else names
 
@@ -301,14 +275,6 @@ def leaves(items: Iterable[Any]) -> Iterator[Any]:
             yield from leaves(item.values() if isinstance(item, dict) else item)
         else:
             yield item
-
-
-def _sizes_in(items: Iterable[Any]) -> Iterator[Size]:
-    for item in leaves(items):
-        if isinstance(item, Expr):
-            yield item
-        elif isinstance(item, Tagged) and item.tag == "size":
-            yield sizes.parse(item.value)
 
 
 @dataclass

@@ -2,10 +2,13 @@
 
 MLIR is told only each one's name and whether it is pure. All that makes an operation valid comes
 from its declaration.
+
+IRDL, on which a Python-defined dialect rests, wants one type for a whole variadic group of operands
+or results, and offers no way to opt out. But it runs between an operation's two verifier hooks: the
+first hides mixed types from it in an attribute, and the second puts them back and checks them.
 """
 
 import contextlib
-import math
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +18,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import ext
 from torch_mlir.dialects import torch as torch_dialect
 
-from . import mixed_types, ops, serialize
+from . import ops, serialize
 from .diagnostics import Diagnostic
 from .encoding import Melt
 from .graph import OPERATIONS, Node
@@ -23,6 +26,7 @@ from .schema import Operands
 
 # Each operation lookup first tries this import, and a failure is slow and is not remembered.
 sys.modules["torch_mlir.dialects.melt"] = sys.modules[__name__]
+_KEPT = "melt.hidden_types"
 
 
 def _hook(check: Callable[[ir.Operation], None]) -> Callable[[ir.OpView], bool]:
@@ -45,25 +49,44 @@ def _hook(check: Callable[[ir.Operation], None]) -> Callable[[ir.OpView], bool]:
 def _before_irdl(op: ir.Operation) -> None:
     parent = op.parent
     if parent is not None and parent.name.startswith("melt."):
-        mixed_types.restore(parent)  # now, since its second hook does not run if this op is invalid
+        _restore_types(parent)  # now, since its second hook does not run if this op is invalid
     elif parent is not None and op.name == "melt.yield":
         raise ValueError("must end a 'melt.fusion'")
-    mixed_types.hide(op)
+    if _KEPT in op.attributes:
+        raise ValueError(f"has the reserved attribute '{_KEPT}'")
+    operands, results = [v.type for v in op.operands], [v.type for v in op.results]
+    if len(set(operands)) > 1 or len(set(results)) > 1:
+        op.attributes[_KEPT] = ir.TypeAttr.get(ir.FunctionType.get(operands, results))
+        stand_in = ir.RankedTensorType.get([], ir.IntegerType.get_signless(1), loc=op.location)
+        for value in (*op.operands, *op.results):
+            value.set_type(stand_in)
+
+
+def _restore_types(op: ir.Operation) -> None:
+    if _KEPT in op.attributes:
+        kept = op.attributes[_KEPT].value
+        del op.attributes[_KEPT]
+        types = (*kept.inputs, *kept.results)
+        for value, type_ in zip((*op.operands, *op.results), types, strict=True):
+            value.set_type(type_)
 
 
 def _after_irdl(op: ir.Operation) -> None:
-    mixed_types.restore(op)
+    _restore_types(op)
     if op.name != "melt.yield":
         reader = serialize.Reader()
-        node = reader.node(op, [reader.value(operand) for operand in op.operands])
-        if isinstance(node, ops.Fusion):
-            node.body = reader.body(op)
-        verify(node)
+        verify(reader.node(op, [reader.value(operand) for operand in op.operands]))
 
 
 def verify(node: Node) -> None:
     """Raises ValueError with the rest of a sentence. Reading it has checked its attributes."""
-    _verify_counts(node)
+    for operand in node.operands:
+        if not isinstance(operand, Operands) and operand.position >= len(node.inputs):
+            raise ValueError(f"needs the operand '{operand.name}'")
+    if len(node.inputs) > (most := sum(operand.most for operand in node.operands)):
+        raise ValueError(f"has {len(node.inputs)} operands, but takes at most {most}")
+    if node.traits.results not in (None, len(node.outputs)):
+        raise ValueError(f"has {len(node.outputs)} results, but gives {node.traits.results}")
     values = [*node.inputs, *node.outputs]
     if not node.traits.takes_objects and not all(value.is_tensor for value in values):
         raise ValueError("works on tensors only")
@@ -71,21 +94,6 @@ def verify(node: Node) -> None:
         if not value.dtype.is_generated:
             raise ValueError(f"cannot compute on {value.dtype}")
     node.verify()
-
-
-def _verify_counts(node: Node) -> None:
-    most = 0.0
-    for operand in node.operands:
-        if isinstance(operand, Operands):
-            most += math.inf if operand.most is None else operand.most
-        elif operand.position < len(node.inputs):
-            most += 1
-        else:
-            raise ValueError(f"needs the operand '{operand.name}'")
-    if len(node.inputs) > most:
-        raise ValueError(f"has {len(node.inputs)} operands, but takes at most {most:.0f}")
-    if node.traits.results not in (None, len(node.outputs)):
-        raise ValueError(f"has {len(node.outputs)} results, but gives {node.traits.results}")
 
 
 class _Verified(Melt.Operation):
@@ -107,10 +115,9 @@ def _register_all() -> None:
     for name, operation in OPERATIONS.items():
         if operation is ops.Fusion:
             _register(name, [ir.IsIsolatedFromAboveTrait], outs=results, body=ext.Region)
-        elif operation.traits.is_pure or operation.traits.role != "host":
-            _register(name, [ext.Pure], outs=results)
         else:
-            _register(name, [], outs=results)
+            is_pure = operation.traits.is_pure or operation.traits.role != "host"
+            _register(name, [ext.Pure] if is_pure else [], outs=results)
 
 
 _register_all()

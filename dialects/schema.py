@@ -11,6 +11,7 @@ the parser and the verifier, and a row on the reference page. The data itself st
 """
 
 import difflib
+import math
 import re
 import typing
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -62,6 +63,12 @@ Positions = tuple[Annotated[int, replace(integer(0), description="a position")],
 Count = Annotated[int, integer(0)]
 Positive = Annotated[int, integer(1)]
 Number = bool | int | float
+Sources = tuple[Annotated[int, integer(-1)], ...]  # a position each, or -1 for none
+Phase = Annotated[str, one_of(("forward", "backward"))]
+Effects = Annotated[str, one_of(("random", "ordered"))]
+Recompute = Annotated[str, one_of(("must", "never"))]
+_MAY_FAIL = AttributeType("a unit attribute or 'backward'", lambda x: x in (None, "backward"))
+MayFail = Annotated[bool, _MAY_FAIL]
 
 _TYPES: dict[Any, AttributeType] = {
     Any: AttributeType("a value", lambda data: True),
@@ -185,6 +192,7 @@ class AnyOperand:
 
     name: str
     position: int
+    most: float = 1  # values that it stands for
 
     def __set_name__(self, owner: "type[Node]", name: str) -> None:
         self.name, self.position = name, len(owner.operands)
@@ -199,7 +207,7 @@ class Operand(AnyOperand):
 class Operands(AnyOperand):
     """All the remaining operands, of which there may be at most `most`."""
 
-    def __init__(self, most: int | None = None) -> None:
+    def __init__(self, most: float = math.inf) -> None:
         self.most = most
 
     def __get__(self, node: "Node", owner: object) -> "list[Value]":

@@ -1,12 +1,13 @@
 """Reads a function into a `Graph`, and writes one back."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch_mlir import ir
 from torch_mlir.dialects import func
 
-from . import encoding, ops, pending_collectives
+from . import encoding, ops
 from .diagnostics import Diagnostic
 from .function_attributes import FunctionAttributes
 from .graph import OPERATIONS, Graph, Node, Value
@@ -65,24 +66,21 @@ class Reader:
     """Decodes operations, and each distinct type and attribute only once."""
 
     def __init__(self) -> None:
-        self.types: dict[ir.Type, Value] = {}
-        self.attributes: dict[tuple[type[Node], str, ir.Attribute], Any] = {}
+        self.type = functools.cache(encoding.from_type)
+        self.attribute = functools.cache(
+            lambda name, key, given: OPERATIONS[name].decode(key, encoding.from_attribute(given))
+        )
 
     def value(self, source: ir.Value) -> Value:
-        type_ = source.type
-        if type_ not in self.types:
-            self.types[type_] = encoding.from_type(type_)
-        return self.types[type_].like()
+        return self.type(source.type).like()
 
     def node(self, op: ir.Operation, inputs: list[Value]) -> Node:
-        operation, attrs = OPERATIONS[op.name.removeprefix("melt.")], {}
-        for name, attribute in op.attributes.items():
-            key = operation, name, attribute
-            if key not in self.attributes:
-                self.attributes[key] = operation.decode(name, encoding.from_attribute(attribute))
-            attrs[name] = self.attributes[key]
-        operation.require_present(attrs)
-        return operation.of(inputs, [self.value(x) for x in op.results], attrs, op.location)
+        name = op.name.removeprefix("melt.")
+        attrs = {key: self.attribute(name, key, given) for key, given in op.attributes.items()}
+        OPERATIONS[name].require_present(attrs)
+        node = OPERATIONS[name].of(inputs, [self.value(x) for x in op.results], attrs)
+        node.loc, node.body = op.location, self.body(op) if isinstance(node, ops.Fusion) else None
+        return node
 
     def body(self, fusion: ir.Operation) -> Graph:
         blocks = [block for region in fusion.regions for block in region.blocks]
@@ -109,8 +107,6 @@ class Reader:
                     node = self.node(op, inputs)
                 except ValueError as error:
                     raise Diagnostic(f"'{name}' op {error}", op.location) from None
-                if isinstance(node, ops.Fusion):
-                    node.body = self.body(op)
                 values.update(zip(op.results, node.outputs, strict=True))
                 graph.nodes.append(node)
             else:
@@ -129,7 +125,7 @@ def read(function: ir.OpView) -> Graph:
     except ValueError as error:
         raise Diagnostic(str(error), function.location) from None
     if any(isinstance(node, ops.Start | ops.Wait) for node in graph.nodes):
-        pending_collectives.verify(graph)
+        ops.verify_pending(graph)
     graph.name, graph.loc = function.attributes["sym_name"].value, function.location
     return graph
 

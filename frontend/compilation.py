@@ -14,7 +14,7 @@ from ..dialects import melt, serialize
 from ..dialects.diagnostics import Diagnostic, OptionError
 from ..dialects.target import Target
 from ..pipelines import check, compiler, plans, progress
-from ..pipelines.crashes import InternalError
+from ..pipelines.reproducers import InternalError
 from ..transforms.collectives import LowerCollectives, NumberCollectives, OverlapCollectives
 from ..transforms.partition import Partition
 from . import capture, importer, report, reporting

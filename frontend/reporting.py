@@ -49,33 +49,28 @@ def describe(compiled: Compiled) -> Report:
 def details(compiled: Compiled, report: Report, device: torch.device) -> Details:
     kernels, steps = iter(report.kernels), launches(compiled.program.plans)
     found: dict[Node, Launch] = {}
+
+    def launch(graph: Graph, node: ops.Launch) -> Launch:
+        def numbers(shape: sizes.Shape) -> tuple[int, ...]:
+            return tuple(map(graph.estimate, shape))
+
+        operands = tuple((x.dtype.torch, numbers(x.shape), numbers(x.strides)) for x in node.inputs)
+        symbols = node.symbols | sizes.symbols(*(n for x in node.inputs for n in x.type_sizes))
+        has_sizes = all(name.startswith("s") for name in symbols)
+        makers = [x.node for x in map(aliases.base, node.inputs[: -len(node.outputs)]) if x.node]
+        producers = tuple(found[n].kernel if n in found else _label(n) for n in makers if _label(n))
+        kernel, step = next(kernels), next(steps)
+        return Launch(kernel, step, operands, numbers(node.sizes), has_sizes, producers)
+
     memory = []
     curves = peak.timeline(*compiled.fused.values())
     for graph, curve in zip(compiled.hosts.values(), curves, strict=True):
         for node, held in zip(graph.nodes, curve[1:], strict=True):
             if isinstance(node, ops.Launch):
-                found[node] = _launch(graph, node, next(kernels), next(steps), found)
+                found[node] = launch(graph, node)
             if not graph.branch and (label := _label(node)):  # its caller counts it
                 memory.append(Moment(graph.name, label, source_of(node.loc), held))
     return Details(compiled.program, device, list(found.values()), memory, compiled.stages)
-
-
-def _launch(
-    graph: Graph,
-    node: ops.Launch,
-    kernel: Kernel,
-    step: dict[str, Any],
-    earlier: dict[Node, Launch],
-) -> Launch:
-    def numbers(shape: sizes.Shape) -> tuple[int, ...]:
-        return tuple(map(graph.estimate, shape))
-
-    operands = tuple((x.dtype.torch, numbers(x.shape), numbers(x.strides)) for x in node.inputs)
-    symbols = node.symbols | sizes.symbols(*(n for x in node.inputs for n in x.type_sizes))
-    has_sizes = all(name.startswith("s") for name in symbols)
-    makers = [x.node for x in map(aliases.base, node.inputs[: -len(node.outputs)]) if x.node]
-    producers = tuple(earlier[n].kernel if n in earlier else _label(n) for n in makers if _label(n))
-    return Launch(kernel, step, operands, numbers(node.sizes), has_sizes, producers)
 
 
 def _label(node: Node) -> str:
@@ -100,7 +95,7 @@ def _origin(node: Node) -> tuple[str, str]:
     return _op_of(node), source_of(node.loc)
 
 
-def _kernel(graph: Graph, node: Node, launch: ops.Launch) -> Kernel:
+def _kernel(graph: Graph, node: Node, host: ops.Launch) -> Kernel:
     """`node` is a fusion, or else it draws random numbers."""
     if isinstance(node, ops.Fusion):
         working = [inner for inner in node.body.nodes if inner.role != "view"]
@@ -109,15 +104,15 @@ def _kernel(graph: Graph, node: Node, launch: ops.Launch) -> Kernel:
         working, traffic, refusals = [node], graph.bytes(node.output), ()
     names = tuple(filter(None, dict.fromkeys(map(_op_of, working))))
     lines = tuple(filter(None, dict.fromkeys(source_of(x.loc) for x in working or [node])))
-    name, schedules, source = launch.kernel, launch.schedules, source_of(node.loc)
-    return Kernel(name, graph.name, schedules, traffic, names, source, refusals, lines)
+    source = source_of(node.loc) or (lines[-1] if lines else "")  # a snapshot has no location
+    return Kernel(host.kernel, graph.name, host.schedules, traffic, names, source, refusals, lines)
 
 
 def _traffic(graph: Graph, body: Graph) -> int:
     """Each element counts once. A slice, a gather or a scatter touches only some of a tensor."""
     read = Counter({y: graph.estimate(y.numel) for y in body.outputs})
     for node in reversed(body.nodes):
-        for x in node.inputs[1:] if isinstance(node, ops.Scatter) else node.inputs:
+        for x in aliases.untied_operands(node):
             count = graph.estimate(x.numel)
             if node.role != "root":  # it computes only the elements that are asked of it
                 count = min(count, read[node.output])

@@ -19,8 +19,8 @@ from ..runtime.plans.plan import Data
 from ..runtime.plans.program import Program, launches
 from ..transforms.base import Pass
 from . import manager, opaque, pipeline_text, plans, progress, reproducers
-from .crashes import InternalError
 from .pipeline_text import Step
+from .reproducers import InternalError
 
 VERIFY = False  # after every pass; the tests turn it on, and so does a dump
 
@@ -49,7 +49,7 @@ def compile_module(
     `settings` take the places of the pipelines' passes of the same classes.
     Raises `Diagnostic` for a program that a pass refuses, and `InternalError` if we are at fault.
     """
-    job = _Job(module, target, settings, dump, keeps_stages or bool(dump))
+    job = _Job(module, target, {type(s): s for s in settings}, dump, keeps_stages or bool(dump))
     fused = job.functions_after("torch-to-melt,melt-optimize")
     hosts = job.functions_after("choose-schedules,lower-kernels")
     with job.guarded("writing the launch plan"):
@@ -64,20 +64,18 @@ def compile_module(
     return Compiled(program, fused, hosts, job.timings, job.stages)
 
 
+@dataclass
 class _Job:
     """Remembers the module as it came and the steps since, which together reproduce a failure."""
 
-    def __init__(
-        self,
-        module: ir.Module,
-        target: Target,
-        settings: Sequence[Pass],
-        dump: Path | None,
-        keeps_stages: bool,
-    ) -> None:
-        self.module, self.target, self.dump, self.keeps_stages = module, target, dump, keeps_stages
-        self.settings: dict[type, Pass] = {type(step): step for step in settings}
-        self.original = module.operation.clone(ip=False)
+    module: ir.Module
+    target: Target
+    settings: dict[type, Pass]
+    dump: Path | None
+    keeps_stages: bool
+
+    def __post_init__(self) -> None:
+        self.original = self.module.operation.clone(ip=False)
         self.steps: list[Step] = []
         self.timings: dict[str, float] = {}
         self.stages: dict[str, str] = {}

@@ -84,9 +84,8 @@ def check_known(owner: str, settings: Settings, known: Iterable[str]) -> None:
     for name in settings:
         if name not in names:
             listing = f"; it has {', '.join(names)}" if names else ""
-            raise ValueError(
-                f"'{owner}' has no option '{name}'{suggestion(name, names) or listing}"
-            )
+            hint = suggestion(name, names) or listing
+            raise ValueError(f"'{owner}' has no option '{name}'{hint}")
 
 
 def create(cls: type[Pass], settings: Settings) -> Pass:

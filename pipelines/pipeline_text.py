@@ -89,12 +89,9 @@ class _Parser:
 def parse(text: str) -> list[Step]:
     """The steps that `text` names. The `builtin.module(...)` around them is optional."""
     elements = _Parser(text).elements()
-    if (
-        len(elements) == 1
-        and elements[0].name == "builtin.module"
-        and elements[0].nested is not None
-    ):
-        elements = elements[0].nested
+    match elements:
+        case [_Element("builtin.module", nested=tuple(inner))]:
+            elements = inner
     return [step for element in elements for step in _resolve(element)]
 
 

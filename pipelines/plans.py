@@ -33,10 +33,6 @@ def plain(data: Any) -> Any:
     return str(data) if isinstance(data, Expr) else data
 
 
-def _with_tagged_sizes(data: Any) -> Any:
-    return [{"size": str(size)} for size in data] if isinstance(data, tuple) else data
-
-
 def plan_of(graph: Graph, checks_arguments: bool, opaque: Container[Value] = ()) -> Data:
     """The `opaque` values need not be as they were traced."""
     return _Planner(graph, opaque).plan(checks_arguments)
@@ -172,7 +168,9 @@ class _Planner:
     def _helper(self, name: str, inputs: list[Value], outputs: list[Value], **kwargs: Any) -> Data:
         """A call of a function in `runtime.collectives`."""
         args = tuple(Tagged("operand", i) for i in range(len(inputs)))
-        kwargs = {key: _with_tagged_sizes(data) for key, data in kwargs.items()}
+        for key, data in kwargs.items():
+            if isinstance(data, tuple):
+                kwargs[key] = [{"size": str(size)} for size in data]
         call = ops.Call(inputs, [], target=f"remelt.{name}", args=args, kwargs=kwargs)
         return self._call(call, [self.define(x) for x in outputs])
 

@@ -64,8 +64,3 @@ class Machine:
 
     # The library's product with very long rows may be faster in blocks of this many columns.
     product_columns: int | None = None
-
-    @property
-    def prefers_planar_weight_gradient(self) -> bool:
-        """Whether the library is faster at a dense filter's gradient in NCHW than channels-last."""
-        return False

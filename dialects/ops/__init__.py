@@ -5,10 +5,18 @@ that it addresses, in terms of d0, d1, ..., the index of the element being compu
 `["d1", "d0"]` transposes, and `["2*d0 + 1"]` takes the elements at odd positions.
 """
 
-from .collectives import Assume, Bucket, Collective, Communication, Start, Wait, waits
+from .collectives import (
+    Assume,
+    Bucket,
+    Collective,
+    Communication,
+    Start,
+    Wait,
+    verify_pending,
+    waits,
+)
 from .elements import Bitcast, Cast, Constant, Elementwise, Iota, Random
 from .host import Call, Draw, Fusion, Launch, Size
 from .indexing import Concat, Gather, Indexed, Pad, Reshape, Scatter, View
-from .loop_order import HasLoopOrder
-from .memory import Alias, Empty, Free, Global, Place, Store
+from .memory import Alias, Empty, Free, Global, HasLoopOrder, Place, Store
 from .reductions import PackBits, Reduce, UnpackBits

@@ -3,38 +3,28 @@
 import itertools
 from typing import Annotated
 
-from .. import sizes, table
+from .. import schema, sizes, table
+from ..diagnostics import Diagnostic
 from ..graph import Graph, Node, Value
-from ..schema import (
-    Count,
-    Operand,
-    Operands,
-    Positions,
-    Positive,
-    integer,
-    one_of,
-    optional,
-    required,
-)
+from ..schema import Count, Operand, Operands, Positions, Positive, optional, required
 from ..sizes import Shape
 from .constraints import distinct_below, may_be_equal, require, same_dtype
+from .memory import Alias, Store
 
 # Passes keep sets of these as the bits of an integer.
 MAX_COLLECTIVES = 1 << 20
 MAX_TANGENTS = 1 << 20
 
+_ReduceOp = Annotated[str, schema.one_of(table.REDUCE_OPS)]
+
 
 class Communication(Node):
     """What a collective and its start both say. `table.COLLECTIVES` lists what each kind needs."""
 
-    kind: Annotated[str, one_of(table.COLLECTIVES)] = required("which collective")
+    kind: Annotated[str, schema.one_of(table.COLLECTIVES)] = required("which collective")
     group: str = required("the name of the process group")
-    reduction: Annotated[str, one_of(table.REDUCE_OPS)] | None = optional(
-        "how it reduces", key="op"
-    )
-    ranks: Positive | None = optional(
-        "the group's size; shares follow each other on the first axis"
-    )
+    reduction: _ReduceOp | None = optional("how it reduces", key="op")
+    ranks: Positive | None = optional("the group's size; shares lie along the first axis")
     root: Count | None = optional("the rank in the group that broadcasts")
     sends: Shape | None = optional("how many rows go to each rank")
     receives: Shape | None = optional("how many rows come from each rank")
@@ -61,7 +51,7 @@ class Collective(Communication, name="collective", role="host", has_effects=True
     """
 
     input = Operand()
-    number: Annotated[int, integer(0, MAX_COLLECTIVES - 1)] = required("the same on all ranks")
+    number: Annotated[int, schema.integer(0, MAX_COLLECTIVES - 1)] = required("alike on all ranks")
     needs: Positions = required("the numbers of those that it depends on")
 
     def verify(self) -> None:
@@ -117,6 +107,7 @@ class Wait(Node, name="wait", role="host", has_effects=True, takes_objects=True)
 
     def verify(self) -> None:
         require(not self.token.is_tensor, "takes a token first")
+        require(all(x.is_tensor for x in (*self.held, self.output)), "works on tensors only")
         require(all(x.shape == self.output.shape for x in self.destinations), "changes its shape")
 
 
@@ -154,6 +145,41 @@ class Assume(Node, name="assume", role="host", results=0, has_effects=True):
 def waits(graph: Graph) -> dict[Node, Wait]:
     """The wait of each start."""
     return {wait.token.node: wait for wait in graph.all(Wait) if wait.token.node}
+
+
+def verify_pending(graph: Graph) -> None:
+    """Each start has one wait. Until then nothing writes its memory, or reads what it writes."""
+    pending: dict[Value, Node] = {}  # the starts, by their tokens
+    wait_of, buffers = waits(graph), graph.buffers()
+
+    def under(values: list[Value]) -> set[Value]:
+        return {buffers[value] for value in values}
+
+    for node in graph.nodes:
+        if isinstance(node, Wait):
+            start = pending.pop(node.inputs[0], None)
+            if start is None:
+                raise Diagnostic("'melt.wait' needs the token of a pending start", node.loc)
+            if node.inputs[1:] not in ([], start.inputs):
+                raise Diagnostic("'melt.wait' must hold the operands of its start", node.loc)
+        elif not isinstance(node, Alias):
+            for start in pending.values():
+                if under(_written(start, wait_of)) & under(node.inputs):
+                    message = "uses the result of a collective before its wait"
+                    raise Diagnostic(f"'melt.{node.op}' {message}", node.loc)
+                if under(start.inputs) & under(_written(node, wait_of)):
+                    message = "overwrites the operand of a collective before its wait"
+                    raise Diagnostic(f"'melt.{node.op}' {message}", node.loc)
+        if isinstance(node, Start):
+            pending[node.output] = node
+    for start in pending.values():
+        raise Diagnostic("'melt.start' has no wait", start.loc)
+
+
+def _written(node: Node, wait_of: dict[Node, Wait]) -> list[Value]:
+    if isinstance(node, Store):
+        return node.inputs[:1]
+    return wait_of.get(node, node).destinations
 
 
 def _is_row_major(value: Value) -> bool:

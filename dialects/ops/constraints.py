@@ -20,10 +20,8 @@ def same_dtype(*values: Value) -> None:
 
 
 def distinct_below(positions: Sequence[int], count: int, name: str) -> None:
-    is_distinct = len(set(positions)) == len(positions)
-    require(
-        is_distinct and all(n < count for n in positions), f"needs distinct '{name}' below {count}"
-    )
+    is_valid = len(set(positions)) == len(positions) and all(n < count for n in positions)
+    require(is_valid, f"needs distinct '{name}' below {count}")
 
 
 def fits(number: float, result: Value) -> None:

@@ -39,9 +39,7 @@ class Elementwise(Node, name="elementwise", role="compute", is_pointwise=True):
     """Applies a function to operands that have the result's shape. Its cost is the function's."""
 
     arguments = Operands()
-    fn: Annotated[str, one_of(table.FUNCTIONS, "an elementwise function")] = required(
-        "which function"
-    )
+    fn: Annotated[str, one_of(table.FUNCTIONS, "an elementwise function")] = required("which one")
 
     @property
     def function(self) -> table.Function:

@@ -3,8 +3,8 @@
 from typing import Annotated, Any
 
 from .. import dtypes, sizes, table
-from ..graph import Effects, Graph, Node, Tagged, Value, leaves
-from ..schema import Operands, Positions, Positive, integer, optional, required
+from ..graph import Graph, Node, Tagged, Value, leaves
+from ..schema import Effects, Operands, Positions, Positive, integer, optional, required
 from ..sizes import Shape
 from .constraints import distinct_below, require, same_types
 from .memory import Place
@@ -28,14 +28,10 @@ class Call(Node, name="call", role="host", results=None, takes_objects=True, rev
     target: str = required("the operator, such as `aten.mm.default`")
     args: tuple[Any, ...] = required("its positional arguments")
     kwargs: dict[str, Any] = optional("its arguments by name")
-    results: Positions | None = optional(
-        "which of the flattened results these are, if not all of them"
-    )
+    results: Positions | None = optional("which of the flattened results these are, if not all")
     writes: Positions = optional("it overwrites copies of these operands, which follow its results")
     effects: Effects | None = optional("it runs exactly once, in order with other effects")
-    columns: Positive | None = optional(
-        "a matrix product into `out` runs so many columns at a time"
-    )
+    columns: Positive | None = optional("a product into `out` runs in blocks of so many columns")
 
     @property
     def is_library(self) -> bool:
@@ -66,10 +62,12 @@ class Call(Node, name="call", role="host", results=None, takes_objects=True, rev
             elif isinstance(item, Tagged) and item.tag == "size":
                 require(isinstance(item.value, str), "needs each 'torch.size' to be a string")
                 sizes.parse(item.value)
+        out = self.kwargs.get("out") if self.is_library else None
+        is_operand = isinstance(out, Tagged) and out.tag == "operand"
+        require(out is None or is_operand, "needs 'out' to be a 'torch.operand'")
         distinct_below(self.writes, len(self.inputs), "writes")
-        require(
-            len(self.writes) <= len(self.outputs), "needs a result for each operand that it writes"
-        )
+        has_results = len(self.writes) <= len(self.outputs)
+        require(has_results, "needs a result for each operand that it writes")
         distinct_below(self.results or (), 2**31, "results")
 
 
@@ -147,12 +145,8 @@ class Launch(Node, name="launch", role="host", results=None, is_unique=True):
     sizes: Shape = required("the integers that it is given after its operands")
     schedules: tuple[str, ...] = optional("the kinds of its loop nests")
     limits: Shape = optional("sizes that must be below 2^31 for its 32-bit indices to be right")
-    effects: Effects | None = optional(
-        "`random`: it is also given the state of torch's CPU generator"
-    )
-    shape: Shape | None = optional(
-        "on a GPU: its blocks, their threads, and their bytes of shared memory"
-    )
+    effects: Effects | None = optional("`random`: it also takes the CPU generator's state")
+    shape: Shape | None = optional("on a GPU: its blocks, and each one's threads and shared bytes")
     general: Shape | None = optional("the same for the general variant")
     aligned: Positions | None = optional("the operands that it assumes to be aligned")
     zeros: Shape | None = optional("the sizes that it assumes to be 0")

@@ -8,7 +8,7 @@ from ..graph import Node, Reference, Value
 from ..schema import Number, Operand, Operands, one_of, required
 from ..sizes import Shape
 from .constraints import fits, known_indices, may_be_equal, require, same_dtype, same_shape
-from .loop_order import HasLoopOrder
+from .memory import HasLoopOrder
 
 
 class Indexed(Node):
@@ -36,6 +36,21 @@ class Indexed(Node):
                 is_outside = any(isinstance(n, int) and n < 0 for n in spare)
                 require(not is_outside, f"index '{entry}' leaves an axis of size {size}")
 
+    def positions(self, r: Reference, x: Any, space: Value, indices: Sequence[Any] = ()) -> Any:
+        """The row-major positions in `x` that the map gives, with -1 for a pad's padding."""
+        position = r.index(0, space.shape)
+        inside = position == 0
+        for entry, length in zip(self.map, x.shape, strict=True):
+            index = r.index(entry, space.shape, indices)
+            position, inside = position * length + index, inside & (index >= 0) & (index < length)
+        if not isinstance(self, Pad) and not inside.all():
+            raise IndexError("index out of range")
+        return position.where(inside, -1).expand(r.shape(space.shape))
+
+    def evaluate(self, r: Reference, *operands: Any) -> Any:
+        x, *indices = operands
+        return x.reshape(-1)[self.positions(r, x, self.output, indices)]
+
 
 class View(Indexed, name="view", role="view"):
     """`input[map]`, which is in bounds: a permutation, broadcast, slice, diagonal or window."""
@@ -44,10 +59,6 @@ class View(Indexed, name="view", role="view"):
 
     def verify(self) -> None:
         self.verify_map(self.output)
-
-    def evaluate(self, r: Reference, *operands: Any) -> Any:
-        (x,) = operands
-        return x.reshape(-1)[r.positions(self.map, x, self.output.shape)]
 
 
 class Reshape(Node, name="reshape", role="view"):
@@ -77,7 +88,7 @@ class Pad(Indexed, name="pad", role="compute", cost=2):
     def evaluate(self, r: Reference, *operands: Any) -> Any:
         (x,) = operands
         elements = r.torch.cat([x.reshape(-1), r.scalar(self.value, self.output)[None]])
-        return elements[r.positions(self.map, x, self.output.shape, outside=-1)]
+        return elements[self.positions(r, x, self.output)]
 
 
 class Concat(Node, name="concat", role="compute", cost=2):
@@ -92,10 +103,8 @@ class Concat(Node, name="concat", role="compute", cost=2):
         same_dtype(*values)
         others = {(v.rank, v.shape[:axis], v.shape[axis + 1 :]) for v in values}
         require(len(others) == 1, f"needs shapes that differ only along axis {axis}")
-        total = sum((part.shape[axis] for part in self.parts), start=0)
-        require(
-            may_be_equal(total, self.output.shape[axis]), "needs a result as long as its operands"
-        )
+        total, length = sum(part.shape[axis] for part in self.parts), self.output.shape[axis]
+        require(may_be_equal(total, length), "needs a result as long as its operands")
 
     def evaluate(self, r: Reference, *operands: Any) -> Any:
         return r.torch.cat(operands, self.axis)
@@ -113,10 +122,6 @@ class Gather(Indexed, name="gather", role="compute", cost=8, can_fail=True):
 
     def verify(self) -> None:
         self.verify_map(self.output, self.indices)
-
-    def evaluate(self, r: Reference, *operands: Any) -> Any:
-        x, *indices = operands
-        return x.reshape(-1)[r.positions(self.map, x, self.output.shape, indices)]
 
 
 class Scatter(Indexed, HasLoopOrder, name="scatter", role="root", cost=8, recomputable=False):
@@ -147,6 +152,6 @@ class Scatter(Indexed, HasLoopOrder, name="scatter", role="root", cost=8, recomp
 
     def evaluate(self, r: Reference, *operands: Any) -> Any:
         base, source, *indices = operands
-        positions = r.positions(self.map, base, self.source.shape, indices).reshape(-1)
+        positions = self.positions(r, base, self.source, indices).reshape(-1)
         flat = base.reshape(-1).index_put((positions,), source.reshape(-1), self.combine == "add")
         return flat.view(base.shape)

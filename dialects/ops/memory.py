@@ -3,10 +3,25 @@
 from typing import Any
 
 from ..graph import Node, Reference, Value
-from ..schema import Operand, Operands, optional, required
+from ..schema import Operand, Operands, Positions, optional, required
 from ..sizes import Size
-from .constraints import same_dtype, same_shape
-from .loop_order import HasLoopOrder
+from .constraints import distinct_below, require, same_dtype, same_shape
+
+
+class HasLoopOrder(Node):
+    """An operation that a kernel runs as a loop nest of its own."""
+
+    order: Positions | None = optional("how its loops nest the axes that it visits, slowest first")
+
+    @property
+    def iterated(self) -> Value:
+        """The operand whose elements it visits."""
+        return self.inputs[0]
+
+    def verify(self) -> None:
+        if self.order is not None:
+            distinct_below(self.order, self.iterated.rank, "order")
+            require(len(self.order) == self.iterated.rank, "needs every axis in its 'order'")
 
 
 class Place(HasLoopOrder, name="place", role="memory"):

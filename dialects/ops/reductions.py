@@ -6,7 +6,7 @@ from .. import dtypes, sizes, table
 from ..graph import Node, Reference, Value
 from ..schema import Operand, Positions, one_of, optional, required
 from .constraints import distinct_below, require, same_dtype, same_shape
-from .loop_order import HasLoopOrder
+from .memory import HasLoopOrder
 
 
 class Reduce(HasLoopOrder, name="reduce", role="root", results=None):
@@ -17,9 +17,7 @@ class Reduce(HasLoopOrder, name="reduce", role="root", results=None):
     """
 
     input = Operand()
-    kind: Annotated[str, one_of(table.REDUCTIONS, "a kind of reduction")] = required(
-        "which reduction"
-    )
+    kind: Annotated[str, one_of(table.REDUCTIONS, "a kind of reduction")] = required("which one")
     axes: Positions = required("the axes that are reduced")
     partial: bool = optional("a second reduction is to finish it")
 

@@ -20,8 +20,8 @@ from .. import sizes
 from ..diagnostics import Diagnostic
 from ..dtypes import BY_NAME, OBJECT, DType
 from ..function_attributes import FunctionAttributes
-from ..graph import Effects, Phase, RecomputePolicy, Value
-from ..schema import Declared, Positions, integer, one_of, optional
+from ..graph import Value
+from ..schema import Declared, Effects, Phase, Positions, Recompute, Sources, one_of, optional
 from ..sizes import Shape, Size
 
 CONSTANT = "remelt.constant"  # the tensor that the runtime knows by the name in its operand
@@ -96,12 +96,8 @@ class Var:
 
 
 class OperatorAttributes(Declared):
-    keywords: tuple[str, ...] = optional(
-        "the names of the last operands, which torch takes only by name"
-    )
-    aliases: tuple[Annotated[int, integer(-1)], ...] | None = optional(
-        "for each result, the operand whose memory it shares, or -1"
-    )
+    keywords: tuple[str, ...] = optional("the names of the last operands, which are keyword-only")
+    aliases: Sources | None = optional("for each result, the operand that it is a view of, or -1")
     writes: Positions = optional("the operands, tensors or lists of them, that it overwrites")
     updates: Positions = optional(
         "it overwrites copies of these operands, which follow its results"
@@ -114,7 +110,7 @@ class OperatorAttributes(Declared):
     reveals: bool = optional("a size of its results is known only once it has run")
     effects: Effects | None = optional("as on `melt.call`")
     phase: Phase | None = optional("as in `melt`")
-    recompute: RecomputePolicy | None = optional("as in `melt`")
+    recompute: Recompute | None = optional("as in `melt`")
     only_for: Positions | None = optional("as on `melt.collective`")
 
 

@@ -97,11 +97,9 @@ class ExportedReader(Reader):
     def _operator(self, op: ir.Operation, position: int) -> Op | None:
         known = len(self.symbols)
         found = super().op(op, position)
-        is_ours = op.name == "torch.operator" and not op.attributes["name"].value.startswith(
-            "torch."
-        )
-        if found is None or is_ours or "literal" in op.name:
-            return found
+        stated = op.attributes["name"].value if op.name == "torch.operator" else op.name
+        if found is None or not stated.startswith("torch.") or "literal" in op.name:
+            return found  # it is one of ours
         name = _RENAMED.get(found.name, found.name).removeprefix("torch.")
         if name.count(".") == 1:
             name += ".default"

@@ -1,5 +1,6 @@
 """Decodes and checks the operations of the `torch` dialect, as our importer writes them."""
 
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +8,7 @@ from typing import Any
 
 from torch_mlir import ir
 
-from .. import dtypes, encoding, ops, schema, sizes
+from .. import dtypes, encoding, ops, schema
 from ..graph import Tagged
 from . import COLLECTIVE, CONSTANT, LITERAL, Op, Var
 
@@ -29,14 +30,9 @@ def _read_var(type_: str, layout: Any) -> Var | None:
     if None in stated and "sizes" not in layout:
         raise ValueError(f"'{type_}' needs a layout that names its dynamic sizes")
     shape = schema.to_shape(layout.get("sizes", tuple(stated)))
-    strides = schema.to_shape(layout["strides"]) if "strides" in layout else None
-    strides = sizes.row_major(shape) if strides is None else strides
-    if len(shape) != len(stated) or len(strides) != len(stated):
-        raise ValueError(f"'{type_}' needs one size and one stride for each axis")
+    strides = encoding.checked_strides(type_, len(stated), shape, layout)
     if any(n not in (None, size) for n, size in zip(stated, shape, strict=True)):
         raise ValueError(f"the layout of '{type_}' contradicts its shape")
-    if any(isinstance(n, int) and n < 0 for n in (*shape, *strides)):
-        raise ValueError(f"'{type_}' has a negative size or stride")
     offset = schema.to_size(layout.get("offset", 0))
     return Var(shape, dtype, strides, offset, str(layout.get("device", "")))
 
@@ -73,7 +69,7 @@ class Reader:
     def __init__(self) -> None:
         self.values: dict[ir.Value, Any] = {}
         self.known: dict[tuple[ir.Type, str], Var | None] = {}
-        self.attributes: dict[ir.Attribute, Any] = {}
+        self.data = functools.cache(encoding.from_attribute)
 
     def define(self, values: Sequence[ir.Value], layouts: Any) -> list[Var | None]:
         if type(layouts) is not tuple or len(layouts) != len(values):
@@ -88,11 +84,6 @@ class Reader:
 
     def results(self, op: ir.Operation, layouts: Any) -> list[Var | None]:
         return self.define(list(op.results), layouts)
-
-    def data(self, attribute: ir.Attribute) -> Any:
-        if attribute not in self.attributes:
-            self.attributes[attribute] = encoding.from_attribute(attribute)
-        return self.attributes[attribute]
 
     def op(self, op: ir.Operation, position: int) -> Op | None:
         name, results = op.name, list(op.results)

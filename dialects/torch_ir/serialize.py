@@ -1,6 +1,7 @@
 """Reads a function in the `torch` dialect into a `Function`, and writes one back."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 from torch_mlir import ir
@@ -77,13 +78,9 @@ class _Writer:
     def __init__(self, tensor: str) -> None:
         self.tensor = tensor
         self.values: dict[Any, ir.Value] = {}
-        self.types: dict[str, ir.Type] = {}
+        # The bindings have no constructors for these types.
+        self.type = functools.cache(lambda name: ir.Type.parse(f"!torch.{name}"))
         self.attributes: dict[str, ir.Attribute] = {}
-
-    def type(self, name: str) -> ir.Type:
-        if name not in self.types:  # the bindings have no constructors for these types
-            self.types[name] = ir.Type.parse(f"!torch.{name}")
-        return self.types[name]
 
     def type_of(self, var: Var | None) -> ir.Type:
         if var is None or not var.is_tensor:
@@ -93,19 +90,14 @@ class _Writer:
         return self.type(f"{self.tensor}<[{shape}],{sign}{var.dtype.name}>")
 
     def create(
-        self,
-        name: str,
-        types: list[ir.Type],
-        operands: Sequence[ir.Value],
-        attrs: dict[str, Any],
-        loc: ir.Location | None = None,
-    ) -> Sequence[ir.Value]:
+        self, name: str, types: list[ir.Type], operands: list[ir.Value], attrs: dict[str, Any]
+    ) -> ir.OpView:
         encoded = {}
         for key, data in attrs.items():
             if (text := repr(data)) not in self.attributes:
                 self.attributes[text] = encoding.to_attribute(data)
             encoded[key] = self.attributes[text]
-        return list(ir.Operation.create(name, types, list(operands), encoded, loc=loc).results)
+        return ir.Operation.create(f"torch.{name}", types, operands, encoded)
 
     def operand(self, data: Any) -> ir.Value:
         if isinstance(data, Var):
@@ -126,9 +118,7 @@ class _Writer:
                 is_size = isinstance(data, Expr)
                 name, type_ = "operator", "int" if is_size or type(data) is int else "any"
                 attrs = {"name": LITERAL, "value": Tagged("size", str(data)) if is_size else data}
-            (self.values[key],) = self.create(
-                f"torch.{name}", [self.type(type_)], items or [], attrs
-            )
+            self.values[key] = self.create(name, [self.type(type_)], items or [], attrs).result
         return self.values[key]
 
     def op(self, op: Op) -> None:
@@ -136,7 +126,8 @@ class _Writer:
         if any(layouts := [_layout(var) for var in op.results]):
             attrs["layouts"] = layouts
         types, operands = list(map(self.type_of, op.results)), list(map(self.operand, op.args))
-        results = self.create("torch.operator", types, operands, attrs, op.loc)
+        with op.loc or ir.Location.current:
+            results = self.create("operator", types, operands, attrs).results
         self.values.update(zip(op.results, results, strict=True))
 
 

@@ -133,3 +133,11 @@ func.func @for_no_tangent(%x: tensor<4xf32>) {
   %0 = "melt.collective"(%x) {kind = "all_reduce", op = "sum", group = "0", number = 0, needs = [], only_for = [-1]} : (tensor<4xf32>) -> tensor<4xf32>
   return
 }
+
+// -----
+
+func.func @wait_gives_no_tensor(%token: !melt.object<"">) {
+  // expected-error @+1 {{works on tensors only}}
+  %0 = "melt.wait"(%token) : (!melt.object<"">) -> !melt.object<"">
+  return
+}

@@ -431,3 +431,11 @@ func.func @mask_of_the_wrong_length() {
   %0 = "melt.draw"() {count = 9, threshold = 5} : () -> tensor<1xui8>
   return
 }
+
+// -----
+
+func.func @out_is_no_operand(%x: tensor<4x4xf32>) {
+  // expected-error @+1 {{needs 'out' to be a 'torch.operand'}}
+  %0 = "melt.call"(%x) {target = "aten.mm.out", args = [{torch.operand = 0}, {torch.operand = 0}], kwargs = {out = 1}} : (tensor<4x4xf32>) -> tensor<4x4xf32>
+  return
+}

@@ -104,9 +104,8 @@ def _checked_draw(
     start(context, out.data_ptr(), *numbers)
     is_in_step = torch.equal(generator.get_state(), torch.get_rng_state())
     if not (is_in_step and torch.equal(out, expected)):
-        raise Mismatch(
-            f"{device_errors.where(step)} draws other numbers than torch's generator gives"
-        )
+        kernel = device_errors.where(step)
+        raise Mismatch(f"{kernel} draws other numbers than torch's generator gives")
 
 
 def _compare(step: plan.Data, results: list[Tensor], expected: list[Interval]) -> None:

@@ -9,7 +9,7 @@ approximated function widens them, by the error that it is allowed.
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -83,11 +83,9 @@ class Interval(NamedTuple):
         return Interval(self.value.to(dtype), low.to(dtype), high.to(dtype))
 
     def each(self, function: Callable[[Tensor], Tensor]) -> "Interval":
-        return (
-            Interval.point(function(self.value))
-            if self.is_point
-            else Interval(*map(function, self))
-        )
+        if self.is_point:
+            return Interval.point(function(self.value))
+        return Interval(*map(function, self))
 
 
 def _precision(dtype: torch.dtype) -> torch.finfo:
@@ -110,9 +108,8 @@ def evaluate(
 
 
 def _step(node: Node, xs: list[Interval], interpreter: reference.Interpreter) -> list[Interval]:
-    def plain(*operands: Tensor) -> Tensor:
-        result: Tensor = interpreter.step(node, operands)[0]
-        return result
+    def plain(*operands: Tensor) -> Any:
+        return node.evaluate(interpreter, *operands)
 
     if isinstance(node, ops.Reduce):
         results = _reduce(node.kind, xs[0], node.axes)
@@ -286,21 +283,18 @@ def merged(kind: str, parts: Sequence[Tensor]) -> list[Tensor]:
 def _scatter(node: ops.Scatter, xs: list[Interval], interpreter: reference.Interpreter) -> Interval:
     """Elements that meet may arrive in any order."""
     base, source, *indices = xs
-    value = interpreter.step(node, [x.value for x in xs])[0]
+    value = node.evaluate(interpreter, *(x.value for x in xs))
     looked_up = [index.value for index in indices]
-    position = interpreter.positions(node.map, value, node.source.shape, looked_up).reshape(-1)
+    position = node.positions(interpreter, value, node.source, looked_up).reshape(-1)
     dtype = value.dtype
 
     def put(into: Tensor, items: Tensor, how: str) -> Tensor:
-        flat = into.reshape(-1).scatter_reduce(
-            0, position, items.reshape(-1), how, include_self=how == "sum"
-        )
-        return flat.view(value.shape)
+        flat, items = into.reshape(-1), items.reshape(-1)
+        return flat.scatter_reduce(0, position, items, how, include_self=how == "sum").view_as(into)
 
     if node.combine == "set":
-        result = Interval(
-            value, put(base.low, source.low, "amin"), put(base.high, source.high, "amax")
-        )
+        low, high = put(base.low, source.low, "amin"), put(base.high, source.high, "amax")
+        result = Interval(value, low, high)
     elif dtype.is_floating_point:
         pairs = zip(base, source, strict=True)
         result = Interval(*(put(a.double(), b.double(), "sum") for a, b in pairs))
@@ -308,9 +302,8 @@ def _scatter(node: ops.Scatter, xs: list[Interval], interpreter: reference.Inter
         count = put(torch.zeros_like(reach), torch.ones_like(source.value).double(), "sum")
         result = result.widened(reach * count * torch.finfo(dtype).eps, dtype)
     else:
-        result = Interval(
-            value, put(base.low, source.low, "sum"), put(base.high, source.high, "sum")
-        )
+        low, high = put(base.low, source.low, "sum"), put(base.high, source.high, "sum")
+        result = Interval(value, low, high)
     nowhere, is_nan = torch.zeros_like(value, dtype=torch.bool), source.value.isnan()
     doubt = put(nowhere, source.is_anything, "amax")
     doubt |= put(nowhere, is_nan, "amax") & put(nowhere, ~is_nan, "amax")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...dialects import sizes
-from ...dialects.graph import Node, Value
+from ...dialects.graph import Value
 from ...dialects.sizes import Shape, Size
 
 Random = Callable[[int, int, tuple[int, ...], torch.dtype], Tensor]
@@ -48,71 +48,6 @@ def function(name: str) -> Callable[..., Tensor]:
     return _FUNCTIONS.get(name) or getattr(torch, name)
 
 
-class Interpreter:
-    """What `Node.evaluate` works with. `random(seed, stream, shape, dtype)` is `melt.random`."""
-
-    torch: Any = torch
-
-    def __init__(self, symbols: dict[str, int], random: Random) -> None:
-        self.symbols, self.random = symbols, random
-
-    def step(self, node: Node, operands: Sequence[Any]) -> list[Any]:
-        found = node.evaluate(self, *operands)
-        return found if isinstance(found, list) else [found]
-
-    def size(self, size: Size) -> int:
-        return sizes.estimate(size, {name: self.symbols[name] for name in sizes.symbols(size)})
-
-    def shape(self, shape: Shape) -> tuple[int, ...]:
-        return tuple(map(self.size, shape))
-
-    def index(self, size: Size, shape: Shape, indices: Sequence[Tensor] = ()) -> Tensor:
-        """`size` at each position of `shape`, before it is broadcast to that."""
-        lengths = self.shape(shape)
-        named: dict[str, Any] = {f"i{k}": index.long() for k, index in enumerate(indices)}
-        for axis, n in enumerate(lengths):
-            named[f"d{axis}"] = torch.arange(n).view(n, *[1] * (len(shape) - axis - 1))
-
-        if 0 in lengths:
-            return torch.zeros(lengths, dtype=torch.int64)
-        return torch.as_tensor(sizes.evaluate(size, self.symbols | named, _EXTREMES))
-
-    def positions(
-        self,
-        map_: Shape,
-        x: Tensor,
-        space: Shape,
-        indices: Sequence[Tensor] = (),
-        outside: int | None = None,
-    ) -> Tensor:
-        """The row-major positions in `x` that a map gives. Those out of bounds are `outside`."""
-        position = self.index(0, space)
-        inside = position == 0
-        for entry, length in zip(map_, x.shape, strict=True):
-            index = self.index(entry, space, indices)
-            position, inside = position * length + index, inside & (index >= 0) & (index < length)
-        if outside is not None:
-            position = position.where(inside, outside)
-        elif not inside.all():
-            raise IndexError("index out of range")
-        return position.expand(self.shape(space))
-
-    def dtype(self, value: Value) -> Any:
-        return getattr(torch, value.dtype.torch)
-
-    def scalar(self, number: float, like: Value) -> Tensor:
-        wide = torch.float64 if like.dtype.is_float else self.dtype(like)
-        return torch.tensor(number, dtype=wide).to(self.dtype(like))
-
-    def apply(self, fn: str, *operands: Tensor) -> Tensor:
-        if fn == "fmod" and operands[0].dtype is torch.uint32:  # torch has none
-            return torch.fmod(*(x.long() for x in operands)).to(torch.uint32)
-        return function(fn)(*operands)
-
-    def reduce(self, kind: str, x: Tensor, axes: Sequence[int]) -> list[Tensor]:
-        return reduce(kind, x, axes)
-
-
 def reduce(kind: str, x: Tensor, axes: Sequence[int]) -> list[Tensor]:
     shape = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
     rows = (
@@ -140,3 +75,41 @@ def ends(dtype: torch.dtype) -> tuple[float, float]:
     if dtype.is_floating_point:
         return -torch.inf, torch.inf
     return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+class Interpreter:
+    """What `Node.evaluate` works with. `random(seed, stream, shape, dtype)` is `melt.random`."""
+
+    torch: Any = torch
+    reduce = staticmethod(reduce)
+
+    def __init__(self, symbols: dict[str, int], random: Random) -> None:
+        self.symbols, self.random = symbols, random
+
+    def size(self, size: Size) -> int:
+        return sizes.estimate(size, {name: self.symbols[name] for name in sizes.symbols(size)})
+
+    def shape(self, shape: Shape) -> tuple[int, ...]:
+        return tuple(map(self.size, shape))
+
+    def index(self, size: Size, shape: Shape, indices: Sequence[Tensor] = ()) -> Tensor:
+        """`size` at each position of `shape`, before it is broadcast to that."""
+        lengths = self.shape(shape)
+        named: dict[str, Any] = {f"i{k}": index.long() for k, index in enumerate(indices)}
+        for axis, n in enumerate(lengths):
+            named[f"d{axis}"] = torch.arange(n).view(n, *[1] * (len(shape) - axis - 1))
+        if 0 in lengths:
+            return torch.zeros(lengths, dtype=torch.int64)
+        return torch.as_tensor(sizes.evaluate(size, self.symbols | named, _EXTREMES))
+
+    def dtype(self, value: Value) -> Any:
+        return getattr(torch, value.dtype.torch)
+
+    def scalar(self, number: float, like: Value) -> Tensor:
+        wide = torch.float64 if like.dtype.is_float else self.dtype(like)
+        return torch.tensor(number, dtype=wide).to(self.dtype(like))
+
+    def apply(self, fn: str, *operands: Tensor) -> Tensor:
+        if fn == "fmod" and operands[0].dtype is torch.uint32:  # torch has none
+            return torch.fmod(*(x.long() for x in operands)).to(torch.uint32)
+        return function(fn)(*operands)

@@ -14,7 +14,7 @@ from remelt.codegen.emission import literals
 from remelt.frontend import importer
 from remelt.frontend.options import Options
 from remelt.pipelines import compiler, progress
-from remelt.pipelines.crashes import InternalError
+from remelt.pipelines.reproducers import InternalError
 from remelt.runtime import torch_internals
 from remelt.tools.opt import main
 from remelt.transforms.fusion import horizontal

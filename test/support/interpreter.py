@@ -46,9 +46,10 @@ class _Host(reference.Interpreter):
         return [values[value] for value in graph.outputs]
 
     def step(self, node, operands):
-        if node.role not in ("memory", "host"):
-            return super().step(node, operands)
-        found = getattr(self, f"_{node.op}")(node, *operands)
+        if node.role in ("memory", "host"):
+            found = getattr(self, f"_{node.op}")(node, *operands)
+        else:
+            found = node.evaluate(self, *operands)
         return found if isinstance(found, list) else [found]
 
     def bind(self, values, actual):

@@ -59,3 +59,13 @@ def test_a_function_that_was_given_up_earlier_is_still_reported():
 def test_a_module_that_dynamo_gives_up_is_reported():
     report = remelt.explain(torch.nn.LSTM(8, 8), torch.ones(3, 8))
     assert not report.kernels and "LSTM" in report.breaks[0].reason
+
+
+def test_a_kernel_that_also_copies_a_snapshot_has_the_line_of_its_work():
+    def program(x):
+        return (x * 2).sin().sin()
+
+    report = remelt.explain(program, leaf(64))
+    assert report.snapshots
+    line = f"{__file__}:{program.__code__.co_firstlineno + 1}"
+    assert [kernel.source for kernel in report.kernels] == [line, line]

@@ -76,11 +76,8 @@ def _listing() -> str:
     lines += ["", "pipelines, which take the options of their passes:"]
     lines += [_entry(f"--{name}", ", ".join(steps)) for name, steps in registry.PIPELINES.items()]
     upstream = ", ".join(f"--{name}" for name in pipeline_text.COMMON_UPSTREAM)
-    lines += [
-        "",
-        textwrap.fill(f"Every pass of MLIR and torch-mlir is a flag too: {upstream}, ..."),
-    ]
-    return "\n".join(lines) + "\n"
+    closing = textwrap.fill(f"Every pass of MLIR and torch-mlir is a flag too: {upstream}, ...")
+    return "\n".join([*lines, "", closing, ""])
 
 
 def _entry(flag: str, text: str) -> str:

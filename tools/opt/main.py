@@ -96,11 +96,8 @@ def _timing_report(timings: dict[str, float]) -> str:
     total = sum(timings.values())
     rule = f"==={'-' * 73}==="
     lines = [rule, "... Execution time report ...".center(79).rstrip(), rule]
-    lines += [
-        f"  Total Execution Time: {total:.4f} seconds",
-        "",
-        "  ----Wall Time----  ----Name----",
-    ]
+    lines.append(f"  Total Execution Time: {total:.4f} seconds\n")
+    lines.append("  ----Wall Time----  ----Name----")
     for name, seconds in (*timings.items(), ("Total", total)):
         lines.append(f"  {seconds:8.4f} ({seconds / (total or 1):6.1%})  {name}")
     return "\n".join(lines)

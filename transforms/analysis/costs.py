@@ -15,6 +15,7 @@ from collections.abc import Iterable
 
 from ...dialects import dtypes, ops, sizes, table
 from ...dialects.graph import Graph, Node, Value
+from ...dialects.machines import Cpu
 from ...dialects.sizes import Size
 from . import layout
 from .layout import Layout
@@ -115,7 +116,8 @@ class CostModel:
 
     def prefers_planar_weight_gradient(self, call: ops.Call) -> bool:
         """Whether a convolution's backward had better give the filter's gradient in NCHW."""
-        if not self.machine.prefers_planar_weight_gradient or "backward" not in call.target:
+        prefers = isinstance(self.machine, Cpu) and self.machine.prefers_planar_weight_gradient
+        if not prefers or "backward" not in call.target:
             return False
         *_, is_transposed, _, groups, wanted = call.args
         weight = call.inputs[-1]

@@ -70,20 +70,12 @@ class LowerCollectives(GraphPass):
 
     def _send(self, b: Builder, x: Value, shape: Shape, members: list[ops.Collective]) -> Value:
         first = members[0]
-        start = ops.Start(
-            [x],
-            [Value((), dtypes.OBJECT)],
-            kind=first.kind,
-            group=first.group,
-            reduction=first.reduction,
-            ranks=first.ranks,
-            root=first.root,
-            sends=first.sends,
-            receives=first.receives,
-            only_for=None if self.bucket else first.only_for,  # which members need not agree on
-            bucket=len(members),
-            direct=self.bucket and first.collective.may_be_direct and not b.graph.target.is_gpu,
-        )
+        shared = ops.Communication.attributes.keys() - Node.attributes.keys()
+        attrs = {key: data for key, data in first.attrs.items() if key in shared}
+        start = ops.Start.of([x], [Value((), dtypes.OBJECT)], attrs)
+        if self.bucket:
+            start.bucket, start.only_for = len(members), None  # members need not agree on that
+            start.direct = first.collective.may_be_direct and not b.graph.target.is_gpu
         return b.add(ops.Wait(b.add(start), [Value(shape, x.dtype)]))[0]
 
     def _send_together(
