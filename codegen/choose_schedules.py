@@ -1,5 +1,3 @@
-"""The `choose-schedules` pass."""
-
 from dataclasses import dataclass, replace
 
 from torch_mlir import ir

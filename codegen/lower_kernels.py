@@ -1,5 +1,3 @@
-"""The `lower-kernels` pass."""
-
 import re
 from dataclasses import dataclass
 from typing import Any

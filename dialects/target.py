@@ -20,6 +20,11 @@ class Target:
         return self.kind == "cuda"
 
     @property
+    def capability(self) -> int:
+        """90 for sm_90, and 0 for a CPU."""
+        return int(self.arch.removeprefix("sm_")) if self.is_gpu else 0
+
+    @property
     def machine(self) -> machines.Cpu | machines.Gpu:
         """The model that every threshold comes from."""
         return machines.gpu(self.arch) if self.is_gpu else machines.cpu(self.arch, self.vector_bits)

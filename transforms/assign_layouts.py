@@ -1,5 +1,3 @@
-"""The `assign-layouts` pass."""
-
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

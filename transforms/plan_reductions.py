@@ -1,5 +1,3 @@
-"""The `plan-reductions` pass."""
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,5 +1,3 @@
-"""The `simplify` pass."""
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -143,7 +143,7 @@ class Emitter:
         features = machine.features if isinstance(machine, machines.Cpu) else ()
         self.has_avx512 = target.vector_bits == 512 and "avx512f" in features
         self.has_f16 = "sse2" not in features or "f16c" in features
-        self.capability = int(target.arch.removeprefix("sm_")) if target.is_gpu else 0
+        self.capability = target.capability
 
     def op(
         self, name: str, types: Sequence[ir.Type], operands: Sequence[Value], **attrs: Any

@@ -109,3 +109,14 @@ def test_a_function_for_another_machine_is_refused(run_opt, target):
     Path("in.mlir").write_text(PROGRAM.replace(" {\n", named))
     status, _, err = run_opt("--remelt-pipeline", "--kernels-to-llvm", f"--emit-code={target}")
     assert status == 1 and "in.mlir:1:1: error: the function is for 'cpu:znver5'" in err
+
+
+@pytest.mark.parametrize(("target", "is_refused"), [("cuda:sm_75", True), ("cuda:sm_100", False)])
+def test_a_function_for_a_gpu_needs_one_that_is_no_older(run_opt, target, is_refused):
+    named = ' attributes {melt.target = "cuda:sm_90"} {\n'
+    Path("in.mlir").write_text(PROGRAM.replace(" {\n", named))
+    status, out, err = run_opt("--remelt-pipeline", "--kernels-to-nvvm", f"--emit-code={target}")
+    if is_refused:
+        assert status == 1 and "in.mlir:1:1: error: the function is for 'cuda:sm_90'" in err
+    else:
+        assert status == 0 and ".target sm_100" in out

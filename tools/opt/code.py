@@ -17,8 +17,10 @@ def assign_target(module: ir.Module, name: str) -> None:
                 function.attributes[key] = attribute
             continue
         own = Target.of(serialize.function_attributes(function))
-        is_alike = targets.triple(own) == targets.triple(target)
-        if not is_alike or not set(targets.features(own)) <= set(targets.features(target)):
+        may_suit = (
+            targets.triple(own) == targets.triple(target) and own.capability <= target.capability
+        )
+        if not may_suit or not set(targets.features(own)) <= set(targets.features(target)):
             message = f"the function is for '{own.name}', whose code '{name}' cannot run"
             raise Diagnostic(message, function.location)
 

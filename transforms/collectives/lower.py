@@ -1,5 +1,3 @@
-"""The `lower-collectives` pass."""
-
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -1,5 +1,3 @@
-"""The `number-collectives` pass."""
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any

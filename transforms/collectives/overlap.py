@@ -1,5 +1,3 @@
-"""The `overlap-collectives` pass."""
-
 from dataclasses import dataclass, replace
 
 from torch_mlir import ir

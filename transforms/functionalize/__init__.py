@@ -1,5 +1,3 @@
-"""The `functionalize` pass."""
-
 from dataclasses import dataclass
 
 from torch_mlir import ir

@@ -1,5 +1,3 @@
-"""The `fuse` pass."""
-
 from dataclasses import dataclass, replace
 
 from ...dialects import ops

@@ -1,5 +1,3 @@
-"""The `partition` pass."""
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

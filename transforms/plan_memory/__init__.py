@@ -1,5 +1,3 @@
-"""The `plan-memory` pass."""
-
 from dataclasses import dataclass
 
 from ...dialects import ops
