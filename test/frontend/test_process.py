@@ -88,6 +88,7 @@ def test_a_child_runs_what_its_parent_has_only_exported(tmp_path):
         remelt.export(lambda x: model(x).sin(), (x,), "a.remelt")  # which copies the weights
         if not os.fork():
             signal.alarm(20)
+            torch.set_num_threads(2)  # or, in a CUDA build, autograd's threads race to renew a pool
             compiled = torch.compile(torch.sin, backend="remelt")
             assert torch.allclose(remelt.runtime.load("a.remelt")(x), compiled(model(x)), atol=1e-5)
             os._exit(0)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ....runtime.torch_internals import OpOverload, schema_of
-from ...torch_internals import dispatcher
+from ...torch_internals import dispatcher, tracing
 from . import result_strides
 
 _NAMES = """
@@ -31,4 +31,16 @@ def table() -> dict[OpOverload, Callable[..., Any]]:
         for op, decomposition in found.items()
         if isinstance(op, OpOverload) and not schema_of(op).is_mutable
     }
+    if torch.__version__ >= "2.14":
+        pure[torch.ops.aten.softshrink.default] = _softshrink
     return result_strides.corrected(pure)
+
+
+def _softshrink(x: torch.Tensor, limit: Any = 0.5) -> Any:
+    """From torch 2.14 on, eager first rounds the limit to a 16-bit operand's type."""
+    if x.dtype not in (torch.float16, torch.bfloat16) or type(limit) not in (int, float):
+        return NotImplemented  # which has the operator itself traced
+    with tracing.untraced():
+        rounded = torch.tensor(limit, dtype=x.dtype, device="cpu").item()
+    is_changed = rounded != limit and 0 <= limit <= torch.finfo(x.dtype).max  # else eager raises
+    return torch.ops.aten.softshrink.default(x, rounded) if is_changed else NotImplemented

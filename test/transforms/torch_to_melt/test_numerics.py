@@ -143,6 +143,13 @@ def test_bounds_are_rounded_where_eager_rounds_them(dtype):
     conversion.check(lambda x: x.addmv(x[:, None] * 0 + 1, x[-1:], alpha=-0.3), x, **EXACT)
 
 
+def test_a_compiled_softshrink_has_this_releases_limit():
+    x = torch.tensor([0.25, 0.3, 0.31, -0.3, 1]).bfloat16()
+    compiled = Compiled(lambda x: F.softshrink(x, 0.3))
+    assert torch.equal(compiled(x), F.softshrink(x, 0.3))
+    assert compiled.report.kernels and not compiled.report.fallbacks
+
+
 def test_changing_number_is_rounded_too():
     compiled, x = Compiled(lambda x, y: x % y, dynamic=None), torch.arange(256.0).bfloat16()
     for divisor in (1.1, 6.3, 0.7):
