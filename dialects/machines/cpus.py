@@ -130,6 +130,7 @@ X86_LEVELS = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "x86-64")
 _OLD_X86 = _nominal(128, 8, 32, 256, 4096)
 _SKYLAKE_SERVER = _nominal(1024, 8, 32, 1024, 28160)
 _ZEN_3 = _nominal(512, 8, 32, 512, 32768)._replace(gflops=101)  # only that rate is measured
+_ZEN_5 = Core(198, 8, (48, 1024, 32768), (407, 146, 97, 20), 0.7)  # measured, on a shared EPYC
 _SMALL_ARM = _nominal(256, 8, 32, 256, 2048)
 _NEOVERSE_N = _nominal(256, 8, 64, 1024, 32768)
 _NEOVERSE_V = _nominal(512, 16, 64, 1024, 32768)
@@ -163,7 +164,7 @@ _FAMILIES = [
     ("znver2", _AVX2, "", _nominal(512, 10, 32, 512, 16384)),
     ("znver3", _AVX2, "", _ZEN_3),
     ("znver4", _VBMI, _VNNI_BF16, _nominal(512, 4, 32, 1024, 32768)),
-    ("znver5", _VBMI, f"{_VNNI_BF16} avxvnni", _nominal(1024, 8, 48, 1024, 32768)),
+    ("znver5", _VBMI, f"{_VNNI_BF16} avxvnni", _ZEN_5),
     ("generic a64fx carmel cortex-a53 cortex-a57 cortex-a72 cortex-a73 thunderx2t99",
      _NEON, "", _SMALL_ARM),
     ("cortex-a55 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-a78ae",
