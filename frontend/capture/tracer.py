@@ -40,10 +40,12 @@ class Tracer:
         """`attempt` makes fresh inputs and calls `trace`. It is repeated until it comes through."""
         undecomposed.install()
         while True:
+            anomaly_mode = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
             try:
                 with dispatcher.diverting(), modes.restored_on_error():
                     return attempt()
             except attention.NotWhole:
+                torch.set_anomaly_enabled(*anomaly_mode)
                 self.keeps_attention = False
             except Retrace:
                 pass

@@ -141,6 +141,7 @@ class _Call:
                 "result must not be overwritten before its backward"
             )
         if is_irregular or not _are_plain([gradient]):
+            torch.set_anomaly_enabled(False)  # or autograd would warn of it; the tracer undoes this
             raise NotWhole
 
         def differentiate(given: Tensor) -> Sequence[Any]:

@@ -252,6 +252,7 @@ def test_a_tensor_subclass(is_operand):
     assert compiled.report.kernels and not compiled.report.fallbacks
 
 
+@pytest.mark.filterwarnings("error:Error detected in")
 def test_tracing_again_repeats_no_write_and_leaves_no_mode_behind():
     def fn(x, count):
         count.add_(1)
