@@ -9,6 +9,7 @@ first hides mixed types from it in an attribute, and the second puts them back a
 """
 
 import contextlib
+import functools
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +28,12 @@ from .schema import Operands
 # Each operation lookup first tries this import, and a failure is slow and is not remembered.
 sys.modules["torch_mlir.dialects.melt"] = sys.modules[__name__]
 _KEPT = "melt.hidden_types"
+
+
+@functools.lru_cache(maxsize=1)
+def _reader(context: ir.Context) -> serialize.Reader:
+    """One for all the operations of a context, which decodes each type and attribute once."""
+    return serialize.Reader()
 
 
 def _hook(check: Callable[[ir.Operation], None]) -> Callable[[ir.OpView], bool]:
@@ -74,7 +81,7 @@ def _restore_types(op: ir.Operation) -> None:
 def _after_irdl(op: ir.Operation) -> None:
     _restore_types(op)
     if op.name != "melt.yield":
-        reader = serialize.Reader()
+        reader = _reader(op.context)
         verify(reader.node(op, [reader.value(operand) for operand in op.operands]))
 
 

@@ -1,3 +1,4 @@
+import gc
 import uuid
 
 import pytest
@@ -6,6 +7,12 @@ import torch
 from remelt.pipelines import compiler
 
 from support.compiled import TARGETS, WAYS, Compiler
+
+
+def pytest_collection_finish():
+    """Keep the collector off all that has been imported, which took a tenth of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True, scope="session")
