@@ -252,8 +252,7 @@ def test_a_tensor_subclass(is_operand):
     assert compiled.report.kernels and not compiled.report.fallbacks
 
 
-@pytest.mark.filterwarnings("error:Error detected in")
-def test_tracing_again_repeats_no_write_and_leaves_no_mode_behind():
+def test_tracing_again_repeats_no_write_and_leaves_no_mode_behind(recwarn):
     def fn(x, count):
         count.add_(1)
         product, wide = x @ x.mT, x.double()  # autocast would change the first alone
@@ -265,6 +264,8 @@ def test_tracing_again_repeats_no_write_and_leaves_no_mode_behind():
         assert_as_eager(compiled, fn, [leaf(*SHAPE), torch.ones(())])
     assert compiled.graphs == 1 and compiled.report.kernels
     assert not any("whole graph" in each.op for each in compiled.report.fallbacks)
+    assert not [each for each in recwarn if "Error detected" in str(each.message)]
+    assert not torch.is_anomaly_enabled()
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
