@@ -8,7 +8,7 @@ SOURCE := tools frontend pipelines codegen transforms dialects runtime
 SWEEP := cd test && "$(BIN)/python" -m sweeps
 EXAMPLES ?= custom_pass.py finetune.py 'finetune.py --trainer' generate.py export_embedder.py
 
-.PHONY: test demo lint docs examples op-db random random-collectives same-code every-torch large fuzz
+.PHONY: test demo lint docs examples op-db random random-collectives arm same-code every-torch large fuzz
 
 # Each worker keeps two threads, so that kernels still run in parallel. An idle one must sleep:
 # by default it spins, on a core that another worker needs.
@@ -41,6 +41,12 @@ random: $(READY)
 
 random-collectives: $(READY)
 	$(SWEEP).random_collectives 0 200
+
+# Needs QEMU: see CONTRIBUTING.md.
+arm: $(READY)
+	$(SWEEP).random_programs 0 500 cpu:neoverse-n1
+	$(SWEEP).random_programs 500 250 cpu:generic
+	$(SWEEP).random_programs 750 250 cpu:neoverse-v2
 
 # Shows that a refactoring leaves machine code and launch plans as they are in REVISION.
 REVISION ?= HEAD

@@ -1,6 +1,8 @@
 """Compares the random programs of `support.programs` with eager.
 
 python -m sweeps.random_programs FIRST COUNT [TARGET]     a long run, which prints each failure
+
+Kernels for an AArch64 TARGET, such as cpu:neoverse-n1, run under QEMU.
 """
 
 import faulthandler
@@ -14,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from remelt.pipelines import compiler
 
-from support import conversion, guards
+from support import arm, conversion, guards
 from support.compiled import Compiled, assert_close
 from support.programs import generate
 from support.tensors import duplicate, with_gradients
@@ -43,10 +45,11 @@ def check_seed(seed, target, fence=None):
     """Values, types, strides, aliasing and writes are eager's. Returns the report."""
     program, is_dynamic = generate(seed), seed % 4 == 3
     compiled = Compiled(program.fn, target, is_dynamic)
+    guarded = arm.emulated if arm.is_arm(target) else guards.guarded
     torch._dynamo.reset()
     for args in program.calls[: 1 + is_dynamic]:
         try:
-            with guards.guarded(fence):
+            with guarded(fence):
                 _compare(program, compiled, args)
         except Exception as error:
             types = [(x.dtype, list(x.shape), x.stride(), x.storage_offset()) for x in args]
