@@ -43,10 +43,13 @@ random-collectives: $(READY)
 	$(SWEEP).random_collectives 0 200
 
 # Needs QEMU: see CONTRIBUTING.md.
+ON_ARM ?= test/codegen/test_lanes.py test/codegen/test_vector_math.py test/codegen/test_indexing.py \
+	test/codegen/test_schedules.py test/codegen/cpu/test_draws.py
 arm: $(READY)
 	$(SWEEP).random_programs 0 500 cpu:neoverse-n1
 	$(SWEEP).random_programs 500 250 cpu:generic
 	$(SWEEP).random_programs 750 250 cpu:neoverse-v2
+	PYTHONPATH=test "$(BIN)/pytest" -q -p sweeps.on_arm -k 'not outgrows_32_bits' $(ON_ARM)
 
 # Shows that a refactoring leaves machine code and launch plans as they are in REVISION.
 REVISION ?= HEAD

@@ -62,7 +62,7 @@ class _Watched:
     def launcher(self, step: plan.Data) -> Callable[..., None]:
         inner, count = self.inner, len(step["operands"])
         if "fusion" not in step:
-            return functools.partial(_checked_draw, step, inner.launcher(step))
+            return functools.partial(_checked_draw, step, inner.launcher(step), inner.takes_tensors)
         own = len(step["sizes"]) - len(step["symbols"])
         start = inner.launcher(step | {"sizes": step["sizes"][:own]})
 
@@ -97,11 +97,16 @@ class _Watched:
 
 
 def _checked_draw(
-    step: plan.Data, start: Callable[..., None], context: Any, out: Tensor, *numbers: int
+    step: plan.Data,
+    start: Callable[..., None],
+    takes_tensors: bool,
+    context: Any,
+    out: Tensor,
+    *numbers: int,
 ) -> None:
     generator = torch.Generator().set_state(torch.get_rng_state())
     expected = generators.draw(generator, *numbers)
-    start(context, out.data_ptr(), *numbers)
+    start(context, out if takes_tensors else out.data_ptr(), *numbers)
     is_in_step = torch.equal(generator.get_state(), torch.get_rng_state())
     if not (is_in_step and torch.equal(out, expected)):
         kernel = device_errors.where(step)

@@ -104,7 +104,7 @@ def test_dropout_draws_eagers_mask_and_saves_it_as_bits():
     def fn(x):
         return F.dropout(x.relu(), 0.3)
 
-    compiled, x = Compiled(fn, TARGET), leaf(37, 136)
+    compiled, x = Compiled(fn, TARGET, check=True), leaf(37, 136)
     torch.testing.assert_close(observe(compiled, x), observe(fn, x), rtol=0, atol=0)
     assert "draw" in compiled.schedules() and not compiled.report.fallbacks
     assert sum(saved.bytes for saved in compiled.report.saved) <= x.numel() // 4

@@ -28,6 +28,7 @@ class _Copy:
     """Of `size` bytes at `address`. It lies at `start`, in the pages from `first` to `end`."""
 
     def __init__(self, address, size, first, fence):
+        assert size < 2**31, "a storage of 2 GiB or more is too large to copy to the guest"
         self.address, self.size, self.first = address, size, first
         self.end = first + _whole_pages(size + 3 * GUARD)
         as_aligned = first + GUARD + address % GUARD
