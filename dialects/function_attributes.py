@@ -5,7 +5,7 @@ the forward's and then the *tangents*, which are the gradients of the forward's 
 results are the forward's and then the gradients of the forward's arguments.
 """
 
-from .schema import Count, Declared, Positions, Sources, optional
+from .schema import Count, Declared, Positions, Positive, Sources, optional
 from .target import Target
 
 
@@ -13,6 +13,7 @@ class FunctionAttributes(Declared):
     target_name: str | None = optional("`cpu:<llvm cpu name>` or `cuda:sm_<nn>`", key="target")
     vector_bits: int | None = optional("the width of its vectors")
     hints: dict[str, int] = optional("the value of each size symbol when the graph was traced")
+    threads: Positive = optional("how many run its CPU kernels, for the predicted peak", default=1)
     deterministic: bool = optional("no threads race for an element, and `empty` fills as in eager")
     branch: bool = optional("it is one side of a `torch.cond`")
 

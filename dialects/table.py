@@ -111,6 +111,7 @@ REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
 MATRIX_PRODUCTS = frozenset(
     f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm", "addbmm")
 )
+INTEGER_PRODUCT = "aten._int_mm.default"
 CONVOLUTIONS = frozenset(["aten.convolution.default", "aten.convolution_backward.default"])
 COND = "higher_order.cond"  # takes a predicate, two functions, and their arguments
 SEED = "aten.randint.low"  # draws the seed of `melt.random`
@@ -138,4 +139,5 @@ def may_fail(target: str) -> bool:
 def is_library(target: str) -> bool:
     """Whether a call is one that we leave to a vendor library on purpose: no fallback."""
     target = target.replace(".out", ".default")
-    return target in MATRIX_PRODUCTS or target in CONVOLUTIONS or "scaled_dot_product" in target
+    is_product = target in MATRIX_PRODUCTS or target == INTEGER_PRODUCT
+    return is_product or target in CONVOLUTIONS or "scaled_dot_product" in target

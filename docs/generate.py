@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from remelt.codegen.cpu import schedule as cpu
+from remelt.codegen.cpu.kernel_schedule import CpuSchedule
 from remelt.codegen.gpu import schedule as gpu
 from remelt.codegen.schedules import KernelSchedule, NestSchedule
 from remelt.dialects import (
@@ -211,8 +212,8 @@ def schedules() -> Iterator[str]:
     yield schedule_fields(NestSchedule)
     yield "## Fields on a CPU"
     yield "The schedule itself also has:"
-    yield schedule_fields(cpu.CpuSchedule, [KernelSchedule])
-    yield from _kinds(cpu.CpuSchedule.kinds, cpu.Vectorised)
+    yield schedule_fields(CpuSchedule, [KernelSchedule])
+    yield from _kinds(CpuSchedule.kinds, cpu.Vectorised)
     for title, cls in (("sweeps", cpu.SweepSchedule), ("prefetch", cpu.Prefetch)):
         yield f"Each entry of `{title}` has:"
         yield schedule_fields(cls)

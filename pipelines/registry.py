@@ -12,6 +12,7 @@ PASSES: dict[str, str | type[Pass]] = {
     "convert-torch-to-melt": "transforms.torch_to_melt:ConvertTorchToMelt",
     "simplify": "transforms.simplify:Simplify",
     "assign-layouts": "transforms.assign_layouts:AssignLayouts",
+    "plan-products": "transforms.plan_products:PlanProducts",
     "plan-reductions": "transforms.plan_reductions:PlanReductions",
     "partition": "transforms.partition:Partition",
     "lower-collectives": "transforms.collectives:LowerCollectives",
@@ -44,6 +45,7 @@ PIPELINES: dict[str, list[str]] = {
     "melt-optimize": [
         "simplify",
         "assign-layouts",
+        "plan-products",
         "plan-reductions",
         "partition",
         "lower-collectives",

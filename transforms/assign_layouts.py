@@ -117,7 +117,8 @@ def propagate(graph: Graph) -> None:
     """Give computed values their strides, and reductions and scatters their loop `order`."""
     guides = {x: _held(graph, x) for x in graph.inputs}
     for node in graph.nodes:
-        if node.role in ("memory", "host") or isinstance(node, ops.PackBits | ops.UnpackBits):
+        is_fixed = isinstance(node, ops.PackBits | ops.UnpackBits | ops.Contract)
+        if is_fixed or node.role in ("memory", "host"):
             guides.update((x, _held(graph, x)) for x in node.outputs)
             continue
         known = [] if isinstance(node, ops.Random) else [guides[x] for x in node.inputs]

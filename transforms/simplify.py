@@ -1,15 +1,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..dialects import dtypes, ops, sizes
+from ..dialects import ops, sizes
 from ..dialects.builder import Builder, constant_of, rewrite
-from ..dialects.graph import Graph, Node, Tagged, Value, is_index
+from ..dialects.graph import Graph, Node, Value, is_index
 from .base import GraphPass
 
 
 @dataclass(frozen=True)
 class Simplify(GraphPass):
-    """Fold views and casts, merge duplicates, drop dead code and expose work to fusion.
+    """Fold views and casts, merge duplicates and drop dead code.
 
     It runs before layouts are assigned, and builds each operation anew, so that `Builder` folds it:
 
@@ -21,7 +21,6 @@ class Simplify(GraphPass):
     It also knows these identities:
 
         x + scatter_add(0, y)   ->  scatter_add(x, y)     a tied embedding's gradient
-        addmm(bias, a, b)       ->  mm(a, b) + bias       if kernels are all that read it
         cat(chunk(x, n, a), b)  ->  a view of x           as around an all_gather or reduce_scatter
     """
 
@@ -29,13 +28,6 @@ class Simplify(GraphPass):
 
     def transform(self, graph: Graph) -> Graph:
         users = graph.users()
-        returned = set(graph.outputs)
-
-        def only_kernels_read(value: Value) -> bool:
-            return value not in returned and all(
-                only_kernels_read(user.output) if user.role == "view" else user.role != "memory"
-                for user in users[value]
-            )
 
         def rule(b: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
             if isinstance(node, ops.Elementwise) and node.fn == "add":
@@ -43,8 +35,6 @@ class Simplify(GraphPass):
                     is_private = len(users[node.inputs[side]]) == 1 and inputs[0] is not inputs[1]
                     if is_private and (merged := _accumulate(b, inputs[side], inputs[1 - side])):
                         return [merged]
-            if isinstance(node, ops.Call) and node.target == "aten.addmm.default":
-                return _split_bias(b, node, inputs) if only_kernels_read(node.output) else None
             return [folded] if (folded := _refold(b, node, inputs)) else None
 
         return rewrite(graph, rule)
@@ -99,19 +89,3 @@ def _accumulate(b: Builder, sparse: Value, dense: Value) -> Value | None:
     if node.may_fail:  # it has to stay where it is
         return None
     return b.scatter(dense, node.source, node.indices, node.map, "add")
-
-
-def _split_bias(b: Builder, node: ops.Call, inputs: list[Value]) -> list[Value] | None:
-    """On the CPU, `addmm` first copies the bias into every row. On the GPU it costs nothing."""
-    args, result = node.args, node.output
-    operands = [inputs[a.value] for a in args if isinstance(a, Tagged) and a.tag == "operand"]
-    scales = [*args[3:], *node.kwargs.values()]
-    is_plain = len(operands) == 3 and all(scale == 1 for scale in scales)
-    if b.graph.target.is_gpu or not is_plain:
-        return None
-    if result.dtype not in (dtypes.F32, dtypes.F64):  # 16-bit products would round twice
-        return None
-    bias, *factors = operands
-    positions = (Tagged("operand", 0), Tagged("operand", 1))
-    (product,) = b.add(ops.Call(factors, [result.like()], target="aten.mm.default", args=positions))
-    return [b.elementwise("add", product, b.broadcast(bias.under(ops.Place), result.shape))]

@@ -2,15 +2,14 @@
 
 A kernel is `i64 kernel(i64 *arguments)`. The arguments are the number of threads, the address of
 each operand, and the sizes. It returns 0, or the code of a device error. One that draws also takes
-the addresses of the generator's state before and after.
+the addresses of the generator's state before and after, and one that multiplies matrices that of
+a workspace for all its threads.
 
 The threads have one *frame* of three words: the error flag, the address of the arguments, and a
 count of the shares that have been taken.
 """
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch_mlir import ir
@@ -21,16 +20,23 @@ from ...dialects.dtypes import I32, I64, U8
 from ...dialects.machines import Cpu
 from ...dialects.target import Target
 from ..emitter import casts, control
-from ..emitter.lanes import Emitter, Lanes
-from ..emitter.pointers import Pointer, on_stack, pointer_type
+from ..emitter.lanes import Lanes
+from ..emitter.pointers import Pointer, on_stack
 from ..emitter.scope import Scope
 from ..nests.kernel import Kernel
 from ..nests.nest import Nest
-from ..schedules import KernelSchedule, NestSchedule, apply_all
+from ..schedules import KernelSchedule, NestSchedule, apply_all, fields
 from . import twister
+from .functions import Functions
+from .kernel_schedule import CpuSchedule
 from .loops import NestLoops
 from .memory import CpuMemory
-from .schedule import CpuSchedule, Tiled, Vectorised
+from .products import items
+from .products.loops import ProductLoops
+from .products.memory import ShufflingMemory
+from .products.schedule import Blocked
+from .products.workspace import Workspace
+from .schedule import Tiled, Vectorised
 from .tiles import TiledLoops
 
 # What builds the code of each class of schedule.
@@ -47,58 +53,33 @@ class CpuKernels:
     schedule_type = CpuSchedule
 
     def __init__(self, module: ir.Operation, target: Target, machine: Cpu) -> None:
-        self.module, self.target, self.machine = module, target, machine
-        self.i32, self.i64 = (ir.IntegerType.get_signless(bits) for bits in (32, 64))
-        self.team_type = ir.FunctionType.get([pointer_type()], [])
-        self.functions: dict[tuple[Any, NestSchedule], str] = {}  # by the key of their nest
-
-    @functools.cached_property
-    def _end(self) -> ir.InsertionPoint:
-        """Where functions go, once those of the libraries are declared."""
-        body, pointer = self.module.regions[0].blocks[0], pointer_type()
-        declared = {op.attributes["sym_name"].value for op in body if "sym_name" in op.attributes}
-        for name, signature in {
-            "GOMP_parallel": ([self.team_type, pointer, self.i32, self.i32], []),
-            "omp_get_thread_num": ([], [self.i32]),
-            "omp_get_num_threads": ([], [self.i32]),
-            "aligned_alloc": ([self.i64, self.i64], [pointer]),
-            "free": ([pointer], []),
-        }.items():
-            if name not in declared:
-                func.FuncOp(name, signature, visibility="private", ip=ir.InsertionPoint(body))
-        return ir.InsertionPoint(body)
-
-    @contextlib.contextmanager
-    def _function(
-        self, name: str, pointers: int, integers: int, results: Sequence[ir.Type] = ()
-    ) -> Iterator[tuple[list[Pointer], list[Lanes]]]:
-        """Gives its parameters: first the addresses of words, and then the integers."""
-        types = [pointer_type()] * pointers + [self.i64] * integers
-        function = func.FuncOp(name, (types, results), ip=self._end)
-        function.attributes["melt.kernel"] = ir.UnitAttr.get()
-        block = function.add_entry_block()
-        with ir.InsertionPoint(block):
-            emit, given = Emitter(self.target, block), list(block.arguments)
-            addresses = [Pointer(emit, x, I64) for x in given[:pointers]]
-            yield addresses, [emit.wrap(x, I64) for x in given[pointers:]]
-            if not results:
-                func.ReturnOp([])
+        self.machine, self.functions = machine, Functions(module, target)
+        self.nests: dict[tuple[Any, NestSchedule], str] = {}  # their functions, by their keys
 
     def add(self, launch: ops.Launch, kernel: Kernel, schedule: KernelSchedule) -> None:
         """Build the kernel that `launch` names."""
         assert isinstance(schedule, CpuSchedule)
         name, nests = launch.kernel, apply_all("nests", schedule.nests, kernel.nests)
         schedule.verify(self.machine)
+        if isinstance(own := schedule.nests[0], Blocked):
+            with fields.inside("nests[0]"):
+                launch.workspace = Workspace(nests[0], own, self.machine).size
         places = {symbol: 1 + kernel.operands + i for i, symbol in enumerate(kernel.symbols)}
+
+        def workspaces(arguments: Pointer) -> Pointer:
+            return arguments.at(1 + kernel.operands + len(places)).follow(U8)
+
         functions = [
             self._nest(f"{name}.nest{number}", nest, kernel.wirings[number].key, own)
             for number, (nest, own) in enumerate(zip(nests, schedule.nests, strict=True))
         ]
-        with self._function(f"{name}.share", 1, 2) as ((frame,), team):
+        with self.functions.define(f"{name}.share", 1, 2) as ((frame,), team):
             arguments = frame.at(_ARGUMENTS).follow(I64)
             for nest, wiring, function in zip(nests, kernel.wirings, functions, strict=True):
                 pointers = [arguments.at(1 + i).follow(U8) for i in wiring.operands]
                 known = [arguments.at(places[symbol]).read() for symbol in nest.symbols]
+                if nest.products:
+                    pointers.append(workspaces(arguments))
                 control.call(function, [frame, *pointers, *team, *known])
         self._team(name, schedule.shares)
 
@@ -107,11 +88,14 @@ class CpuKernels:
             scope = Scope(arguments.emit, nests[0], CpuMemory({}, arguments), known)
             return scope.first(sum(map(_work, nests), start=0), I64) >= schedule.parallel_work
 
-        self._entry(name, is_large)
+        def prepare(arguments: Pointer, threads: Lanes) -> None:
+            items.clear_counts(workspaces(arguments), launch.workspace, threads)
+
+        self._entry(name, is_large, prepare if launch.workspace else None)
 
     def add_draw(self, name: str, is_mask: bool) -> None:
         """Build the kernel `name`. It takes its result, a count and, for a mask, a threshold."""
-        with self._function(f"{name}.share", 1, 2) as ((frame,), team):
+        with self.functions.define(f"{name}.share", 1, 2) as ((frame,), team):
             arguments, states = frame.at(_ARGUMENTS).follow(I64), 4 if is_mask else 3
             out, before, after = (arguments.at(i).follow(U8) for i in (1, states, states + 1))
             count, threshold = arguments.at(2).read(), arguments.at(3).read() if is_mask else None
@@ -122,25 +106,30 @@ class CpuKernels:
 
     def _nest(self, name: str, nest: Nest, key: Any, schedule: NestSchedule) -> str:
         """The name of a function that runs one share of the nest: `name`, if none does yet."""
-        if self.functions.setdefault((key, schedule), name) == name:
-            counts = 1 + len(nest.buffers), 2 + len(nest.symbols)
-            with self._function(name, *counts) as ((frame, *addresses), (share, shares, *given)):
-                pointers = {
-                    b: x.view(b.dtype) for b, x in zip(nest.buffers, addresses, strict=True)
-                }
-                memory, known = CpuMemory(pointers, frame), zip(nest.symbols, given, strict=True)
-                scope = Scope(frame.emit, nest, memory, dict(known))
+        if self.nests.setdefault((key, schedule), name) != name:
+            return self.nests[key, schedule]
+        has_workspace = nest.products is not None
+        counts = 1 + len(nest.buffers) + has_workspace, 2 + len(nest.symbols)
+        with self.functions.define(name, *counts) as ((frame, *addresses), (share, shares, *given)):
+            pointers = {b: x.view(b.dtype) for b, x in zip(nest.buffers, addresses, strict=False)}
+            known = dict(zip(nest.symbols, given, strict=False))
+            memory = (ShufflingMemory if nest.products else CpuMemory)(pointers, frame)
+            scope = Scope(frame.emit, nest, memory, known)
+            if isinstance(schedule, Blocked):
+                team = share, shares
+                ProductLoops(scope, schedule, self.functions, addresses[-1], team).build()
+            else:
                 _BUILDERS[type(schedule)](scope, memory, schedule).build(share, shares)
-        return self.functions[key, schedule]
+        return name
 
     def _team(self, name: str, shares: int) -> None:
         """With several `shares` for each thread, whichever is free takes the next one.
 
         A core that wakes late, or that another process slows down, then holds up no other.
         """
-        with self._function(f"{name}.team", 1, 0) as ((frame,), _):
+        with self.functions.define(f"{name}.team", 1, 0) as ((frame,), _):
             emit, questions = frame.emit, ("omp_get_thread_num", "omp_get_num_threads")
-            answers = (control.call(question, [], self.i32).result for question in questions)
+            answers = (control.call(ask, [], self.functions.i32).result for ask in questions)
             thread, threads = (casts.cast(emit.wrap(x, I32), I64) for x in answers)
             if shares == 1:
                 control.call(f"{name}.share", [frame, thread, threads])
@@ -156,9 +145,14 @@ class CpuKernels:
 
             control.loop(emit, I64, (0, count, 1), turn, [thread])
 
-    def _entry(self, name: str, is_large: Callable[[Pointer], Lanes]) -> None:
-        """`is_large` reads the arguments, and says if the work repays threads."""
-        with self._function(name, 1, 0, [self.i64]) as ((arguments,), _):
+    def _entry(
+        self,
+        name: str,
+        is_large: Callable[[Pointer], Lanes],
+        prepare: Callable[[Pointer, Lanes], None] | None = None,
+    ) -> None:
+        """Both read the arguments: to say if the work repays threads, and to set up for so many."""
+        with self.functions.define(name, 1, 0, [self.functions.i64]) as ((arguments,), _):
             emit = arguments.emit
             frame, zero, one = on_stack(emit, I64, 3), emit.constant(0, I64), emit.constant(1, I64)
             frame.write(zero)
@@ -166,8 +160,12 @@ class CpuKernels:
             frame.at(_ARGUMENTS).store(arguments.ir, I64.bytes)
             # All the threads or one: libgomp would end those that a smaller team leaves out.
             is_parallel = (arguments.read() > 1) & is_large(arguments)
+            if prepare:
+                prepare(arguments, emit.select(is_parallel, arguments.read(), 1))
             with control.when(is_parallel):
-                team = Pointer(emit, func.ConstantOp(self.team_type, f"{name}.team").result)
+                team = Pointer(
+                    emit, func.ConstantOp(self.functions.team_type, f"{name}.team").result
+                )
                 threads = casts.cast(arguments.read(), I32)
                 control.call("GOMP_parallel", [team, frame, threads, emit.constant(0, I32)])
             with control.when(~is_parallel):
@@ -178,4 +176,8 @@ class CpuKernels:
 def _work(nest: Nest) -> sizes.Size:
     """What `parallel_work` counts: half a unit for an instruction, and four for an access."""
     accesses = sum(scalar.kind == "load" for scalar in nest.scalars()) + len(nest.stores)
-    return nest.volume() * (4 * accesses + sum(scalar.cost for scalar in nest.scalars()) // 2)
+    each: sizes.Size = 4 * accesses + sum(scalar.cost for scalar in nest.scalars()) // 2
+    if nest.products is None:
+        return nest.volume() * each
+    each += len(nest.products.pairs) * nest.products.inner // 4  # nothing stalls a multiply-add
+    return nest.volume() * each + sum(map(_work, nest.products.factors), start=0) // 4

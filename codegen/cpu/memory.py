@@ -4,7 +4,7 @@ import contextlib
 
 from torch_mlir import ir
 
-from ...dialects.dtypes import BOOL, I32, I64, U8, U64
+from ...dialects.dtypes import BOOL, I64, U8, U64
 from ...dialects.machines.cpus import LINE_BYTES
 from ...dialects.sizes import Size
 from ..emitter import casts, control
@@ -13,7 +13,6 @@ from ..emitter.pointers import Pointer
 from ..emitter.scope import Scope, is_multiple
 from ..nests.nest import Buffer, Store
 
-_LOCALITIES = {1: 3, 2: 2}  # how `llvm.prefetch` names each level of the caches
 _SEQUENTIALLY_CONSISTENT = 7
 
 
@@ -38,7 +37,7 @@ class CpuMemory:
 
     def bit(self, scope: Scope, buffer: Buffer, offset: Size, guard: Lanes | None) -> Lanes:
         emit, width = self.emit, scope.width
-        if guard is not None or scope.stride(offset) != 1:
+        if guard is not None or scope.stride(offset) != 1 or width > 32:
             return scope.bit_by_bit(buffer, offset, guard)
         first, bits = scope.first(offset), ir.IntegerType.get_signless(width)
         pointer = self.pointers[buffer].at(first >> 3)
@@ -116,8 +115,5 @@ class CpuMemory:
 
     def prefetch(self, scope: Scope, buffer: Buffer, offset: Size, level: int) -> None:
         """Ask for the cache lines of a vector, which need not exist."""
-        hints = {"rw": 0, "hint": _LOCALITIES[level], "cache": 1}
-        attrs = {key: self.emit.attribute(n, I32) for key, n in hints.items()}
         for lane in range(0, scope.width, LINE_BYTES // buffer.dtype.bytes):
-            pointer = self.pointers[buffer].at(scope.first(offset + lane, I64))
-            self.emit.op("llvm.intr.prefetch", [], [pointer.ir], **attrs)
+            self.pointers[buffer].at(scope.first(offset + lane, I64)).prefetch(level)

@@ -7,16 +7,15 @@ whole ones start where the result's do.
 """
 
 from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 from ...dialects import sizes
-from ...dialects.machines import Cpu
 from ...dialects.schema import Count, integer, one_of
 from ...dialects.sizes import Size
 from ..nests.nest import Nest, Scalar, Store, walk
 from ..nests.sweeps import Sweep
-from ..schedules import KernelSchedule, NestSchedule, Transposing, fields, verified_sweeps
-from ..schedules.fields import FieldError, inside, require, require_among, require_length
+from ..schedules import NestSchedule, Transposing, fields, verified_sweeps
+from ..schedules.fields import inside, require, require_among, require_length
 from .scratch import Scratch
 
 MOST_LANES = 32  # the bits of a packed mask are read 64 at a time, from anywhere in a byte
@@ -111,29 +110,6 @@ class Tiled(Vectorised, Transposing):
         problem = f"tiles of {self.block} columns then take {size} bytes of the stack"
         require(size <= _MOST_STACK_BYTES, "rows", self.rows, problem)
         require_among("prefetch_tiles", self.prefetch_tiles, self.tiled)
-
-
-@dataclass(frozen=True, kw_only=True)
-class CpuSchedule(KernelSchedule):
-    kinds: ClassVar[dict[str, type[NestSchedule]]] = {
-        "pointwise": Vectorised,
-        "scatter": Vectorised,
-        "reduction": Vectorised,
-        "persistent": Vectorised,
-        "inner-outer": Vectorised,
-        "transpose": Tiled,
-    }
-
-    shares: Annotated[int, integer(1, 64)]  # for each thread; a free thread takes the next
-    parallel_work: Count  # with less work than this, one thread does it all
-
-    def verify(self, machine: Cpu) -> None:
-        """What concerns the whole kernel or the machine. Each nest verifies the rest."""
-        if self.general:
-            raise FieldError("general", "is only for a GPU")
-        for number, own in enumerate(self.nests):
-            if machine.is_arm and isinstance(own, Vectorised) and own.streaming:
-                raise FieldError(f"nests[{number}].streaming", "is only for x86")
 
 
 def is_cascaded(nest: Nest) -> bool:

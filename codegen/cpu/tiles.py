@@ -1,6 +1,6 @@
 """The transpose schedule: strided operands pass through a tile that is transposed in registers."""
 
-from ...dialects import dtypes, sizes
+from ...dialects import sizes
 from ..emitter import control
 from ..emitter.lanes import Lanes
 from ..emitter.pointers import Pointer, on_stack
@@ -10,22 +10,8 @@ from ..nests.sweeps import Sweep
 from .loops import NestLoops
 from .memory import CpuMemory
 from .schedule import Tiled
+from .transposes import RAW, transpose
 from .vector_loops import Span, Spans, cover
-
-_RAW = {1: dtypes.U8, 2: dtypes.I16, 4: dtypes.I32, 8: dtypes.I64}
-
-
-def transpose(rows: list[Lanes]) -> list[Lanes]:
-    """Interleaving row i with row i + n/2, log2(n) times over, transposes an n x n block."""
-    count, half = len(rows), len(rows) // 2
-    low = [lane // 2 + count * (lane % 2) for lane in range(count)]
-    for _ in range(count.bit_length() - 1):
-        rows = [
-            a.emit.shuffle(a, b, mask)
-            for a, b in zip(rows[:half], rows[half:], strict=True)
-            for mask in (low, [lane + half for lane in low])
-        ]
-    return rows
 
 
 class TiledLoops(NestLoops):
@@ -56,7 +42,7 @@ class TiledLoops(NestLoops):
         def square(inner: Scope, column: Lanes) -> None:
             row = inner.indices[self.across.name]
             for load in self.tiles:
-                raw, vectors = _RAW[load.dtype.bytes], []
+                raw, vectors = RAW[load.dtype.bytes], []
                 for k in range(width):  # past the end, the last column is read again
                     at = inner.at(**{self.last.name: emit.imin(exact("add", column, k), last)})
                     pointer = self.memory.pointers[load.data].view(raw).at(at.first(load.exprs[0]))

@@ -13,6 +13,7 @@ from .lanes import Emitter, Lanes, Value
 
 _DYNAMIC_INDEX = -(2**31)  # how llvm.getelementptr says that an index is an operand
 _ADD, _OR, _FADD, _MONOTONIC = 1, 5, 11, 2  # the values of LLVM's AtomicBinOp and AtomicOrdering
+_LOCALITIES = {1: 3, 2: 2}  # how `llvm.prefetch` names each level of the caches
 
 
 def pointer_type(address_space: int = 0) -> ir.Type:
@@ -87,6 +88,12 @@ class Pointer:
             return self.store(raw, self.alignment(value.width))
         operands = [raw, self.ir, self._mask(mask, value.width)]
         self._masked("scatter" if self.is_scattered else "store", [], operands)
+
+    def prefetch(self, level: int) -> None:
+        """Ask a CPU's cache of that level for this line, which need not exist."""
+        hints = {"rw": 0, "hint": _LOCALITIES[level], "cache": 1}
+        attrs = {key: self.emit.attribute(n, I32) for key, n in hints.items()}
+        self.emit.op("llvm.intr.prefetch", [], [self.ir], **attrs)
 
     def _mask(self, mask: Lanes | None, width: int) -> Value:
         return self.emit.splat(self.emit.constant(True, BOOL) if mask is None else mask, width).ir

@@ -21,9 +21,10 @@ class Elements:
         self,
         buffers: dict[Value, Buffer],
         ranges: dict[str, Size],
-        reduced: Callable[[Value, Shape], Scalar],
+        finished: Callable[[Value, Shape], Scalar],
     ) -> None:
-        self.buffers, self.ranges, self.reduced = buffers, dict(ranges), reduced
+        """`finished` gives an element of a reduction or a product, which has loops of its own."""
+        self.buffers, self.ranges, self.finished = buffers, dict(ranges), finished
         self.lookups: dict[str, Scalar] = {}
         self._scalars: dict[tuple[Any, ...], Scalar] = {}
         self._known: dict[Request, Scalar] = {}
@@ -70,8 +71,8 @@ class Elements:
             case None:
                 offset, buffer = flatten(index, value.strides, self.ranges), self.buffers[value]
                 return self.scalar("load", dtype, exprs=(offset,), data=buffer, guard=guard)
-            case ops.Reduce():
-                return self.reduced(value, index)
+            case ops.Reduce() | ops.Contract():
+                return self.finished(value, index)
             case ops.Constant():
                 return self._constant(node.value, dtype)
             case ops.Iota():

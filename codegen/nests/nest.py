@@ -4,6 +4,9 @@ A LayerNorm over 4096x768 has a *parallel* axis v0 and a *row* axis v1. It reduc
 + v1)` to a mean, reduces again to a variance, and stores. Each of the three is one *sweep*: a loop
 over the row. Its backward also sums over v0, which makes v0 a *split* axis: it is cut into
 `parts`, and each part accumulates columns of its own.
+
+The nest of a matrix product is its epilogue, whose last two axes are m and n. Each operand of the
+product is a *factor*: a small nest of its own, whose last two are m and k, or n and k.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,11 +19,13 @@ from ...dialects.dtypes import DType
 from ...dialects.sizes import Size
 
 PART = "part"  # the index by which the offset of a partial result names its part
+ROW, COLUMN, INNER = "m", "n", "k"  # the axes of a product
+INNER_PART = "p"  # the first axis of a partial one
 
 Role = Literal["parallel", "row", "split"]
 ScalarKind = Literal[
     "constant", "index", "within", "checked", "load", "bit",
-    "elementwise", "cast", "bitcast", "random", "reduced",
+    "elementwise", "cast", "bitcast", "random", "reduced", "product",
 ]  # fmt: skip
 
 
@@ -58,6 +63,7 @@ class Scalar:
     cast, bitcast       of args[0]
     random              stream exprs[1] of the seed args[0], at position exprs[0]
     reduced             result data[1] of the reduction data[0]
+    product             this point's element of the nest's product number `data`
 
     Where `guard` is false the value is not used: a load must not touch memory, nor may anything
     report an error. Expressions name axes, size symbols, and the `lookups` of the nest.
@@ -100,6 +106,28 @@ class Reduction:
     partials: list[tuple[Buffer, Size]] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Products:
+    """The matrix products of one nest, with the attributes of `melt.contract` that they share.
+
+    A factor has one store, of its element, which is named lhs0, rhs0, lhs1, ... and goes nowhere.
+    """
+
+    pairs: tuple[tuple[int, int], ...]  # for each product, the positions of its two factors
+    factors: tuple["Nest", ...]
+    chain: int
+    is_dot: bool
+    parts: int  # of the inner axis
+
+    @property
+    def inner(self) -> Size:
+        return self.factors[0].axes[-1].extent
+
+    @property
+    def dtype(self) -> DType:
+        return self.factors[0].stores[0].value.dtype
+
+
 @dataclass
 class Nest:
     """Axes are slowest first; most accesses are contiguous along the last.
@@ -116,6 +144,7 @@ class Nest:
     hints: dict[str, int] = field(default_factory=dict)
     extremes: list[Size] = field(default_factory=list)  # no index is much larger than these
     index: DType = dtypes.I64  # as its schedule says
+    products: Products | None = None
 
     def estimate(self, size: Size) -> int:
         return sizes.estimate(size, self.hints)
@@ -164,6 +193,8 @@ class Nest:
     def symbols(self) -> list[str]:
         """The sizes that the kernel is given."""
         used = sizes.symbols(self.parts, *self.expressions(), *(a.extent for a in self.axes))
+        if self.products:
+            used = used.union(*(factor.symbols for factor in self.products.factors))
         return sorted(used - {PART, *self.lookups, *(axis.name for axis in self.axes)})
 
     @cached_property
@@ -173,6 +204,8 @@ class Nest:
     @cached_property
     def kind(self) -> str:
         """What sort of work it is, whatever the machine."""
+        if self.products:
+            return "product"
         complete = [reduction for reduction in self.reductions if not reduction.partials]
         if complete and len(complete) < len(self.reductions):
             return "inner-outer"

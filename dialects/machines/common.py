@@ -53,7 +53,6 @@ class Machine:
     reuse_bytes: int = 1 << 16  # the allocator serves anything smaller from memory that is warm
     large_page_bytes: int = 1 << 22  # a product this large gets large pages from the runtime
     quick_copy_bytes: int = 1 << 14  # a kernel copies this as fast as torch sets up copy-on-write
-    blocked_product_shape: tuple[int, int] = (128, 16384)  # from there `product_columns` applies
     smallest_packed_mask: int = 4096  # elements, below which bits save less than a launch costs
 
     # Collectives, in bytes of the whole, unsharded tensors.
@@ -61,6 +60,3 @@ class Machine:
     bucket_bytes: int  # a larger bucket would wait too long for its last member
     most_bucket_members: int = 128  # each is an operand of the kernel that fills the bucket
     overlap_window_bytes: int = 1 << 24  # extra memory that work may take to run beside a transfer
-
-    # The library's product with very long rows may be faster in blocks of this many columns.
-    product_columns: int | None = None

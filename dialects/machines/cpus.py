@@ -31,7 +31,6 @@ class Cpu(Machine):
 
     name: str
     features: tuple[str, ...]  # of the instruction set, which generated code may use
-    dot_products: tuple[str, ...]  # features that it also has; code must not use them unchecked
     vector_bits: int
     core: Core
 
@@ -80,6 +79,30 @@ class Cpu(Machine):
     streamed_bytes: int  # a smaller result of such a kernel may well stay there
     shortest_peeled: int = 512  # bytes of a row, both of whose ends are ordinary stores
 
+    # Matrix products.
+    matrix_unit_types: tuple[str, ...]  # the library multiplies these faster than vectors can ...
+    smallest_matrix_side: int = 32  # ... once every side fills two of the units' tiles
+    packed_bytes: int  # of an operand, which stay in the second level while the other streams by
+    deepest_block: int = 8192  # elements of the inner axis, so that a few rows stay in the cache
+    widest_block: int = 1536  # rows or columns, beyond which a larger block gains nothing
+    stolen_rows: int = 64  # the fewest that repay packing the block of a slower thread again
+    # What moving an element costs, as multiply-adds: read by a tile, packed, and as a waiting sum.
+    reading_cost: float = 4
+    packing_cost: float = 14
+    waiting_cost: float = 40
+    short_run_bytes: int = 512  # runs of memory this short cost twice as much as long ones
+    few_product_rows: int = 64  # up to which packing them is cheaper than packing the weights
+    tile_unroll: int = 1  # steps in a trip of a register tile's loop
+    steps_ahead: int = 8  # of a tile, which take as long as a read from the second level
+    shortest_unstreamed: int = 64  # steps; so long a tile hides reading the result's lines first
+    lines_ahead: int = 16  # rows or steps by which packing prefetches a large operand
+    longest_product_row: int = 512  # an epilogue may reduce such a row, which one block must hold
+    most_products: int = 3  # in one kernel, where each narrows the blocks of the others
+    product_share_side: int = 128  # a smaller block of the result spends too long on packing
+    enough_product_shares: int = 16  # with fewer such blocks, the inner axis is cut into parts ...
+    shortest_product_part: int = 1024  # ... so long that adding them up does not show ...
+    smallest_split_product: int = 1 << 24  # ... if so many multiply-adds hide another launch
+
     @property
     def is_arm(self) -> bool:
         return "neon" in self.features
@@ -92,6 +115,20 @@ class Cpu(Machine):
     @property
     def vector_registers(self) -> int:
         return 32 if self.is_arm or "avx512f" in self.features else 16
+
+    @property
+    def has_fma(self) -> bool:
+        return self.is_arm or "fma" in self.features
+
+    @property
+    def most_workspace(self) -> int:
+        """The bytes that a product borrows for each thread: packed blocks, and unfinished sums."""
+        return 3 * self.packed_bytes
+
+    @property
+    def has_masked_loads(self) -> bool:
+        """Of 32 or 64 bits in a lane. Without them, each lane is loaded by itself."""
+        return "avx" in self.features
 
     @property
     def has_free_masks(self) -> bool:
@@ -129,6 +166,7 @@ X86_LEVELS = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "x86-64")
 # Without a fused instruction, a multiplication and an addition count as one multiply-add.
 _OLD_X86 = _nominal(128, 8, 32, 256, 4096)
 _SKYLAKE_SERVER = _nominal(1024, 8, 32, 1024, 28160)
+_GOLDEN_COVE = _nominal(1024, 8, 48, 2048, 61440)
 _ZEN_3 = _nominal(512, 8, 32, 512, 32768)._replace(gflops=101)  # only that rate is measured
 _ZEN_5 = Core(198, 8, (48, 1024, 32768), (407, 146, 97, 20), 0.7)  # measured, on a shared EPYC
 _SMALL_ARM = _nominal(256, 8, 32, 256, 2048)
@@ -136,9 +174,11 @@ _NEOVERSE_N = _nominal(256, 8, 64, 1024, 32768)
 _NEOVERSE_V = _nominal(512, 16, 64, 1024, 32768)
 _APPLE = _nominal(512, 16, 128, 12288)
 
-_VNNI_BF16, _ARM_BF16 = "avx512vnni avx512bf16", "dotprod i8mm bf16"
+_VNNI_BF16, _ARM_BF16 = "avx512vnni avx512bf16", "bf16"
+# Instructions that multiply small matrices, and their types. Only the library uses them.
+_MATRIX_UNITS = {"amx": ("bf16", "i8"), "amx-fp16": ("f16",), "bf16": ("bf16",)}
 
-# The names of a family, its features, its dot products and its core.
+# The names of a family, its features, what else it has for products, and its core.
 # fmt: off
 _FAMILIES = [
     ("x86-64 nocona core2 penryn bonnell atom k8 opteron amdfam10 barcelona btver1",
@@ -158,40 +198,42 @@ _FAMILIES = [
     ("cannonlake", _VBMI, "", _nominal(512, 4, 32, 256, 4096)),
     ("icelake-client tigerlake rocketlake", _VBMI, "avx512vnni", _nominal(512, 4, 48, 512, 8192)),
     ("icelake-server", _VBMI, "avx512vnni", _nominal(1024, 8, 48, 1280, 49152)),
-    ("sapphirerapids emeraldrapids graniterapids graniterapids-d diamondrapids novalake",
-     _VBMI, f"{_VNNI_BF16} avxvnni", _nominal(1024, 8, 48, 2048, 61440)),
+    ("sapphirerapids emeraldrapids", _VBMI, f"{_VNNI_BF16} amx", _GOLDEN_COVE),
+    ("graniterapids graniterapids-d diamondrapids",
+     _VBMI, f"{_VNNI_BF16} amx amx-fp16", _GOLDEN_COVE),
+    ("novalake", _VBMI, _VNNI_BF16, _GOLDEN_COVE),
     ("znver1", _AVX2, "", _nominal(256, 5, 32, 512, 8192)),
     ("znver2", _AVX2, "", _nominal(512, 10, 32, 512, 16384)),
     ("znver3", _AVX2, "", _ZEN_3),
     ("znver4", _VBMI, _VNNI_BF16, _nominal(512, 4, 32, 1024, 32768)),
-    ("znver5", _VBMI, f"{_VNNI_BF16} avxvnni", _ZEN_5),
+    ("znver5", _VBMI, _VNNI_BF16, _ZEN_5),
     ("generic a64fx carmel cortex-a53 cortex-a57 cortex-a72 cortex-a73 thunderx2t99",
      _NEON, "", _SMALL_ARM),
     ("cortex-a55 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-a78ae",
-     _NEON, "dotprod", _SMALL_ARM),
+     _NEON, "", _SMALL_ARM),
     ("cortex-a510 cortex-a520 cortex-a710 cortex-a715 cortex-a720 cortex-a725",
      _NEON, _ARM_BF16, _SMALL_ARM),
-    ("neoverse-n1 tsv110", _NEON, "dotprod", _NEOVERSE_N),
+    ("neoverse-n1 tsv110", _NEON, "", _NEOVERSE_N),
     ("neoverse-n2 neoverse-n3 cobalt-100 ampere1 ampere1a ampere1b fujitsu-monaka",
      _NEON, _ARM_BF16, _NEOVERSE_N),
-    ("cortex-x1", _NEON, "dotprod", _NEOVERSE_V),
+    ("cortex-x1", _NEON, "", _NEOVERSE_V),
     ("""neoverse-v1 neoverse-v2 neoverse-v3 neoverse-v3ae grace gb10 olympus cortex-x2 cortex-x3
      cortex-x4 cortex-x925""", _NEON, _ARM_BF16, _NEOVERSE_V),
-    ("apple-m1", _NEON, "dotprod", _APPLE),
+    ("apple-m1", _NEON, "", _APPLE),
     ("apple-m2 apple-m3 apple-m4 apple-m5 oryon-1", _NEON, _ARM_BF16, _APPLE),
 ]
 # fmt: on
 
 
-def _cpu(name: str, features: tuple[str, ...], dot_products: str, core: Core) -> Cpu:
+def _cpu(name: str, features: tuple[str, ...], for_products: str, core: Core) -> Cpu:
+    extras = for_products.split()
     first, second, last = (core.cache_kib[level] << 10 for level in (0, 1, -1))
     if name in X86_LEVELS:  # it may be any CPU, and bypassing a large cache would cost the most
         last = 32 << 20
     block = 1 << (first // 8).bit_length() - 1  # the power of two that fills at most half of it
     return Cpu(
         name=name,
-        features=features,
-        dot_products=tuple(dot_products.split()),
+        features=(*features, *(name for name in extras if name not in _MATRIX_UNITS)),
         # AVX without AVX2 has no wide integers, and so counts as 128 bits.
         vector_bits=512 if "avx512f" in features else 256 if "avx2" in features else 128,
         core=core,
@@ -203,7 +245,8 @@ def _cpu(name: str, features: tuple[str, ...], dot_products: str, core: Core) ->
         streaming_bytes=last * 3 // 4,
         streamed_bytes=last * 3 // 32,
         prefetch_level=1 if name == "znver5" else 2,  # 1 gains 4% there, and is untried elsewhere
-        product_columns=1024 if name.startswith("znver") else None,  # else MKL loses a third there
+        packed_bytes=min(second, 2 << 20) * 9 // 16,
+        matrix_unit_types=tuple(dtype for unit in extras for dtype in _MATRIX_UNITS.get(unit, ())),
     )
 
 

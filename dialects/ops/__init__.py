@@ -19,4 +19,5 @@ from .elements import Bitcast, Cast, Constant, Elementwise, Iota, Random
 from .host import Call, Draw, Fusion, Launch, Size
 from .indexing import Concat, Gather, Indexed, Pad, Reshape, Scatter, View
 from .memory import Alias, Empty, Free, Global, HasLoopOrder, Place, Store
+from .products import Contract
 from .reductions import PackBits, Reduce, UnpackBits

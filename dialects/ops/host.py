@@ -4,10 +4,11 @@ from typing import Annotated, Any
 
 from .. import dtypes, sizes, table
 from ..graph import Graph, Node, Tagged, Value, leaves
-from ..schema import Effects, Operands, Positions, Positive, integer, optional, required
+from ..schema import Count, Effects, Operands, Positions, Positive, integer, optional, required
 from ..sizes import Shape
 from .constraints import distinct_below, require, same_types
 from .memory import Place
+from .products import Contract
 
 
 class Size(Node, name="size", role="host", is_pure=True, takes_objects=True):
@@ -32,6 +33,7 @@ class Call(Node, name="call", role="host", results=None, takes_objects=True, rev
     writes: Positions = optional("it overwrites copies of these operands, which follow its results")
     effects: Effects | None = optional("it runs exactly once, in order with other effects")
     columns: Positive | None = optional("a product into `out` runs in blocks of so many columns")
+    reason: str = optional("why a product is the library's")
 
     @property
     def is_library(self) -> bool:
@@ -131,6 +133,8 @@ class Fusion(Node, name="fusion", role="host", results=None, is_unique=True, can
         for inner in body.nodes:
             is_kernel_work = inner.role in ("view", "compute", "root") or isinstance(inner, Place)
             require(is_kernel_work, f"cannot hold 'melt.{inner.op}'")
+        is_planned = all(product.chain for product in body.all(Contract))
+        require(is_planned, "cannot hold a product that has no 'chain'")
 
 
 class Launch(Node, name="launch", role="host", results=None, is_unique=True):
@@ -146,6 +150,7 @@ class Launch(Node, name="launch", role="host", results=None, is_unique=True):
     schedules: tuple[str, ...] = optional("the kinds of its loop nests")
     limits: Shape = optional("sizes that must be below 2^31 for its 32-bit indices to be right")
     effects: Effects | None = optional("`random`: it also takes the CPU generator's state")
+    workspace: Count = optional("on a CPU: the bytes of memory that it borrows for each thread")
     shape: Shape | None = optional("on a GPU: its blocks, and each one's threads and shared bytes")
     general: Shape | None = optional("the same for the general variant")
     aligned: Positions | None = optional("the operands that it assumes to be aligned")

@@ -1,10 +1,12 @@
 """Launches CPU kernels.
 
 A kernel takes the address of 64-bit words: the number of threads, its operands' addresses, and its
-sizes. It returns 0, or the code of a device error.
+sizes. If its step has a `workspace`, the address of so many bytes for each thread follows. It
+returns 0, or the code of a device error.
 """
 
 import ctypes
+import operator
 import struct
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,7 +15,7 @@ import torch
 
 from .. import forks
 from ..torch_internals import GENERATOR_STATE_BYTES, IS_PROFILING, profiler_state
-from . import device_errors, native
+from . import device_errors, native, workspaces
 from .profiling import record
 
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # a call releases the GIL
@@ -39,10 +41,16 @@ class CpuKernels:
         count = 1 + len(step["operands"]) + len(step["sizes"])
         if is_draw:
             count += 2  # the addresses of the generator's state, before and after
+        if each := operator.index(step.get("workspace", 0)):
+            count += 1
         pack = struct.Struct(f"{count}q").pack
 
         def launch(*arguments: int) -> None:
-            packed = pack(*arguments)
+            if each:
+                workspace = workspaces.borrow(arguments[0] * each)
+                packed = pack(*arguments, workspace.address)
+            else:
+                packed = pack(*arguments)
             code = record(name, kernel, packed) if profiler_state[IS_PROFILING] else kernel(packed)
             if code:
                 raise device_errors.error(code, device_errors.where(step))

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from remelt.codegen import choose_schedules
-from remelt.codegen.cpu.schedule import CpuSchedule
+from remelt.codegen.cpu.kernel_schedule import CpuSchedule
 from remelt.codegen.gpu.schedule import GpuSchedule
 from remelt.codegen.schedules import NestSchedule, apply_all, fields
 from remelt.pipelines import compiler

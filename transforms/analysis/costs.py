@@ -21,6 +21,7 @@ from . import layout
 from .layout import Layout
 
 _LONGEST_CHAIN = 512  # additions in a row, beyond which a column's f32 sum visibly drifts
+_BLOCK_PADDING = 64  # elements by which whole tiles and cache lines may lengthen a side
 
 
 class CostModel:
@@ -37,9 +38,9 @@ class CostModel:
         return self.graph.bytes(mask) * each
 
     def time(self, node: Node) -> float:
-        """The time of a call, or what an operation adds to a kernel that has its operands."""
+        """Of a call or a product, or what an operation adds to a kernel that has its operands."""
         graph = self.graph
-        if isinstance(node, ops.Call):
+        if isinstance(node, ops.Call | ops.Contract):
             traffic = sum(map(graph.bytes, (*node.inputs, *node.outputs)))
             return traffic + self.flops(node) * self.machine.flop_cost
         if isinstance(node, ops.Reduce):  # another sweep over its operand
@@ -48,12 +49,14 @@ class CostModel:
         instructions = graph.estimate(node.output.numel) * node.cost
         return instructions * self.machine.instruction_cost + lookups
 
-    def flops(self, call: ops.Call) -> int:
+    def flops(self, call: ops.Call | ops.Contract) -> int:
         """Of a product, a convolution or attention."""
+        if isinstance(call, ops.Contract):
+            return self.graph.estimate(call.flops)
         estimate, tensors = self.graph.estimate, [x for x in call.inputs if x.rank >= 2]
         if not call.is_library or len(tensors) < 2:
             return 0
-        if call.target in table.MATRIX_PRODUCTS:
+        if call.target in (*table.MATRIX_PRODUCTS, table.INTEGER_PRODUCT):
             return 2 * estimate(tensors[-2].numel * tensors[-1].shape[-1])
         is_backward = "backward" in call.target  # which takes the result's gradient first
         if call.target in table.CONVOLUTIONS:
@@ -65,14 +68,33 @@ class CostModel:
         return (10 if is_backward else 4) * estimate(query.numel * key.shape[-2])
 
     def scratch_bytes(self, node: Node) -> int:
-        """A convolution's library rearranges the weight, and builds its gradient in that form."""
+        """What it needs while it runs, besides its operands and results.
+
+        A convolution's library rearranges the weight, and builds its gradient in that form.
+        """
+        if isinstance(node, ops.Fusion):
+            return self.graph.threads * self.workspace_bytes(node.body.all(ops.Contract))
         if not (isinstance(node, ops.Call) and node.target in table.CONVOLUTIONS):
             return 0
         return self.graph.bytes(max((x for x in node.inputs if x.rank > 2), key=node.inputs.index))
 
+    def workspace_bytes(self, products: list[ops.Contract]) -> int:
+        """For each thread of their kernel, at most: blocks of both operands and of the result."""
+        if not isinstance(self.machine, Cpu):
+            return 0
+        total = 0
+        for product in products:
+            sides = product.extents
+            if not all(isinstance(side, int) for side in sides):
+                return self.machine.most_workspace
+            rows, inner, columns = (self.graph.estimate(side) + _BLOCK_PADDING for side in sides)
+            total += (inner * (rows + columns) + 2 * rows * columns) * product.accumulator.bytes
+        return min(total, self.machine.most_workspace)
+
     def largest_unnoticed_copy(self) -> int:
         """How many bytes a kernel may copy without that showing in the time of the function."""
-        written = (x for call in self.graph.all(ops.Call) for x in call.outputs)
+        heavy = (*self.graph.all(ops.Call), *self.graph.all(ops.Contract))
+        written = (x for node in heavy for x in node.outputs)
         return max(self.machine.quick_copy_bytes, sum(map(self.graph.bytes, written)) // 128)
 
     def is_worth_repeating(
@@ -105,14 +127,6 @@ class CostModel:
             return None
         parts = sizes.minimum(sizes.ceildiv(length, machine.column_share), machine.enough_parts)
         return sizes.maximum(sizes.maximum(parts, sizes.ceildiv(length, _LONGEST_CHAIN)), 1)
-
-    def product_columns(self, call: ops.Call) -> int | None:
-        """How many columns of a product to compute at a time, if not all."""
-        block, least = self.machine.product_columns, self.machine.blocked_product_shape
-        if block is None or call.target != "aten.mm.default" or call.output.strides[1] != 1:
-            return None
-        rows, columns = map(self.graph.estimate, call.output.shape)
-        return block if rows >= least[0] and columns >= least[1] else None
 
     def prefers_planar_weight_gradient(self, call: ops.Call) -> bool:
         """Whether a convolution's backward had better give the filter's gradient in NCHW."""

@@ -18,6 +18,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...dialects import ops, sizes
+from ...dialects.dtypes import DType
 from ...dialects.graph import Graph, Node
 from ...dialects.sizes import Shape, Size
 from . import layout
@@ -35,6 +36,24 @@ class Split(NamedTuple):
     parts: Size
 
 
+class Product(NamedTuple):
+    """What the matrix products of one kernel must agree on."""
+
+    shape: Shape  # of the result
+    inner: Size
+    dtype: DType  # of the operands
+    order: tuple[int | None, bool, bool]  # of the additions: `chain`, `dot` and `partial`
+
+    @staticmethod
+    def of(node: ops.Contract) -> "Product":
+        order = node.chain, node.dot, node.partial
+        return Product(node.output.shape, node.extents[1], node.lhs.dtype, order)
+
+    @property
+    def columns(self) -> Size:
+        return self.shape[-1]
+
+
 @dataclass(frozen=True)
 class IterationSpace:
     """`rows` has the bands of the complete reductions, and `split` those of the partial ones."""
@@ -44,6 +63,7 @@ class IterationSpace:
     rows: Bands | None = None
     split: Split | None = None
     packs_bits: bool = False
+    product: Product | None = None
 
     @staticmethod
     def of(graph: Graph, node: Node, shape: Shape | None = None) -> "IterationSpace":
@@ -52,6 +72,8 @@ class IterationSpace:
         extents = [shape[axis] for axis in order]
         cuts = frozenset[Size](itertools.accumulate(reversed(extents), operator.mul, initial=1))
         space = IterationSpace(sizes.product(extents), cuts)
+        if isinstance(node, ops.Contract):
+            return replace(space, product=Product.of(node))
         if not isinstance(node, ops.Reduce):
             return replace(space, packs_bits=isinstance(node, ops.PackBits))
         bands: list[tuple[Size, bool]] = []
@@ -87,10 +109,14 @@ class IterationSpace:
                 raise Refusal("they reduce different axes")
             if self.split and other.split and self.split != other.split:
                 raise Refusal("they split different axes")
+            if self.product and other.product and self.product != other.product:
+                raise Refusal("their products have different shapes or types")
             rows = other.rows if self.rows is None else self.rows
             split, packs_bits = self.split or other.split, self.packs_bits or other.packs_bits
-            joined = IterationSpace(self.numel, self.cuts | other.cuts, rows, split, packs_bits)
+            cuts, product = self.cuts | other.cuts, self.product or other.product
+            joined = IterationSpace(self.numel, cuts, rows, split, packs_bits, product)
             joined._check_inner_outer()
+            joined._check_product()
         elif other.numel == self.row_count and other._is_plain:
             joined = replace(self, cuts=self.cuts | {self._across_rows(c) for c in other.cuts})
         elif self.numel == other.row_count and self._is_plain:
@@ -105,7 +131,7 @@ class IterationSpace:
 
     @property
     def _is_plain(self) -> bool:
-        return self.rows is None and self.split is None and not self.packs_bits
+        return self.rows is None and self.split is None and not (self.packs_bits or self.product)
 
     def _check_inner_outer(self) -> None:
         """Column sums can share a sweep with row sums only if they keep exactly the row."""
@@ -114,6 +140,21 @@ class IterationSpace:
         is_plain_row = [is_reduced for _, is_reduced in self.rows] == [False, True]
         if not is_plain_row or self.split.bands[-1] != (self.rows[-1][0], False):
             raise Refusal("they reduce different axes")
+
+    def _check_product(self) -> None:
+        """An epilogue can reduce the rows of the result, and the columns of a single matrix."""
+        if self.product is None:
+            return
+        *batch, rows, columns = self.product.shape
+        bands = ((sizes.product(batch) * rows, False), (columns, True))
+        if self.rows is not None and (
+            columns == 1 or self.rows != tuple(b for b in bands if b[0] != 1)
+        ):
+            raise Refusal("it reduces other axes than the product's last")
+        if self.split and self.split.bands != ((rows, True), (columns, False)):
+            raise Refusal("it reduces other axes than the rows of the product's one matrix")
+        if self.packs_bits and sizes.exact_div(columns, 8) is None:
+            raise Refusal("the innermost loop would not write whole bytes of a packed mask")
 
     def _across_rows(self, cut: Size) -> Size:
         """Where a cut among the rows falls among all elements."""

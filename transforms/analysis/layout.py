@@ -130,6 +130,15 @@ def under_views(value: Value) -> tuple[Value, Layout | None]:
     return value, layout
 
 
+def fastest_axis(graph: Graph, value: Value) -> int:
+    """The axis along which its elements lie closest, in the tensor under its views."""
+    _, where = under_views(value)
+    axes = enumerate(where.axes if where else ())
+    steps = {axis: abs(graph.estimate(runs[-1][1])) for axis, runs in axes if runs}
+    moving = [axis for axis in reversed(steps) if steps[axis]]
+    return min(moving, key=steps.__getitem__, default=value.rank - 1)
+
+
 def iteration(graph: Graph, node: Node) -> tuple[Shape, Order]:
     """The elements that a node visits, and how it nests their axes."""
     if isinstance(node, ops.HasLoopOrder):

@@ -5,6 +5,7 @@ from ...dialects.graph import Graph, Node, Value
 from .. import writes
 from ..analysis import aliases, layout, ordering
 from ..base import GraphPass
+from ..plan_products import PlanProducts
 from . import destinations, groups, horizontal, materialised, updates
 from .groups import Group
 
@@ -24,11 +25,15 @@ class Fuse(GraphPass):
     *materialised*: it is computed in one place. Two of those share a nest of loops if they visit
     their elements alike, and `refusals` says why a fusion did not join its producer. Small nests
     that are independent then share a launch.
+
+    What is inlined into a product's operands is its *prologue*, and the rest of its nest is its
+    *epilogue*. Products of one shape that share an operand also share a nest.
     """
 
     name = "fuse"
 
     def transform(self, graph: Graph) -> Graph:
+        graph = PlanProducts().transform(graph)
         graph = writes.keep_old_values(updates.read_early(destinations.resolve(writes.sink(graph))))
         found = groups.form_groups(graph)
         stored = groups.stored_values(graph, found)

@@ -9,7 +9,7 @@ from ...dialects.sizes import Size
 from ..analysis import aliases, effects, layout, ordering
 from ..analysis.iteration_space import IterationSpace, Refusal
 from ..analysis.layout import Runs
-from . import materialised
+from . import materialised, products
 
 RECENT_READERS = 6  # how many earlier readers of a tensor a new nest tries to join
 
@@ -36,8 +36,13 @@ class Group:
     instructions: int = 0
     last_wait: int = -1  # the position of the last wait for a collective that it needs
     is_sent: bool = False  # it computes the operand of a collective
+    stretch: int = 0  # how many calls and products the function has, up to its last node
     before: set["Group"] = field(default_factory=set)
     refusals: dict[str, None] = field(default_factory=dict)
+
+    @property
+    def has_product(self) -> bool:
+        return any(isinstance(node, ops.Contract) for node in self.nodes)
 
     @property
     def sources(self) -> list[Value]:
@@ -70,11 +75,15 @@ class _Grouper:
         sent = {aliases.base(value).node for node in sending for value in node.inputs}
         revealed: set[Value] = set()  # what has revealed a size, which any later nest may inline
         touching = defaultdict[Value, list[Node]](list)  # what has read each base so far
+        stretch = 0
         for position, node in enumerate(graph.nodes):
             revealed.update(hidden.get(node, ()))
             if node not in bound:
                 continue
             group = self.group_of[node] = Group([node], position, is_sent=node in sent)
+            if isinstance(node, ops.Call | ops.Contract):
+                stretch += 1
+            group.stretch = stretch
             if node in self.recipes:
                 self._make_nest(group)
             operands = group.sources if group.members else node.inputs
@@ -116,15 +125,21 @@ class _Grouper:
         """Merge a new nest with its producers, then with other readers of its larger operands."""
         graph, (member,) = self.graph, group.members
         sources = sorted(member.reads, key=lambda source: -graph.bytes(source))
-        candidates = [(source.node, True) for source in sources if source.node]
+        makers = [source.node for source in sources if source.node]
+        # The last product comes first, since an earlier one would have to wait for it.
+        makers.sort(key=lambda n: -self.group_of[n].stretch if self.group_of[n].has_product else 0)
+        candidates = [(node, True) for node in makers if not group.has_product]
         for source in sources:
-            if 4 * graph.estimate(source.numel) >= graph.estimate(member.numel):
+            is_large = 4 * graph.estimate(source.numel) >= graph.estimate(member.numel)
+            if is_large or group.has_product:
                 earlier = self.readers[source]
                 candidates += [(node, False) for node in reversed(earlier[-RECENT_READERS:])]
                 earlier.append(member.node)
         for node, is_producer in candidates:
             other = self.group_of[node]
             if other is group or not other.members:
+                continue
+            if not is_producer and other.has_product != group.has_product:
                 continue
             try:
                 other.space = self._joint_space(other, group)
@@ -147,6 +162,8 @@ class _Grouper:
         is_too_long = a.instructions + b.instructions > self.machine.most_nest_instructions
         if is_too_long or len({*a.sources, *b.sources}) > self.machine.most_nest_operands:
             raise Refusal("the kernel would be too large")
+        if space.product:
+            self._check_product(space, a, b)
         for producers, consumers in ((a, b), (b, a)):
             made = {value: m for m in producers.members for value in m.node.outputs}
             for consumer in consumers.members:
@@ -154,12 +171,30 @@ class _Grouper:
                     _check_edge(self.graph, space, made[value], consumer, consumer.reads[value])
         return space
 
+    def _check_product(self, space: IterationSpace, a: Group, b: Group) -> None:
+        if a.has_product and b.has_product:
+            products.check_siblings(self.graph, a.nodes, b.nodes)
+        host, guest = min(
+            (a, b), (b, a), key=lambda pair: (not pair[0].has_product, pair[0].position)
+        )
+        if any(other.stretch > host.stretch for other in guest.before - {host}):
+            raise Refusal("the product would have to wait, and keep its operands meanwhile")
+        if any(isinstance(n, ops.Reduce) and n.partial and n.kind != "sum" for n in guest.nodes):
+            raise Refusal("an epilogue reduces columns only by sums")
+        reads = (pair for member in guest.members for pair in member.reads.items())
+        accesses = ((x, access[0]) for x, found in reads for access in found if access)
+        products.check_epilogue(self.graph, space, accesses)
+
     def _merge(self, kept: Group, gone: Group) -> None:
+        # A product stays where it is, and other work moves to the last place that it had.
+        anchors = [group for group in (kept, gone) if group.has_product]
+        places = [group.position for group in anchors or (kept, gone)]
+        kept.position = min(places) if anchors else max(places)
+        kept.stretch = max(group.stretch for group in anchors or (kept, gone))
         self.group_of.update(dict.fromkeys(gone.nodes, kept))
         kept.nodes += gone.nodes
         kept.members += gone.members
         kept.instructions += gone.instructions
-        kept.position = max(kept.position, gone.position)
         kept.last_wait = max(kept.last_wait, _last_wait(gone))
         kept.is_sent |= gone.is_sent
         kept.refusals |= gone.refusals
@@ -175,6 +210,8 @@ def _check_edge(
 ) -> None:
     if not materialised.is_readable(graph, producer.node):
         raise Refusal("the producer's result is complete only when its kernel ends")
+    if isinstance(consumer.node, ops.Contract):
+        raise Refusal("a product reads each element of its operands many times")
     is_row_value = isinstance(producer.node, ops.Reduce) or producer.numel != space.numel
     expected = layout.coalesce([(consumer.numel, 1)])
     if consumer.numel == space.numel and is_row_value:

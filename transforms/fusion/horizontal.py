@@ -28,7 +28,8 @@ def launches(graph: Graph, groups: list[Group], stored: set[Value]) -> list[list
             aliases.append(group)
             continue
         own = {*group.sources, *(v for node in group.nodes for v in node.outputs if v in stored)}
-        is_light = group.space and sum(map(graph.bytes, own - arguments)) <= machine.light_bytes
+        is_small = sum(map(graph.bytes, own - arguments)) <= machine.light_bytes
+        is_light = is_small and group.space and not group.has_product
         cannot_join = (
             len(waiting) == machine.most_kernel_nests
             or len(operands | own) > machine.most_kernel_operands

@@ -11,9 +11,8 @@ and the value is available there.
 import functools
 from dataclasses import dataclass
 
-from ...dialects import ops
 from ...dialects.graph import Node, Value
-from .cut_costs import CutCosts
+from .cut_costs import CutCosts, is_heavy
 from .maxflow import INFINITE, SINK, SOURCE, Network
 
 TIME_ALLOWANCE = 0.02  # the share of a training step that we give up to save less
@@ -68,8 +67,8 @@ class Problem:
     def solve(self, memory_weight: float) -> Cut:
         network = Network()
         for node, time in self.recomputing.items():
-            # Only a checkpoint or a budget repeats a call: the cut cannot see what that holds.
-            is_call = isinstance(node, ops.Call) and node in self.phases.forward
+            # Only a checkpoint or a budget repeats such work: the cut cannot see what that holds.
+            is_call = is_heavy(node) and node in self.phases.forward
             is_fixed = time is None or (is_call and node.recompute != "must")
             network.connect(SOURCE, node, INFINITE if is_fixed else round(time or 0))
             for value in node.inputs:
@@ -77,7 +76,7 @@ class Problem:
         for value, cost in self.saving.items():
             maker, capacity = value.node, INFINITE
             # What only the backward calls stays there.
-            if cost and not (isinstance(maker, ops.Call) and maker not in self.phases.forward):
+            if cost and not (maker and is_heavy(maker) and maker not in self.phases.forward):
                 holding = CHECKPOINT_WEIGHT if maker in self.checkpointed else memory_weight
                 capacity = 1 + round(cost.time + holding * cost.memory)
             network.connect(maker or SOURCE, value, capacity)

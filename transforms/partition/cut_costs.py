@@ -30,8 +30,15 @@ class CutCosts:
         self.kept = replay_inputs.kept_arguments(phases, needs, self.exposed, self.largest_copy)
         marked = (node for node in self.graph.nodes if node.recompute == "never")
         self.protected = {memory_of(value) for node in marked for value in node.outputs}
-        calls = (n for n in phases.wanted - phases.forward if takes_memory(n))
-        self.called = {memory_of(value) for node in calls for value in node.inputs}
+        self.called = self._needed_in_memory()
+
+    def _needed_in_memory(self) -> set[Value]:
+        """By the backward. Its products compute what the forward's did not store either."""
+        found = set()
+        for node in filter(takes_memory, self.phases.wanted - self.phases.forward):
+            operands = set(map(memory_of, node.inputs))
+            found |= operands & self.stored if isinstance(node, ops.Contract) else operands
+        return found
 
     def is_packed(self, value: Value) -> bool:
         """Whether saving it means saving a copy with one bit for each element."""
@@ -77,19 +84,24 @@ class CutCosts:
             return 0
         time = self.model.time(node) if node in self.phases.forward else 0
         for value in node.outputs:
-            if value in self.called and not isinstance(node, ops.Call):
+            if value in self.called and not is_heavy(node):
                 time += self.model.round_trip(value)
         return time
 
     def step_time(self) -> float:
-        """Roughly the training step: its calls, and the forward's kernels three times over."""
-        calls = sum(map(self.model.time, self.graph.all(ops.Call)))
-        return calls + 3 * sum(map(self.graph.bytes, self.stored))
+        """Roughly the training step: its heavy work, and the forward's kernels three times."""
+        heavy = sum(map(self.model.time, filter(is_heavy, self.graph.nodes)))
+        return heavy + 3 * sum(map(self.graph.bytes, self.stored))
+
+
+def is_heavy(node: Node) -> bool:
+    """Whether it is a call or a product, which no other kernel can compute in passing."""
+    return isinstance(node, ops.Call | ops.Contract)
 
 
 def takes_memory(node: Node) -> bool:
-    """Whether its operands and results are in memory, however the rest is fused."""
-    return isinstance(node, ops.Call | ops.Collective)
+    """Whether its operands and results are in memory, or others like them if it is fused."""
+    return is_heavy(node) or isinstance(node, ops.Collective)
 
 
 def _accumulates(node: Node) -> bool:

@@ -112,6 +112,8 @@ def _reason(costs: CutCosts, cut: Cut, value: Value) -> str:
         reason = "it is a result as well"
     elif isinstance(value.node, ops.Call):
         reason = "a library call is dear to repeat"
+    elif isinstance(value.node, ops.Contract):
+        reason = "a product is dear to repeat"
     else:
         reason = "cheaper than rebuilding"
     return f"{reason}, as bits" if costs.is_packed(value) else reason

@@ -189,11 +189,11 @@ class BufferAssignment:
 
     def _plan_product(self, node: ops.Call, step: int) -> None:
         """The library allocates the result itself, unless there is a reason to give it an `out`."""
-        result, node.columns = node.output, self.costs.product_columns(node)
+        result = node.output
         is_large = self.graph.bytes(result) >= self.costs.machine.large_page_bytes
         if result in self.slots:
             memory = self._slot(result, *self.slots[result], step)
-        elif (dead := self._reuse(result, step)) or node.columns or is_large:
+        elif (dead := self._reuse(result, step)) or is_large:
             memory = self._emit(ops.Empty(dead, [result.like()], node.loc))
         else:
             return

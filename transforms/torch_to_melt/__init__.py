@@ -1,6 +1,16 @@
 """Expands ATen operators into the primitives of `melt`."""
 
-from . import factories, memory, nn, pointwise, reductions, rules, sampling, special  # noqa: F401
+from . import (  # noqa: F401
+    factories,
+    memory,
+    nn,
+    pointwise,
+    products,
+    reductions,
+    rules,
+    sampling,
+    special,
+)
 from .convert import ConvertTorchToMelt
 
 __all__ = ["ConvertTorchToMelt"]

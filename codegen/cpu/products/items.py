@@ -1,0 +1,98 @@
+"""Cuts the result of a product into a grid of items, which threads can share evenly.
+
+A thin item spends more of its time on packing: each packs its columns of the right operand and
+reads its rows of the left. So this tries the grids that fill all the threads, and takes the best.
+
+Each thread has a run of the items, whose neighbours share packed blocks. One that has finished
+*steals* from the others, so that a core which wakes late or is slowed down holds up nobody.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ....dialects.dtypes import I64
+from ...emitter import control
+from ...emitter.lanes import Lanes
+from ...emitter.pointers import Pointer, on_stack
+from ..functions import Functions
+from ..vector_loops import Span
+
+_TURNS = 64  # in which a thread takes its items, if they are many
+
+
+class Side(NamedTuple):
+    """One axis of the result, counted in units that an item cannot divide."""
+
+    units: Lanes
+    unit: Lanes  # elements
+    overhead: Lanes  # what the other side's operand costs an item, as so many more elements
+
+
+def grid(
+    functions: Functions, threads: Lanes, batch: Lanes, rows: Side, columns: Side, least: Lanes
+) -> tuple[Lanes, Lanes]:
+    """How many items there are down and across each matrix; across, no fewer than `least`."""
+    found = on_stack(threads.emit, I64, 2)
+    integers = [threads, batch, least, *rows, *columns]
+    functions.call_routine("grid", (), _search, [found], integers)
+    return found.read(), found.at(1).read()
+
+
+def _search(found: Pointer, threads: Lanes, batch: Lanes, least: Lanes, *sides: Lanes) -> None:
+    emit, rows, columns = found.emit, Side(*sides[:3]), Side(*sides[3:])
+    batch = emit.imax(batch, 1)
+
+    def ceildiv(a: Lanes, b: Lanes) -> Lanes:
+        return emit.udiv(a + b - 1, b)
+
+    def extent(side: Side, count: Lanes) -> Lanes:
+        return ceildiv(side.units, count) * side.unit + side.overhead
+
+    def consider(down: Lanes, best: list[Lanes]) -> list[Lanes]:
+        rounds = ceildiv(batch * down * least, threads)
+        across = emit.imin(emit.udiv(rounds * threads, batch * down), columns.units)
+        time = (
+            ceildiv(batch * down * across, threads) * extent(rows, down) * extent(columns, across)
+        )
+        pairs = zip((time, down, across), best, strict=True)
+        return [emit.select(time < best[0], new, old) for new, old in pairs]
+
+    start = [emit.constant(I64.highest, I64), emit.constant(1, I64), least]
+    most = emit.imin(threads, rows.units)
+    _, down, across = control.loop(emit, I64, (1, most + 1, 1), consider, start)
+    found.view(I64).write(down)
+    found.view(I64).at(1).write(across)
+
+
+def clear_counts(workspaces: Pointer, size: int, threads: Lanes) -> None:
+    """Each thread's workspace starts with the count of its items that have been taken."""
+
+    def clear(thread: Lanes, _: list[Lanes]) -> None:
+        workspaces.at(thread * size).view(I64).write(threads.emit.constant(0, I64))
+
+    control.loop(threads.emit, I64, (0, threads, 1), clear)
+
+
+def share_out(
+    workspaces: Pointer, size: int, team: Span, total: Lanes, run: Callable[[Lanes], None]
+) -> None:
+    """Run those of `total` items that this thread gets. `team` is its number and their count."""
+    emit, (thread, threads) = total.emit, team
+    several = emit.udiv(total, threads * _TURNS) + 1
+
+    def visit(distance: Lanes, _: list[Lanes]) -> None:
+        owner = emit.urem(thread + distance, threads)
+        start, stop = (emit.udiv(total * n, threads) for n in (owner, owner + 1))
+        count = workspaces.at(owner * size).view(I64)
+
+        def take() -> Lanes:
+            return start + emit.wrap(count.add_atomically(several), I64)
+
+        def turn(first: Lanes) -> list[Lanes]:
+            last = emit.imin(first + several, stop)
+            control.loop(emit, I64, (first, last, 1), lambda number, _: run(number))
+            return [take()]
+
+        control.repeat([take()], lambda first: first < stop, turn)
+
+    control.loop(emit, I64, (0, threads, 1), visit)

@@ -1,0 +1,232 @@
+"""Brings a block of a factor into the form that tiles read, and runs its prologue on the way.
+
+A *panel* holds the words of a few lines step by step, so that a tile reads it straight through.
+"""
+
+from dataclasses import replace
+
+from ....dialects import sizes
+from ....dialects.dtypes import I64, U8
+from ....dialects.sizes import Size
+from ...emitter import casts, control
+from ...emitter.lanes import Lanes
+from ...emitter.pointers import Pointer, on_stack
+from ...emitter.scope import Scope, exact
+from ...nests.nest import INNER, Nest
+from .. import transposes
+from ..functions import Functions
+from ..memory import CpuMemory
+from ..vector_loops import Span, cover, tail_mask
+from .schedule import Blocked, element_of, has_whole_words, in_memory, is_lhs
+from .strided import Strided
+from .workspace import Workspace
+
+
+class Factor:
+    """Spans count elements, in 64 bits. `scope` knows the batch; `lines` are the packed ones."""
+
+    def __init__(
+        self, top: Scope, number: int, schedule: Blocked, layout: Workspace, memory: Pointer
+    ) -> None:
+        assert top.nest.products is not None and isinstance(top.memory, CpuMemory)
+        self.nest: Nest = replace(top.nest.products.factors[number], index=top.nest.index)
+        self.emit, self.memory, self.layout = top.emit, top.memory, layout
+        self.arithmetic, self.value = layout.arithmetic, element_of(self.nest)
+        self.free, self.inner = self.nest.axes[-2:]
+        self.is_left, self.is_dot = is_lhs(self.nest) != schedule.swapped, top.nest.products.is_dot
+        self.placement, self.ahead = (
+            schedule.packing[number].placement,
+            schedule.packing[number].ahead,
+        )
+        self.is_packed = self.placement not in ("direct", "inline")
+        self.packed, self.staging = memory.at(layout.packed[number]), memory.at(layout.staging)
+        self.loads = [  # those that are as large as the factor
+            scalar
+            for scalar in self.nest.scalars()
+            if scalar.kind == "load"
+            and {self.free.name, INNER} <= scalar.axes
+            and not self.nest.lookups_in(*scalar.exprs)
+        ]
+        self.prefetch_level = schedule.prefetch_level
+        self.steps_ahead = schedule.steps_ahead
+        self.word = self.arithmetic.word.bytes
+        self.panel_lines = layout.units.panel if self.is_left else schedule.tile[1]
+        self.panel_bytes = layout.left_panel if self.is_left else layout.right_panel
+        self.batch = [axis.name for axis in self.nest.axes[:-2] if axis.name in self.value.axes]
+        if self.is_packed:  # which block is there: its first line, its first step and its batch
+            self.held = on_stack(self.emit, I64, 2 + len(self.batch))
+            self.held.write(self.emit.constant(-1, I64))
+
+    def scope(self, outer: Scope) -> Scope:
+        names = {*self.nest.symbols, *(axis.name for axis in self.nest.axes[:-2])}
+        known = {name: index for name, index in outer.indices.items() if name in names}
+        return Scope(self.emit, self.nest, self.memory, known)
+
+    def pack(self, scope: Scope, lines: Span, steps: Span, functions: Functions) -> None:
+        """Unless that block is there already, as a small or a broadcast operand's often is."""
+        if not self.is_packed:
+            return
+        wanted = [lines[0], steps[0], *(casts.cast(scope.indices[b], I64) for b in self.batch)]
+        is_stale = self.held.read().ne(wanted[0])
+        for place, number in enumerate(wanted[1:], 1):
+            is_stale = self.emit.select(is_stale, is_stale, self.held.at(place).read().ne(number))
+        with control.when(is_stale):
+            for place, number in enumerate(wanted):
+                self.held.at(place).write(number)
+            if self.placement == "rows":
+                self._pack_rows(scope, lines, steps, self.packed)
+            elif self.placement == "panels":
+                self._pack_panels(scope, lines, steps)
+            else:
+                self._pack_transposed(scope, lines, steps, functions)
+
+    def strided(self, scope: Scope, lines: Span, line: Lanes, steps: Span, count: int) -> Strided:
+        """Where a tile finds its `count` lines, from `line` on."""
+        emit, word, lanes = self.emit, self.arithmetic.word, self.arithmetic.lanes
+        is_vectors = not (self.is_left or self.is_dot)
+        # Even if it is always `count`: LLVM would derive each line's address from the last one's.
+        left: Lanes | int = lines[1] - line
+        if is_vectors and sizes.exact_div(self.free.extent, lanes) is not None:
+            left = count * lanes
+        if self.placement == "direct":
+            found = in_memory(self.nest)
+            assert found is not None
+            stored = self.arithmetic.element if self.arithmetic.group == 1 else word
+            across = lanes * self.word if is_vectors else self._bytes(scope, found.across)
+            step = stored.bytes if found.along == 1 else self._bytes(scope, found.along)
+            start = self._address(scope, line, steps[0])
+            ahead = self.ahead if is_vectors or found.along == 1 else 0
+            return Strided(start, across, step, left, stored, ahead)
+        offset = line - lines[0]
+        if self.placement == "rows":
+            across = emit.constant(self.layout.packed_row, I64)
+            return Strided(self.packed.at(offset * across), across, self.word, left, word)
+        across, ahead = (lanes * self.word, self.steps_ahead) if is_vectors else (self.word, 0)
+        step = self.panel_lines * self.word
+        return Strided(self._in_panel(offset), across, step, self.panel_lines, word, ahead)
+
+    def words(self, scope: Scope, first: Lanes, stop: Lanes | None) -> Lanes:
+        """A vector along the inner axis. Its elements from `stop` on, if any, are zeros."""
+        width = self.arithmetic.lanes * self.arithmetic.group
+        first = casts.cast(first, self.nest.index)
+        mask = None if stop is None else tail_mask(first, casts.cast(stop, self.nest.index), width)
+        return self._words(scope.lanes(INNER, first, width, mask))
+
+    def _words(self, point: Scope) -> Lanes:
+        elements = self.emit.splat(point.value(self.value), point.width)
+        return self.arithmetic.words(elements, point.mask)
+
+    def _bytes(self, scope: Scope, elements: Size) -> Lanes:
+        return scope.first(elements * self.value.dtype.bytes, I64)
+
+    def _address(self, scope: Scope, line: Lanes, step: Lanes) -> Pointer:
+        offset = scope.at(**{self.free.name: line, INNER: step}).first(self.value.exprs[0], I64)
+        return self.memory.pointers[self.value.data].at(offset).view(U8)
+
+    def _in_panel(self, line: Lanes) -> Pointer:
+        panel, place = (
+            self.emit.udiv(line, self.panel_lines),
+            self.emit.urem(line, self.panel_lines),
+        )
+        return self.packed.at(panel * self.panel_bytes + place * self.word)
+
+    def _narrow(self, span: Span) -> Span:
+        return casts.cast(span[0], self.nest.index), casts.cast(span[1], self.nest.index)
+
+    def prefetch(self, point: Scope, axis: str, distance: int) -> None:
+        """Ask for what the large loads will read so much further along an axis."""
+        if self.ahead:
+            later = point.at(**{axis: point.indices[axis] + distance})
+            for load in self.loads:
+                self.memory.prefetch(later, load.data, load.exprs[0], self.prefetch_level)
+
+    def _pack_rows(self, scope: Scope, lines: Span, steps: Span, target: Pointer) -> None:
+        group = self.arithmetic.group
+
+        def row(line: Lanes, _: list[Lanes]) -> None:
+            at = scope.at(**{self.free.name: line})
+            start = target.at((line - lines[0]) * self.layout.packed_row)
+
+            def vector(points: list[Scope], _: list[Lanes]) -> None:
+                (point,) = points
+                self.prefetch(point, self.free.name, self.ahead)
+                offset = (casts.cast(point.indices[INNER], I64) - steps[0]) * (self.word // group)
+                start.at(offset).view(self.arithmetic.word).write(self._words(point))
+
+            at.hoist([self.value])
+            cover(at, self.inner, self._narrow(steps), self.arithmetic.lanes * group, 1, vector)
+
+        control.loop(self.emit, I64, (*lines, 1), row)
+
+    def _pack_panels(self, scope: Scope, lines: Span, steps: Span) -> None:
+        emit, group = self.emit, self.arithmetic.group
+        is_whole = sizes.exact_div(self.inner.extent, group) is not None
+
+        def step(first: Lanes, _: list[Lanes]) -> None:
+            offset = (first - steps[0]) * (self.panel_lines * self.word // group)
+
+            def element(point: Scope, place: int) -> Lanes:
+                k = exact("add", first, place)
+                may_be_outside = place > 0 and not is_whole
+                at = point.at(**{INNER: emit.imin(k, steps[1] - 1) if may_be_outside else k})
+                self.prefetch(at, INNER, self.ahead)
+                value = emit.splat(at.value(self.value), point.width)
+                return emit.select(k < steps[1], value, 0) if may_be_outside else value
+
+            def vector(points: list[Scope], _: list[Lanes]) -> None:
+                (point,) = points
+                words = self.arithmetic.interleave([element(point, k) for k in range(group)])
+                line = casts.cast(point.indices[self.free.name], I64) - lines[0]
+                self._in_panel(line).at(offset).view(words.dtype).write(words)
+
+            cover(scope, self.free, self._narrow(lines), self.arithmetic.lanes, 1, vector)
+
+        control.loop(emit, I64, (*steps, group), step)
+
+    def _pack_transposed(
+        self, scope: Scope, lines: Span, steps: Span, functions: Functions
+    ) -> None:
+        emit, arithmetic, found = self.emit, self.arithmetic, in_memory(self.nest)
+        count = emit.udiv(steps[1] - steps[0] + (arithmetic.group - 1), arithmetic.group)
+
+        def strip(line: Lanes, _: list[Lanes]) -> None:
+            stop = emit.imin(line + arithmetic.lanes, lines[1])
+            if found is not None and has_whole_words(self.nest, arithmetic):
+                start, across = (
+                    self._address(scope, line, steps[0]),
+                    self._bytes(scope, found.across),
+                )
+                source = transposes.Rows(start, across, stop - line, count, self.ahead > 0)
+            else:
+                self._pack_rows(scope, (line, stop), steps, self.staging)
+                across = emit.constant(self.layout.packed_row, I64)
+                source = transposes.Rows(self.staging, across, stop - line, count)
+            stride = emit.constant(self.panel_lines * self.word, I64)
+            target = self._in_panel(line - lines[0])
+            transposes.transpose_rows(functions, source, target, stride, self.word)
+
+        control.loop(emit, I64, (*lines, arithmetic.lanes), strip)
+
+
+class Inlined:
+    """A `register_tiles.Source` that computes a factor's words for a dot tile."""
+
+    def __init__(self, factor: Factor, scope: Scope, lines: Span, steps: Span, count: int) -> None:
+        self.factor, self.steps, emit = factor, steps, factor.emit
+        numbers = [emit.imin(lines[0] + line, lines[1] - 1) for line in range(count)]
+        self.scopes = [scope.at(**{factor.free.name: number}) for number in numbers]
+        for each in self.scopes:
+            each.hoist([factor.value])
+        self.is_whole = sizes.exact_div(factor.inner.extent, factor.arithmetic.group) is not None
+
+    def _first(self, step: Lanes) -> Lanes:
+        return self.steps[0] + step * self.factor.arithmetic.group
+
+    def read(self, line: int, step: Lanes, mask: Lanes | None) -> Lanes:
+        stop = None if mask is None and self.is_whole else self.steps[1]
+        return self.factor.words(self.scopes[line], self._first(step), stop)
+
+    def prefetch(self, step: Lanes) -> None:
+        for scope in self.scopes:
+            point = scope.at(**{INNER: self._first(step)})
+            self.factor.prefetch(point, self.factor.free.name, len(self.scopes))

@@ -1,0 +1,98 @@
+"""Matrix products. `linear`, `matmul` and `einsum` arrive as these, between views."""
+
+from typing import Any
+
+from ...dialects import dtypes, ops
+from ...dialects.dtypes import DType
+from ...dialects.graph import Value
+from .rules import Context, rule, short_rules
+from .tensor import Decline, Tensor
+
+
+def _contract(lhs: Tensor, rhs: Tensor, dtype: DType, *addend: Tensor) -> ops.Contract:
+    """The operation, which is not in the graph yet."""
+    if lhs.dtype is not rhs.dtype:
+        raise Decline  # eager raises
+    # A guard may know two sizes to be equal that are spelled in different ways.
+    rhs = rhs.view((*lhs.shape[:-2], lhs.shape[-1], rhs.shape[-1]), rhs.index({}))
+    result = Value((*lhs.shape[:-1], rhs.shape[-1]), dtype)
+    return ops.Contract([x.value for x in (lhs, rhs, *addend)], [result])
+
+
+def _add(c: Context, node: ops.Contract) -> Tensor:
+    if 0 in node.extents:
+        return c.wrap(c.b.constant(0, node.output.shape, node.output.dtype))
+    return c.wrap(c.b.add(node)[0])
+
+
+@rule("mm.default bmm.default")
+def _mm(c: Context, lhs: Tensor, rhs: Tensor) -> Tensor:
+    if not lhs.dtype.is_float:
+        raise Decline
+    return _add(c, _contract(lhs, rhs, lhs.dtype))
+
+
+@rule("addmm.default baddbmm.default")
+def _addmm(c: Context, addend: Tensor, lhs: Tensor, rhs: Tensor, beta: Any, alpha: Any) -> Tensor:
+    """With `beta=0` not even a NaN in the addend counts. With `alpha=0` the library decides."""
+    is_known = all(type(factor) in (int, float) for factor in (alpha, beta))
+    if not (lhs.dtype.is_float and addend.dtype is lhs.dtype and is_known) or alpha == 0:
+        raise Decline
+    shape = (*lhs.shape[:-1], rhs.shape[-1])
+    if lhs.shape[-1] == 0:
+        return (addend.widen() * beta).broadcast(shape) if beta else c.full(0, shape)
+    pairs = zip(reversed(addend.shape), reversed(shape), strict=False)
+    if addend.rank > len(shape) or any(own not in (1, n) for own, n in pairs):
+        addend = addend.broadcast(shape)
+    if beta == 0:
+        node = _contract(lhs, rhs, lhs.dtype)
+    else:
+        node = _contract(lhs, rhs, lhs.dtype, addend)
+        node.beta = beta
+    node.alpha = alpha
+    return _add(c, node)
+
+
+def _column(x: Tensor) -> Tensor:
+    return x.reshape((x.value.numel, 1))
+
+
+def _row(x: Tensor) -> Tensor:
+    return x.reshape((1, x.value.numel))
+
+
+short_rules(
+    {
+        "mv.default": lambda c, x, v: _mm(c, x, _column(v)),
+        "dot.default vdot.default": lambda c, a, b: _mm(c, _row(a), _column(b)),
+        "addmv.default": lambda c, y, x, v, *factors: _addmm(
+            c, _column(y), x, _column(v), *factors
+        ),
+    }
+)
+
+
+@rule("addbmm.default")
+def _addbmm(c: Context, addend: Tensor, lhs: Tensor, rhs: Tensor, beta: Any, alpha: Any) -> Tensor:
+    """The batch joins the inner axis. A library would need copies for that."""
+    if c.is_gpu:
+        raise Decline
+    batch, rows, inner = lhs.shape
+    wide = lhs.permute((1, 0, 2)).reshape((rows, batch * inner))
+    return _addmm(c, addend, wide, rhs.reshape((batch * inner, rhs.shape[-1])), beta, alpha)
+
+
+@rule("_int_mm.default")
+def _int_mm(c: Context, lhs: Tensor, rhs: Tensor) -> Tensor:
+    if lhs.dtype is not dtypes.I8:
+        raise Decline
+    return _add(c, _contract(lhs, rhs, dtypes.I32))
+
+
+@rule("_weight_int8pack_mm.default")
+def _int8_weight_mm(c: Context, x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    """Every float type holds an i8 exactly. Each channel's scale is applied to its finished sum."""
+    if c.is_gpu or not x.dtype.is_float or weight.dtype is not dtypes.I8:
+        raise Decline
+    rhs = weight.permute((1, 0)).to(x.dtype)
+    return _add(c, _contract(x, rhs, x.dtype.computed_in)) * scales.to(x.dtype.computed_in)
