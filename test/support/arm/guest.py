@@ -77,8 +77,8 @@ def running(target):
 
     Its processor has few features that the target lacks, so that using one is likely to crash.
     """
-    processors = {(): "cortex-a53", ("dotprod",): "neoverse-n1"}
-    processor = processors.get(target.machine.dot_products, "max")
+    processors = {"generic": "cortex-a53", "cortex-a53": "cortex-a53", "neoverse-n1": "neoverse-n1"}
+    processor = processors.get(target.machine.name, "max")
     if processor not in _guests or _guests[processor].process.poll() is not None:
         _guests[processor] = Guest(processor)
     return _guests[processor]
