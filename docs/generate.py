@@ -13,6 +13,7 @@ from typing import Any
 
 from remelt.codegen.cpu import schedule as cpu
 from remelt.codegen.cpu.kernel_schedule import CpuSchedule
+from remelt.codegen.cpu.products.schedule import Packing
 from remelt.codegen.gpu import schedule as gpu
 from remelt.codegen.schedules import KernelSchedule, NestSchedule
 from remelt.dialects import (
@@ -217,6 +218,9 @@ def schedules() -> Iterator[str]:
     for title, cls in (("sweeps", cpu.SweepSchedule), ("prefetch", cpu.Prefetch)):
         yield f"Each entry of `{title}` has:"
         yield schedule_fields(cls)
+    yield "Each entry of `packing` has:"
+    yield schedule_fields(Packing)
+    yield from prose(Packing, 1)
     yield "## Fields on a GPU"
     yield from _kinds(gpu.GpuSchedule.kinds, gpu.Blockwise)
 

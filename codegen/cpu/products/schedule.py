@@ -27,7 +27,7 @@ class Packing:
     inline      a dot tile computes it in registers
     """
 
-    placement: Annotated[str, one_of(PLACEMENTS)]  # see `products/schedule.py`
+    placement: Annotated[str, one_of(PLACEMENTS)]  # how the factor reaches the tiles
     ahead: Annotated[int, integer(0, 64)] = 0  # if not 0, it is prefetched; so many lines if packed
 
 
