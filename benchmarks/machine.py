@@ -33,7 +33,8 @@ from remelt.runtime.launchers import native
 HOST = targets.host()
 MODEL = HOST.machine
 READ_VECTORS = 8  # in each trip, with a sum of its own
-DOT_PRODUCTS = ("avxvnni", "avx512vnni", "avx512bf16", "dotprod", "i8mm", "bf16")
+DOT_PRODUCTS = ("avxvnni", "avx512vnni", "avx512bf16")  # of x86, which generated code uses
+MATRIX_UNITS = {"amx-bf16": "bf16", "amx-int8": "i8", "amx-fp16": "f16", "bf16": "bf16"}
 
 
 def kernel(body):
@@ -63,14 +64,13 @@ def kernel(body):
 
 def multiply_adds(chains):
     """Each repeat takes one step of every chain, and touches no memory."""
-    is_fused = MODEL.is_arm or "fma" in MODEL.features
 
     def body(data, _, repeats):
         addresses = [data.view(F32).at(k * MODEL.lanes) for k in range(chains + 1)]
         factor, *sums = (address.read(MODEL.lanes) for address in addresses)
 
         def step(_, xs):
-            if is_fused:
+            if MODEL.has_fma:
                 return [functions.apply("fma", factor, factor, x) for x in xs]
             return [x * factor + factor for x in xs]
 
@@ -195,8 +195,11 @@ def main():
     for level, kib in enumerate(reaches):
         print(f"| L{level + 1} keeps its rate up to KiB | {kib} | |")
     present = binding.get_host_cpu_features()
-    found = " ".join(sorted(filter(present.get, DOT_PRODUCTS)))
-    print(f"| dot products | {found} | {' '.join(sorted(MODEL.dot_products))} |\n")
+    found = filter(present.get, DOT_PRODUCTS)
+    modelled = (name for name in DOT_PRODUCTS if name in MODEL.features)
+    print(f"| dot products | {' '.join(found)} | {' '.join(modelled)} |")
+    units = (dtype for name, dtype in MATRIX_UNITS.items() if present.get(name))
+    print(f"| matrix units | {' '.join(units)} | {' '.join(MODEL.matrix_unit_types)} |\n")
     print(f"Core{tuple(core)}")
 
 

@@ -152,11 +152,11 @@ func.func @no_size(%x: !t, %y: !t) {
 
 !t = tensor<64x100xf32>
 func.func @unknown_kind(%x: !t, %y: !t) {
-  // expected-error @below {{schedule field 'nests[0].kind' is 'product', but must be one of ['pointwise', 'scatter', 'reduction', 'persistent', 'inner-outer', 'transpose']}}
+  // expected-error @below {{schedule field 'nests[0].kind' is 'wavefront', but must be one of ['pointwise', 'scatter', 'reduction', 'persistent', 'inner-outer', 'transpose', 'product']}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
-  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "product",
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "wavefront",
       index_width = 32, loops = ["v1: parallel 6400"], width = 8, block = 64, sweeps = [{unroll = 1}]}]}}
     : (!t, !t) -> !t
   return

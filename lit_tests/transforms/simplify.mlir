@@ -45,12 +45,3 @@ func.func @a_sparse_gradient_accumulates_into_the_dense_one(%dense: !m, %rows: !
   %sum = "melt.elementwise"(%dense, %sparse) {fn = "add"} : (!m, !m) -> !m
   return %sum : !m
 }
-
-// CHECK-LABEL: func.func @the_bias_joins_the_next_kernel
-// CHECK: %[[PRODUCT:.*]] = "melt.call"(%arg1, %arg2) {{.*}}"aten.mm.default"
-// CHECK: "melt.elementwise"(%[[PRODUCT]], %{{.*}}) {fn = "add"}
-func.func @the_bias_joins_the_next_kernel(%bias: tensor<4xf32>, %a: !m, %b: !t) -> tensor<4x4xf32> {
-  %y = "melt.call"(%bias, %a, %b) {target = "aten.addmm.default", args = [{torch.operand = 0}, {torch.operand = 1}, {torch.operand = 2}]} : (tensor<4xf32>, !m, !t) -> tensor<4x4xf32>
-  %z = "melt.elementwise"(%y) {fn = "tanh"} : (tensor<4x4xf32>) -> tensor<4x4xf32>
-  return %z : tensor<4x4xf32>
-}

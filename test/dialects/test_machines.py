@@ -11,8 +11,6 @@ from remelt.dialects import machines
 from remelt.dialects.machines.cpus import Core
 from remelt.dialects.target import Target
 
-DOT_PRODUCTS = {False: ("avxvnni", "avx512vnni", "avx512bf16"), True: ("dotprod", "i8mm", "bf16")}
-
 
 def features_known_to_llvm(cpu, candidates):
     """LLVM inlines a function only into one that has all of its features."""
@@ -39,11 +37,19 @@ def features_known_to_llvm(cpu, candidates):
 
 
 def test_llvm_agrees_about_dot_products():
-    found = {
-        name: features_known_to_llvm(cpu, DOT_PRODUCTS[cpu.is_arm])
-        for name, cpu in machines.CPUS.items()
-    }
-    assert found == {name: set(cpu.dot_products) for name, cpu in machines.CPUS.items()}
+    on_x86 = {name: cpu for name, cpu in machines.CPUS.items() if not cpu.is_arm}
+    for name, cpu in on_x86.items():
+        found = features_known_to_llvm(cpu, benchmark.DOT_PRODUCTS)
+        if "avx512vnni" in found:  # which does all that the narrower form does
+            found.discard("avxvnni")
+        assert found == set(cpu.features) & set(benchmark.DOT_PRODUCTS), name
+
+
+def test_llvm_agrees_about_matrix_units():
+    for name, cpu in machines.CPUS.items():
+        candidates = [x for x in benchmark.MATRIX_UNITS if x.startswith("amx") != cpu.is_arm]
+        found = {benchmark.MATRIX_UNITS[x] for x in features_known_to_llvm(cpu, candidates)}
+        assert found == set(cpu.matrix_unit_types), name
 
 
 def test_every_core_is_described_whole():

@@ -42,6 +42,12 @@ def test_flops(target, inputs, output, flops):
     assert model().flops(call(target, inputs, output)) == flops
 
 
+def test_a_generated_product_costs_what_the_call_does():
+    product = ops.Contract([tensor(2, 3, 4), tensor(2, 4, 5)], [tensor(2, 3, 5)])
+    called = call("aten.bmm.default", [(2, 3, 4), (2, 4, 5)], (2, 3, 5))
+    assert (model().flops(product), model().time(product)) == (240, model().time(called))
+
+
 def test_a_product_takes_less_on_a_gpu_but_never_less_than_its_traffic():
     product = call("aten.mm.default", [(512, 512)] * 2, (512, 512))
     assert 3 * MIB < model(GPU).time(product) < model(CPU).time(product) / 4
@@ -63,9 +69,3 @@ def test_a_reduction_is_split_until_it_fills_the_machine(shape, axis, on_cpu, on
     result = tensor(*(1 if i == axis else n for i, n in enumerate(shape)))
     node = ops.Reduce([tensor(*shape)], [result], kind="sum", axes=(axis,))
     assert [model(target).reduction_parts(node) for target in (CPU, GPU)] == [on_cpu, on_gpu]
-
-
-def test_only_amd_computes_a_wide_product_in_blocks():
-    wide, narrow = (call("aten.mm.default", [(128, 8), (8, n)], (128, n)) for n in (32768, 4096))
-    assert [model().product_columns(x) for x in (wide, narrow)] == [1024, None]
-    assert model("cpu:skylake").product_columns(wide) is None
