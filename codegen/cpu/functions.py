@@ -60,7 +60,7 @@ class Functions:
         self,
         stem: str,
         variant: Hashable,
-        build: Callable[..., None],
+        build: Callable[[list[Pointer], list[Lanes]], None],
         pointers: Sequence[Pointer],
         integers: Sequence[Lanes | int],
     ) -> None:
@@ -82,5 +82,5 @@ class Functions:
                 known = [
                     emit.constant(n, I64) if isinstance(n, int) else next(left) for n in integers
                 ]
-                build(*(address.view(U8) for address in addresses), *known)
+                build([address.view(U8) for address in addresses], known)
         control.call(self.routines[key], [*pointers, *varying])

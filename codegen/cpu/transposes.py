@@ -47,7 +47,7 @@ class Rows(NamedTuple):
 
     start: Pointer
     stride: Lanes  # in bytes
-    count: Lanes
+    height: Lanes
     length: Lanes  # in words
     is_prefetched: bool = False  # the rows after these are asked for meanwhile
 
@@ -60,9 +60,8 @@ def transpose_rows(
     lanes, machine = functions.target.vector_bits // word.bits, functions.target.machine
     has_masks = isinstance(machine, Cpu) and machine.has_masked_loads
 
-    def build(
-        source: Pointer, target: Pointer, across: Lanes, count: Lanes, length: Lanes, stride: Lanes
-    ) -> None:
+    def build(pointers: list[Pointer], integers: list[Lanes]) -> None:
+        (source, target), (across, count, length, stride) = pointers, integers
         emit = source.emit
         edge = None if has_masks else on_stack(emit, word, lanes * lanes)
 
@@ -88,7 +87,7 @@ def transpose_rows(
 
         control.loop(emit, I64, (0, length, lanes), square)
 
-    integers = [rows.stride, rows.count, rows.length, stride]
+    integers = [rows.stride, rows.height, rows.length, stride]
     functions.call_routine(
         f"transpose.{word}", rows.is_prefetched, build, [rows.start, target], integers
     )

@@ -36,6 +36,18 @@ def loop(
     return _like(list(op.results), carried)
 
 
+def opaque(x: Lanes) -> Lanes:
+    """The same integer, of which LLVM knows nothing.
+
+    Its strength reduction would express each address of an inner loop through all the loops around
+    it. In a deep nest that takes longer than the rest of code generation, and gains nothing.
+    """
+    texts = {"asm_string": ir.StringAttr.get(""), "constraints": ir.StringAttr.get("=r,0")}
+    return (
+        x if x.known is not None else x.emit.build("llvm.inline_asm", x.dtype, 1, [x.ir], **texts)
+    )
+
+
 def repeat(
     carried: Sequence[Lanes],
     is_running: Callable[..., Lanes],

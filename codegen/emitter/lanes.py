@@ -352,6 +352,9 @@ class Emitter:
     def urem(self, a: Operand, b: Operand) -> Lanes:
         return self.lanewise("arith.remui", a, b)
 
+    def ceildiv(self, a: Lanes, b: Operand) -> Lanes:
+        return self.udiv(a + (b - 1), b)
+
     def floordiv(self, a: Lanes, b: Operand) -> Lanes:
         """Of signed integers."""
         sign = a >> a.dtype.bits - 1  # a // b == ~(~a // b), and ~a >= 0 if a < 0

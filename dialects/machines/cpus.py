@@ -90,9 +90,11 @@ class Cpu(Machine):
     reading_cost: float = 4
     packing_cost: float = 14
     waiting_cost: float = 40
+    shared_line_cost: float = 1024  # of a cache line of the result that two items write
+    launch_cost: float = 1 << 18  # of another kernel, likewise
+    usual_block: tuple[int, int] = (1024, 256)  # rows and columns, before a schedule is chosen
     short_run_bytes: int = 512  # runs of memory this short cost twice as much as long ones
     few_product_rows: int = 64  # up to which packing them is cheaper than packing the weights
-    tile_unroll: int = 1  # steps in a trip of a register tile's loop
     steps_ahead: int = 8  # of a tile, which take as long as a read from the second level
     shortest_unstreamed: int = 64  # steps; so long a tile hides reading the result's lines first
     lines_ahead: int = 16  # rows or steps by which packing prefetches a large operand

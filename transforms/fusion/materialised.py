@@ -12,7 +12,7 @@ from ...dialects.graph import Graph, Node, Value
 from ..analysis import aliases, layout
 from ..analysis.costs import CostModel
 from ..analysis.layout import Layout
-from . import products
+from .prologues import Prologues
 
 # These bound the time and the stack that compiling one inlined expression takes.
 MAX_READS = 32
@@ -52,8 +52,7 @@ def choose(graph: Graph) -> dict[Node, Recipe]:
         elif not _runs_in_kernel(node):
             in_memory.update(node.inputs)
     recipes = {value: Recipe.reading(value) for value in graph.inputs}
-    continuations = products.continuations(graph)
-    finished: set[Value] = set()  # what products and their epilogues compute
+    prologues = Prologues(graph)
     chosen = {}
     for node in graph.nodes:
         if _runs_in_kernel(node):
@@ -61,18 +60,17 @@ def choose(graph: Graph) -> dict[Node, Recipe]:
             if node.role == "view" or (
                 node.role == "compute"
                 and node.output not in in_memory
-                and node.output not in continuations
+                and node.output not in prologues.continuations
                 and not node.may_fail  # its readers might ask for only some elements, or too late
-                and _is_worth_inlining(costs, node, recipe, readers.get(node.output, []), finished)
+                and prologues.suits(node.output, recipe.instructions, recipe.reads)
+                and _is_worth_inlining(costs, node, recipe, readers.get(node.output, []))
             ):
                 # A concatenation's own nest visits its parts. Inlined, it picks among them.
                 picks = isinstance(node, ops.Concat)
                 recipes[node.output] = recipe.irregular() if picks else recipe
                 continue
             chosen[node] = recipe
-            is_epilogue = node.traits.is_pointwise and any(x in finished for x, _ in recipe.reads)
-            if is_epilogue or isinstance(node, ops.Contract):
-                finished.add(node.output)
+            prologues.note(node, recipe.reads)
         recipes.update((value, Recipe.reading(value)) for value in node.outputs)
     return chosen
 
@@ -87,7 +85,6 @@ class _Reader(NamedTuple):
     numel: int  # how many elements it computes
     fastest: int | None  # the value's axis that its innermost loop moves along, if any
     run: int  # the length of that loop
-    is_product: bool = False
 
 
 def _readers(graph: Graph) -> dict[Value, list[_Reader]]:
@@ -96,6 +93,8 @@ def _readers(graph: Graph) -> dict[Value, list[_Reader]]:
         for value in dict.fromkeys(node.inputs):
             if node.role == "view":
                 found = [_through(node, reader) for reader in readers.get(node.output, [])]
+            elif isinstance(node, ops.Contract):  # `Prologues` speaks for it
+                found = []
             else:
                 found = [_reader(graph, node, value)]
             readers.setdefault(value, []).extend(found)
@@ -105,7 +104,7 @@ def _readers(graph: Graph) -> dict[Value, list[_Reader]]:
 def _reader(graph: Graph, node: Node, value: Value) -> _Reader:
     count = max(graph.estimate((node.output if isinstance(node, ops.Gather) else value).numel), 0)
     if not isinstance(node, ops.Elementwise):
-        return _Reader(count, None, 1, isinstance(node, ops.Contract))
+        return _Reader(count, None, 1)
     shape, order = layout.iteration(graph, node)
     fastest = next((axis for axis in reversed(order) if shape[axis] != 1), None)
     return _Reader(count, fastest, 1 if fastest is None else graph.estimate(shape[fastest]))
@@ -144,7 +143,7 @@ def _reads_in_step(node: Node) -> bool:
 
 
 def _is_worth_inlining(
-    costs: CostModel, node: Node, recipe: Recipe, readers: list[_Reader], finished: set[Value]
+    costs: CostModel, node: Node, recipe: Recipe, readers: list[_Reader]
 ) -> bool:
     machine, work = costs.machine, recipe.instructions
     if len(recipe.reads) > MAX_READS or recipe.depth > MAX_DEPTH:
@@ -156,10 +155,6 @@ def _is_worth_inlining(
     is_cheap = work <= machine.cheap_instructions
     if isinstance(node, ops.UnpackBits) or (is_cheap and not recipe.reads):
         return True
-    if any(reader.is_product for reader in readers):
-        if not products.suits_prologue(costs, node.output, work, recipe.reads, finished):
-            return False
-        readers = [reader for reader in readers if not reader.is_product]
     numel = costs.graph.estimate(node.output.numel)
     if broadcasts := [reader for reader in readers if reader.numel > numel]:
         is_hoisted = all(x.fastest is None and x.run >= machine.long_run for x in broadcasts)

@@ -6,7 +6,7 @@ and `rhs`, unless the schedule swaps them. A *step* is one multiply-add along th
     for each item: a range of the rows and a block of the columns        `items`
       for each block of the inner axis                                   `loops`
         pack the block of the right operand, for the second cache        `packing`
-        for each strip of the rows
+        for each strip of the rows                                       `strips`
           pack the strip of the left operand, or read it where it lies
           for each tile of the strip: multiply in registers              `register_tiles`
           after the last block, run the epilogue on the strip            `epilogue`

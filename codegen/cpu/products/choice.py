@@ -1,29 +1,45 @@
-"""Chooses the tile, the blocks and the packing of a product, from the machine model."""
+"""Chooses the tile, the packing and the blocks of a product, from the machine model."""
 
 from dataclasses import replace
 
 from ....dialects import sizes
 from ....dialects.machines import Cpu
-from ...nests.nest import INNER, Nest
+from ...nests.nest import Nest
 from ..schedule import Vectorised
 from .arithmetic import Arithmetic
-from .schedule import Blocked, Packing, contiguous_buffers, in_memory, is_lhs, placements
+from .factors import is_along_inner, is_lhs, placements
+from .schedule import Blocked, Packing, contiguous_buffers
 from .workspace import Units, Workspace
 
 _MOST_ROWS = 8  # of a tile: each takes a general register for its address
-_MOST_VECTORS = 8  # of a tile, and so the most variants for the edge of a dynamic size
+_MOST_VECTORS = 8  # of a tile
+_MOST_DYNAMIC_VECTORS = 4  # each fewer is a variant for the edge
+# A dynamic size may grow far beyond the one that was traced, so it counts as at least so long.
+_DYNAMIC_SIDE, _DYNAMIC_DEPTH = 8, 512
 
 
 def choose(nest: Nest, machine: Cpu, epilogue: Vectorised) -> Blocked:
     return _Chooser(nest, machine).choose(epilogue)
 
 
+def _ceildiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _even(count: int, most: int) -> int:
+    """The largest of the nearly equal pieces that `count` is cut into, if none may pass `most`."""
+    return _ceildiv(count, _ceildiv(count, most))
+
+
 class _Chooser:
     def __init__(self, nest: Nest, machine: Cpu) -> None:
         assert nest.products is not None
         self.nest, self.machine, self.products = nest, machine, nest.products
-        self.arithmetic = Arithmetic.of(self.products.dtype, machine)
-        self.inner = max(-(-nest.estimate(self.products.inner) // self.products.parts), 1)
+        self.arithmetic, self.is_dot = (
+            Arithmetic.of(nest.products.dtype, machine),
+            nest.products.is_dot,
+        )
+        self.inner = max(_ceildiv(nest.estimate(self.products.inner), self.products.parts), 1)
         self.swapped = self._is_swapped()
         self.lefts = [f for f in self.products.factors if is_lhs(f) != self.swapped]
         self.rights = [f for f in self.products.factors if is_lhs(f) == self.swapped]
@@ -37,26 +53,27 @@ class _Chooser:
             if self._is_large(self.nest.estimate(buffer.span) * buffer.dtype.bytes)
             and name not in epilogue.streaming
         )
-        schedule = Blocked(
+        unblocked = Blocked(
             **vars(epilogue),
             swapped=self.swapped,
             tile=tile,
-            tile_unroll=1 if self.products.is_dot else self.machine.tile_unroll,
-            steps_ahead=self.machine.steps_ahead if not self.products.is_dot else 0,
+            steps_ahead=0 if self.is_dot else self.machine.steps_ahead,
             packing=tuple(self._packing(factor, tile) for factor in self.products.factors),
             prefetch_results=() if self.swapped else tuple(large),
-            depth=self.products.chain,
+            depth=1,
             columns=1,
             rows=1,
-            stolen_rows=self.machine.stolen_rows,
+            stolen_rows=1,
             packed_rows=1,
         )
-        return self._with_blocks(schedule)
+        return self._with_blocks(unblocked)
 
     def _lines(self, factor: Nest) -> int:
-        return max(self.nest.estimate(factor.axes[-2].extent), 1)
+        extent = factor.axes[-2].extent
+        return max(self.nest.estimate(extent), 1 if isinstance(extent, int) else _DYNAMIC_SIDE)
 
     def _is_large(self, size: int) -> bool:
+        """Whether so many bytes will not stay in the second cache beside a packed block."""
         return 4 * size >= self.machine.prefetched_bytes
 
     def _is_swapped(self) -> bool:
@@ -64,155 +81,133 @@ class _Chooser:
 
         A few columns would leave most lanes idle, where many rows can be packed without turning.
         """
-        lhs, rhs = self.products.factors[:2]
-        rows, columns = self._lines(lhs), self._lines(rhs)
-        if self.products.is_dot or self.nest.reductions:
+        if self.is_dot or self.nest.reductions:
             return False
-        lanes = self.arithmetic.lanes
+        lhs, rhs = self.products.factors[:2]
+        rows, columns, lanes = self._lines(lhs), self._lines(rhs), self.arithmetic.lanes
         if 2 * columns <= lanes <= rows:
-            return not _is_along_inner(lhs)
-        is_skinny = (
-            lanes < 2 * rows and rows <= self.machine.few_product_rows and 2 * rows <= columns
-        )
-        return is_skinny and _is_along_inner(rhs) and self.inner >= 2 * rows
+            return not is_along_inner(lhs)
+        is_skinny = lanes // 2 < rows <= min(self.machine.few_product_rows, columns // 2)
+        return is_skinny and is_along_inner(rhs) and self.inner >= 2 * rows
 
     def _tile(self) -> tuple[int, int]:
-        """The one that takes the fewest cycles, edges included."""
-        arithmetic, machine = self.arithmetic, self.machine
-        lanes = 1 if self.products.is_dot else arithmetic.lanes
-        vectors = -(-self.width // lanes)
+        """The one that takes the least time, edges included."""
+        arithmetic, lanes = self.arithmetic, 1 if self.is_dot else self.arithmetic.lanes
+        vectors = _ceildiv(self.width, lanes)
         is_static = isinstance(self.rights[0].axes[-2].extent, int)
-        has_panels = not self.products.is_dot and not _is_along_inner(self.lefts[0])
-
-        def cycles(rows: int, columns: int) -> float:
-            """Of a step, in multiply-adds. Loads cost a little even where they are hidden."""
-            loads, sums = rows + columns, rows * columns
-            return max(sums, loads, machine.core.fma_chains) + (rows + 3 * columns + 2) / 16
-
-        def time(tile: tuple[int, int]) -> float:
-            rows, columns = tile
-            whole, rest = divmod(vectors, columns)
-            edge = columns if self.products.is_dot else rest
-            strip = whole * cycles(rows, columns) + (cycles(rows, edge) if rest else 0)
-            # Tiles that do not divide a vector make for long units, which threads share badly.
-            is_odd = (has_panels or self.swapped) and arithmetic.lanes % rows
-            is_odd = is_odd or (
-                self.products.is_dot and vectors > columns and columns.bit_count() > 1
-            )
-            return -(-self.height // rows) * strip * (1.05 if is_odd else 1)
-
-        most = _MOST_VECTORS if is_static or self.products.is_dot else _MOST_VECTORS // 2
+        most = _MOST_VECTORS if is_static or self.is_dot else _MOST_DYNAMIC_VECTORS
         tiles = [
             (rows, columns)
             for rows in range(1, min(_MOST_ROWS, self.height) + 1)
             for columns in range(1, min(most, vectors) + 1)
-            if arithmetic.registers(rows, columns) <= machine.vector_registers
+            if arithmetic.registers(rows, columns) <= self.machine.vector_registers
         ]
-        rows, columns = min(tiles, key=time)
+        rows, columns = min(tiles, key=lambda tile: self._tile_time(tile[0], tile[1], vectors))
         return rows, columns * lanes
 
-    def _packing(self, factor: Nest, tile: tuple[int, int]) -> Packing:
-        is_left, is_dot = is_lhs(factor) != self.swapped, self.products.is_dot
-        allowed = placements(factor, is_left, is_dot, self.arithmetic)
-        size = self._lines(factor) * self.inner * self.products.dtype.bytes
-        batch = self.nest.estimate(sizes.product(axis.extent for axis in self.nest.axes[:-2]))
-        is_along = _is_along_inner(factor)
-        is_reused = self.width > tile[1] if is_left else self.height > tile[0]
-        is_small = 2 * size <= self.machine.core.cache_kib[0] << 10
-        if is_dot:
-            is_wanted = True
-            otherwise = "rows" if is_reused or not is_along else "inline"
-        elif is_left:
-            is_wanted, otherwise = is_along or is_small, "rows" if is_along else "panels"
+    def _tile_time(self, rows: int, columns: int, vectors: int) -> float:
+        def step(columns: int) -> float:
+            """In multiply-adds. Loads cost a little even where they are hidden."""
+            bound = max(rows * columns, rows + columns, self.machine.core.fma_chains)
+            return bound + (rows + 3 * columns + 2) / 16
+
+        whole, rest = divmod(vectors, columns)
+        edge = step(columns if self.is_dot else rest) if rest else 0
+        time = _ceildiv(self.height, rows) * (whole * step(columns) + edge)
+        # A side that does not divide a vector makes for long units, which threads share badly.
+        if self.is_dot:
+            is_odd = vectors > columns and self.arithmetic.lanes % columns != 0
         else:
-            is_whole = sizes.exact_div(factor.axes[-2].extent, self.arithmetic.lanes) is not None
-            is_few = self.height <= 2 * tile[0]
-            is_wanted = (is_few or (is_small and is_whole)) and (
-                is_whole or self.machine.has_masked_loads
-            )
-            otherwise = "transposed" if is_along else "panels"
-        placement = "direct" if is_wanted and "direct" in allowed else otherwise
-        ahead = self.machine.lines_ahead if self._is_large(size * batch) else 0
-        if placement == "direct" and not (is_left or is_dot):  # each step is a jump in memory
-            ahead = self.machine.steps_ahead if self._is_large(size) and self.width > tile[1] else 0
-        elif placement == "direct" and (
-            is_reused or (is_dot and min(self.height, self.width) <= 2)
-        ):
-            ahead = 0  # the hardware keeps up with a few long lines
-        return Packing(placement=placement, ahead=ahead)
+            is_in_vectors = self.swapped or not is_along_inner(self.lefts[0])
+            is_odd = is_in_vectors and self.arithmetic.lanes % rows != 0
+        return 1.05 * time if is_odd else time
+
+    def _packing(self, factor: Nest, tile: tuple[int, int]) -> Packing:
+        machine, is_left = self.machine, is_lhs(factor) != self.swapped
+        size = self._lines(factor) * self.inner * self.products.dtype.bytes  # of one matrix
+        batch = self.nest.estimate(sizes.product(axis.extent for axis in self.nest.axes[:-2]))
+        ahead = machine.lines_ahead if self._is_large(size * batch) else 0
+        is_reused = self.width > tile[1] if is_left else self.height > tile[0]
+        may_be_direct = "direct" in placements(factor, is_left, self.is_dot, self.arithmetic)
+        if may_be_direct and self._reads_well(factor, is_left, size, tile):
+            if not (is_left or self.is_dot):  # unless a tile spans it, each step is a jump
+                ahead = machine.steps_ahead if self._is_large(size) and self.width > tile[1] else 0
+            elif is_reused or (self.is_dot and min(self.height, self.width) <= 2):
+                ahead = 0  # the hardware keeps up with a few long lines
+            return Packing(placement="direct", ahead=ahead)
+        if not is_along_inner(factor):
+            return Packing(placement="rows" if self.is_dot else "panels", ahead=ahead)
+        if self.is_dot and not is_reused:
+            return Packing(placement="inline", ahead=ahead)
+        return Packing(placement="rows" if is_left or self.is_dot else "transposed", ahead=ahead)
+
+    def _reads_well(self, factor: Nest, is_left: bool, size: int, tile: tuple[int, int]) -> bool:
+        """Whether tiles lose less by reading it where it lies than packing would cost."""
+        is_small = 2 * size <= self.machine.core.cache_kib[0] << 10
+        if is_left or self.is_dot:
+            return is_small or is_along_inner(factor)
+        is_whole = sizes.exact_div(factor.axes[-2].extent, self.arithmetic.lanes) is not None
+        if self.height <= 2 * tile[0]:
+            return is_whole or self.machine.has_masked_loads
+        return is_small and is_whole
 
     def _with_blocks(self, schedule: Blocked) -> Blocked:
         """The depth decides the other sides. Try those that cut the inner axis evenly."""
-        chain, units = self.products.chain, Units(self.nest, schedule, self.arithmetic)
-        chains, most = -(-self.inner // chain), max(self.machine.deepest_block // chain, 1)
-        depths = {-(-chains // -(-chains // n)) * chain for n in range(1, min(chains, most) + 1)}
-        options = [self._blocks(schedule, units, depth) for depth in sorted(depths, reverse=True)]
+        machine, chain = self.machine, self.products.chain
+        units, is_static = (
+            Units(self.nest, schedule, self.arithmetic),
+            isinstance(self.products.inner, int),
+        )
+        chains = _ceildiv(self.inner if is_static else max(self.inner, _DYNAMIC_DEPTH), chain)
+        most = min(chains, max(machine.deepest_block // chain, 1))
+        depths = sorted({_even(chains, n) * chain for n in range(1, most + 1)}, reverse=True)
+        options = [self._blocks(schedule, units, depth) for depth in depths]
         fitting = (
-            option
-            for option in options
-            if Workspace(self.nest, option, self.machine).size <= self.machine.most_workspace
+            x for x in options if Workspace(self.nest, x, machine).size <= machine.most_workspace
         )
         return min(fitting, key=self._traffic, default=options[-1])
 
     def _blocks(self, schedule: Blocked, units: Units, depth: int) -> Blocked:
         machine, total = self.machine, self.arithmetic.total.bytes
-        line = depth * total // self.arithmetic.group  # its bytes, once it is packed
+        room, line = machine.packed_bytes, depth * total // self.arithmetic.group  # in bytes
 
-        def side(room: int, unit: int, factors: list[Nest]) -> int:
+        def side(fitting: int, unit: int, factor: Nest) -> int:
             most, extent = (
-                max(min(room, machine.widest_block) // unit, 1),
-                factors[0].axes[-2].extent,
+                max(min(fitting, machine.widest_block) // unit, 1),
+                factor.axes[-2].extent,
             )
-            if isinstance(extent, int):  # as the even blocks that it will be cut into
-                count = max(-(-extent // unit), 1)
-                most = -(-count // -(-count // most))
+            if isinstance(extent, int):
+                most = _even(max(_ceildiv(extent, unit), 1), most)
             return most * unit
 
-        columns = side(
-            machine.packed_bytes // (line * len(self.rights)), units.columns, self.rights
+        left, count = self.lefts[0], len(self.products.pairs)
+        columns = side(room // (line * len(self.rights)), units.columns, self.rights[0])
+        rows = side(3 * room // (2 * total * columns * count), units.rows, left)
+        packed = side(room // (3 * line * len(self.lefts)), units.rows, left)
+        # Fewer rows of panels would be shorter runs of memory.
+        stolen = machine.stolen_rows if is_along_inner(left) else max(machine.stolen_rows, packed)
+        return replace(
+            schedule,
+            depth=depth,
+            columns=columns,
+            rows=rows,
+            packed_rows=packed,
+            stolen_rows=stolen,
         )
-        sums = 3 * machine.packed_bytes // (2 * total * columns * len(self.products.pairs))
-        packed = machine.packed_bytes // (3 * line * len(self.lefts))
-        rows, packed_rows = (side(room, units.rows, self.lefts) for room in (sums, packed))
-        blocks = {"columns": columns, "rows": rows, "packed_rows": packed_rows}
-        if not _is_along_inner(self.lefts[0]):  # fewer rows would be shorter runs of memory
-            blocks["stolen_rows"] = max(schedule.stolen_rows, packed_rows)
-        return replace(schedule, depth=depth, **blocks)
 
     def _traffic(self, schedule: Blocked) -> float:
         """What a schedule spends on moving operands and sums, in multiply-adds."""
-        machine, blocks = self.machine, -(-self.inner // schedule.depth)
-        size = self.products.dtype.bytes
-        time = machine.waiting_cost * (blocks - 1) * self.height * self.width
-        time *= len(self.products.pairs)
+        machine, blocks = self.machine, _ceildiv(self.inner, schedule.depth)
+        sums = len(self.products.pairs) * self.height * self.width
+        time = machine.waiting_cost * (blocks - 1) * sums
         for factor, packing in zip(self.products.factors, schedule.packing, strict=True):
             if is_lhs(factor) != self.swapped:
-                across, passes = schedule.packed_rows, -(-self.width // schedule.columns)
+                across, passes = schedule.packed_rows, _ceildiv(self.width, schedule.columns)
             else:
                 across = schedule.columns
-                passes = -(-self.height // schedule.rows) if blocks > 1 else 1
-            run = min(schedule.depth, self.inner) if _is_along_inner(factor) else across
-            is_packed = packing.placement not in ("direct", "inline")
-            each = machine.packing_cost if is_packed else machine.reading_cost
-            each *= 1 + machine.short_run_bytes / (run * size)
+                passes = _ceildiv(self.height, schedule.rows) if blocks > 1 else 1
+            run = min(schedule.depth, self.inner) if is_along_inner(factor) else across
+            each = machine.packing_cost if packing.is_packed else machine.reading_cost
+            each *= 1 + machine.short_run_bytes / (run * self.products.dtype.bytes)
             time += each * passes * self._lines(factor) * self.inner
         return time
-
-
-def _is_along_inner(factor: Nest) -> bool:
-    """Whether its elements lie closer along the inner axis than across it, by its largest load."""
-    free, inner = factor.axes[-2:]
-    if 1 in (free.extent, inner.extent):
-        return free.extent == 1
-    if found := in_memory(factor):
-        return factor.estimate(found.along) <= factor.estimate(found.across)
-    loads = [scalar for scalar in factor.scalars() if scalar.kind == "load"]
-    if not loads:
-        return True
-    offset = max(loads, key=lambda load: factor.estimate(load.data.span)).exprs[0]
-    origin = factor.hints | dict.fromkeys([*(a.name for a in factor.axes), *factor.lookups], 0)
-
-    def reach(axis: str) -> int:
-        return abs(sizes.estimate(offset, origin | {axis: 4}) - sizes.estimate(offset, origin))
-
-    return reach(INNER) <= reach(free.name)

@@ -38,12 +38,10 @@ def grid(
     return found.read(), found.at(1).read()
 
 
-def _search(found: Pointer, threads: Lanes, batch: Lanes, least: Lanes, *sides: Lanes) -> None:
+def _search(pointers: list[Pointer], integers: list[Lanes]) -> None:
+    (found,), (threads, batch, least, *sides) = pointers, integers
     emit, rows, columns = found.emit, Side(*sides[:3]), Side(*sides[3:])
-    batch = emit.imax(batch, 1)
-
-    def ceildiv(a: Lanes, b: Lanes) -> Lanes:
-        return emit.udiv(a + b - 1, b)
+    batch, ceildiv = emit.imax(batch, 1), emit.ceildiv
 
     def extent(side: Side, count: Lanes) -> Lanes:
         return ceildiv(side.units, count) * side.unit + side.overhead

@@ -17,7 +17,8 @@ from .. import transposes
 from ..functions import Functions
 from ..memory import CpuMemory
 from ..vector_loops import Span, cover, tail_mask
-from .schedule import Blocked, element_of, has_whole_words, in_memory, is_lhs
+from .factors import element_of, has_whole_words, is_lhs, strides_of
+from .schedule import Blocked
 from .strided import Strided
 from .workspace import Workspace
 
@@ -34,11 +35,12 @@ class Factor:
         self.arithmetic, self.value = layout.arithmetic, element_of(self.nest)
         self.free, self.inner = self.nest.axes[-2:]
         self.is_left, self.is_dot = is_lhs(self.nest) != schedule.swapped, top.nest.products.is_dot
-        self.placement, self.ahead = (
-            schedule.packing[number].placement,
-            schedule.packing[number].ahead,
+        packing = schedule.packing[number]
+        self.placement, self.ahead, self.is_packed = (
+            packing.placement,
+            packing.ahead,
+            packing.is_packed,
         )
-        self.is_packed = self.placement not in ("direct", "inline")
         self.packed, self.staging = memory.at(layout.packed[number]), memory.at(layout.staging)
         self.loads = [  # those that are as large as the factor
             scalar
@@ -89,7 +91,7 @@ class Factor:
         if is_vectors and sizes.exact_div(self.free.extent, lanes) is not None:
             left = count * lanes
         if self.placement == "direct":
-            found = in_memory(self.nest)
+            found = strides_of(self.nest)
             assert found is not None
             stored = self.arithmetic.element if self.arithmetic.group == 1 else word
             across = lanes * self.word if is_vectors else self._bytes(scope, found.across)
@@ -186,7 +188,7 @@ class Factor:
     def _pack_transposed(
         self, scope: Scope, lines: Span, steps: Span, functions: Functions
     ) -> None:
-        emit, arithmetic, found = self.emit, self.arithmetic, in_memory(self.nest)
+        emit, arithmetic, found = self.emit, self.arithmetic, strides_of(self.nest)
         count = emit.udiv(steps[1] - steps[0] + (arithmetic.group - 1), arithmetic.group)
 
         def strip(line: Lanes, _: list[Lanes]) -> None:

@@ -7,7 +7,7 @@ In a *dot* tile both operands lie along the inner axis. Each sum is then one ele
 spread over the lanes of a vector.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -28,7 +28,7 @@ class Source(Protocol):
         """The vector of words for one of the tile's rows or columns, from `step` on."""
 
     def prefetch(self, step: Lanes) -> None:
-        """Ask for a little of what a later tile will read. It is called once for each trip."""
+        """Ask for a little of what a later tile will read."""
 
 
 class Sums(NamedTuple):
@@ -45,7 +45,6 @@ class Tile:
     rows: int
     columns: int  # vectors, or in a dot tile elements
     is_dot: bool = False
-    unroll: int = 1
 
     def multiply(self, left: Source, right: Source, steps: Lanes, chain: Lanes, sums: Sums) -> None:
         """Add `steps` words of the product to `sums`, in chains of `chain` words."""
@@ -64,27 +63,25 @@ class Tile:
         control.loop(emit, I64, (0, emit.imax(steps, 1), chain), one_chain)
 
     def _chain(self, left: Source, right: Source, start: Lanes, stop: Lanes) -> list[Lanes]:
-        arithmetic, emit = self.arithmetic, start.emit
-        stride = arithmetic.lanes if self.is_dot else 1
+        """The loop is not unrolled: LLVM would then load far ahead, and spill sums."""
+        arithmetic, emit, lanes = self.arithmetic, start.emit, self.arithmetic.lanes
 
-        def trips(count: int, is_masked: bool) -> Callable[[Lanes, list[Lanes]], list[Lanes]]:
-            def trip(first: Lanes, totals: list[Lanes]) -> list[Lanes]:
-                mask = tail_mask(first, stop, stride) if is_masked else None
-                for source in (left, right):
-                    source.prefetch(first)
-                for k in range(count):
-                    totals = self._step(left, right, exact("add", first, k * stride), mask, totals)
-                return totals
+        def whole(step: Lanes, totals: list[Lanes]) -> list[Lanes]:
+            left.prefetch(step)
+            right.prefetch(step)
+            return self._step(left, right, step, None, totals)
 
-            return trip
+        def masked(step: Lanes, totals: list[Lanes]) -> list[Lanes]:
+            return self._step(left, right, step, tail_mask(step, stop, lanes), totals)
 
         count = (self.rows + arithmetic.is_offset) * self.columns
-        totals = [emit.constant(0, arithmetic.total, arithmetic.lanes)] * count
-        whole = self.unroll * stride
-        end = stop if whole == 1 else exact("add", start, exact("sub", stop, start) & -whole)
-        totals = control.loop(emit, I64, (start, end, whole), trips(self.unroll, False), totals)
-        if whole > 1:
-            totals = control.loop(emit, I64, (end, stop, stride), trips(1, self.is_dot), totals)
+        totals = [emit.constant(0, arithmetic.total, lanes)] * count
+        if self.is_dot:
+            end = exact("add", start, exact("sub", stop, start) & -lanes)
+            totals = control.loop(emit, I64, (start, end, lanes), whole, totals)
+            totals = control.loop(emit, I64, (end, stop, lanes), masked, totals)
+        else:
+            totals = control.loop(emit, I64, (start, stop, 1), whole, totals)
         if arithmetic.is_offset:
             totals, excess = totals[: -self.columns], totals[-self.columns :]
             totals = [x - excess[i % self.columns] for i, x in enumerate(totals)]

@@ -1,16 +1,16 @@
 """The fields of a product's schedule, and the values that they may have."""
 
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 from ....dialects import sizes
 from ....dialects.schema import integer, one_of
 from ....dialects.sizes import Size
-from ...nests.nest import INNER, ROW, Buffer, Nest, Products, Scalar
-from ...schedules import fields
+from ...nests.nest import Buffer, Nest, Products
 from ...schedules.fields import Flag, inside, require, require_among, require_length
 from ..schedule import Vectorised
 from .arithmetic import Arithmetic
+from .factors import is_lhs, placements
 
 Side = Annotated[int, integer(1, 1 << 16)]
 PLACEMENTS = ("direct", "rows", "panels", "transposed", "inline")
@@ -30,6 +30,10 @@ class Packing:
     placement: Annotated[str, one_of(PLACEMENTS)]  # how the factor reaches the tiles
     ahead: Annotated[int, integer(0, 64)] = 0  # if not 0, it is prefetched; so many lines if packed
 
+    @property
+    def is_packed(self) -> bool:
+        return self.placement not in ("direct", "inline")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Blocked(Vectorised):
@@ -37,8 +41,7 @@ class Blocked(Vectorised):
 
     swapped: Flag = False  # `rhs` is the left operand, so the sums are transposed for the epilogue
     tile: tuple[Annotated[int, integer(1, 512)], ...]  # the rows and columns that registers hold
-    tile_unroll: Annotated[int, fields.power_of_two(1, 8)] = 1  # steps in a trip of the tile's loop
-    steps_ahead: Annotated[int, integer(0, 64)] = 0  # by which it prefetches the right one's panel
+    steps_ahead: Annotated[int, integer(0, 64)] = 0  # by which a tile prefetches its vectors
     depth: Side  # the inner axis of a block, in whole chains
     columns: Side  # of a block, at most
     rows: Side  # at most so many have unfinished sums, if the inner axis takes several blocks
@@ -66,56 +69,6 @@ class Blocked(Vectorised):
                 is_left = is_lhs(factor) != self.swapped
                 allowed = placements(factor, is_left, products.is_dot, arithmetic)
                 require_among("placement", own.placement, allowed)
-
-
-def is_lhs(factor: Nest) -> bool:
-    return factor.axes[-2].name == ROW
-
-
-def element_of(factor: Nest) -> Scalar:
-    return factor.stores[0].value
-
-
-class InMemory(NamedTuple):
-    """A factor that is one load, and the strides of that in elements."""
-
-    load: Scalar
-    across: Size
-    along: Size  # the inner axis
-
-
-def in_memory(factor: Nest) -> InMemory | None:
-    load = element_of(factor)
-    if load.kind != "load" or load.needs:
-        return None
-    free, inner = factor.axes[-2:]
-    across, along = (
-        1 if a.extent == 1 else sizes.slope(load.exprs[0], a.name) for a in (free, inner)
-    )
-    is_even = not sizes.symbols(across or 0, along or 0) & {free.name, INNER}
-    return InMemory(load, across, along) if None not in (across, along) and is_even else None  # type: ignore[arg-type]
-
-
-def has_whole_words(factor: Nest, arithmetic: Arithmetic) -> bool:
-    """Whether memory holds the words one after another along the inner axis."""
-    found = in_memory(factor)
-    is_whole = sizes.exact_div(factor.axes[-1].extent, arithmetic.group) is not None
-    return found is not None and found.along == 1 and is_whole and not arithmetic.is_widened
-
-
-def placements(factor: Nest, is_left: bool, is_dot: bool, arithmetic: Arithmetic) -> list[str]:
-    """Those that give right code."""
-    found = in_memory(factor)
-    if is_dot:
-        is_loaded = found is not None and found.along == 1 and arithmetic.group == 1
-        is_direct = is_loaded or has_whole_words(factor, arithmetic)
-        return ["direct", "rows", "inline"] if is_direct else ["rows", "inline"]
-    is_plain = found is not None and arithmetic.element is arithmetic.word
-    if is_left:
-        is_direct = is_plain or has_whole_words(factor, arithmetic)
-        return ["direct", "rows", "panels"] if is_direct else ["rows", "panels"]
-    is_direct = is_plain and found is not None and found.across == 1
-    return ["direct", "panels", "transposed"] if is_direct else ["panels", "transposed"]
 
 
 def contiguous_buffers(nest: Nest) -> dict[str, tuple[Buffer, Size]]:

@@ -9,7 +9,8 @@ from ....dialects.sizes import Size
 from ...nests.nest import Nest
 from ...schedules.fields import require
 from .arithmetic import Arithmetic
-from .schedule import Blocked, is_lhs
+from .factors import is_lhs
+from .schedule import Blocked
 
 _MOST_BYTES = 1 << 26
 
@@ -68,7 +69,7 @@ class Workspace:
         self.packed: list[int] = []
         for factor, packing in zip(products.factors, schedule.packing, strict=True):
             is_left = is_lhs(factor) != schedule.swapped
-            if packing.placement in ("direct", "inline"):
+            if not packing.is_packed:
                 size = 0
             elif packing.placement == "rows":
                 size = (schedule.packed_rows if is_left else columns) * self.packed_row

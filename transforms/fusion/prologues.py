@@ -1,0 +1,95 @@
+"""Decides what a product computes while it packs an operand, and what it had better read.
+
+A large product packs an operand many times, and one that lies well in memory not at all. So work
+that is cheap in any other kernel may still cost more here than a tensor in memory does.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ...dialects import ops
+from ...dialects.graph import Graph, Node, Value
+from ...dialects.machines import Cpu
+from ..analysis import layout
+from ..analysis.layout import Layout
+
+Read = tuple[Value, Layout | None]
+
+
+class _Use(NamedTuple):
+    passes: int  # how often the product goes through the operand
+    is_direct: bool  # it would read the operand where it lies, if that were in memory
+
+
+class Prologues:
+    """`note` must be given each materialised node, in order."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.machine = graph, graph.target.machine
+        self.uses = defaultdict[Value, list[_Use]](list)  # by the value under the operand's views
+        self.finished: set[Value] = set()  # what products and their epilogues compute
+        self.continuations = _continuations(graph)
+        for node in graph.all(ops.Contract):
+            self._add_uses(node)
+
+    def _add_uses(self, node: ops.Contract) -> None:
+        graph, machine = self.graph, self.machine
+        if not isinstance(machine, Cpu):
+            return
+        rows, _, columns = map(graph.estimate, node.extents)
+        is_skinny = rows <= machine.few_product_rows
+        lhs_passes = 1 if is_skinny else -(-columns // machine.usual_block[1])
+        for operand, inner_axis, passes, is_left in (
+            (node.lhs, node.lhs.rank - 1, lhs_passes, not is_skinny),
+            (node.rhs, node.rhs.rank - 2, -(-rows // machine.usual_block[0]), is_skinny),
+        ):
+            is_direct = is_left and layout.fastest_axis(graph, operand) == inner_axis
+            self.uses[layout.under_views(operand)[0]].append(_Use(passes, is_direct))
+
+    def note(self, node: Node, reads: Iterable[Read]) -> None:
+        is_epilogue = node.traits.is_pointwise and any(x in self.finished for x, _ in reads)
+        if is_epilogue or isinstance(node, ops.Contract):
+            self.finished.add(node.output)
+
+    def suits(self, value: Value, instructions: int, reads: Iterable[Read]) -> bool:
+        """Whether the products that read `value`, if any, had better compute it from `reads`."""
+        graph, machine, reads = self.graph, self.machine, list(reads)
+        if value not in self.uses or not isinstance(machine, Cpu):
+            return True
+        numel = graph.estimate(value.numel)
+        large = [(x, where) for x, where in reads if 4 * graph.estimate(x.numel) >= numel]
+        if any(x in self.finished for x, _ in large):  # an epilogue has that at hand
+            return False
+        if len({_contiguous_axes(where) for _, where in large if where}) > 1:
+            return False  # some would have to be gathered
+        fetched = sum(map(graph.bytes, {x for x, _ in reads}))
+        if 3 * fetched <= 2 * graph.bytes(value):  # quantised weights, say: a copy would dwarf them
+            return instructions <= 4 * machine.cheap_instructions
+        each = instructions + machine.reading_cost * max(len(large) - 1, 0)
+        packing = machine.packing_cost - machine.reading_cost
+        inlined = sum(
+            use.passes * (each + (packing if use.is_direct else 0)) for use in self.uses[value]
+        )
+        stored = each + 2 * machine.packing_cost + machine.launch_cost / max(numel, 1)
+        return instructions <= machine.cheap_instructions and inlined <= stored
+
+
+def _contiguous_axes(where: Layout) -> tuple[bool, ...]:
+    return tuple(bool(runs) and runs[-1][1] == 1 for runs in where.axes)
+
+
+def _continuations(graph: Graph) -> set[Value]:
+    """The results of products, and each value that is all that becomes of such a one.
+
+    Computing those in the epilogue costs no memory, and spares each reader a prologue.
+    """
+    users, found = graph.users(), set[Value]()
+    for node in graph.nodes:
+        if isinstance(node, ops.Contract):
+            found.add(node.output)
+        elif node.traits.is_pointwise or isinstance(node, ops.Reshape):
+            ending = (x for x in node.inputs if x in found and len(users[x]) == 1)
+            if any(node.output.dtype.bytes <= x.dtype.bytes for x in ending):
+                found.add(node.output)
+    return found
