@@ -62,7 +62,9 @@ def choose(
             raise OptionError(f"index width 32 is too narrow for {spanned}", loc)
         # A size that depends on data is known too late to compile again for it.
         is_bounded = all(name.startswith("s") for name in sizes.symbols(*nest.extremes))
-        return replace(schedule, index_width=index_width or (32 if fits and is_bounded else 64))
+        # A product's indices are scalars, which would each have to be widened for an address.
+        is_narrow = fits and is_bounded and not nest.products
+        return replace(schedule, index_width=index_width or (32 if is_narrow else 64))
 
     machine = target.machine
     chosen: KernelSchedule

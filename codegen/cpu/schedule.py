@@ -145,5 +145,8 @@ def can_peel(nest: Nest, sweep: Sweep) -> bool:
         return False
     if last.role == "split" or (last.role == "parallel" and nest.having("row")):
         return False
-    scalars = walk(sweep.roots(nest), sweep.reloads)
+    scalars = list(walk(sweep.roots(nest), sweep.reloads))
+    offsets = (scalar.exprs[0] for scalar in scalars if scalar.kind == "load")
+    if nest.products and any(sizes.slope(offset, last.name) is None for offset in offsets):
+        return False  # an epilogue shuffles such a load, where any other nest gathers it
     return not any(scalar.kind in ("within", "bit", "random") for scalar in scalars)

@@ -11,6 +11,6 @@ and `rhs`, unless the schedule swaps them. A *step* is one multiply-add along th
           for each tile of the strip: multiply in registers              `register_tiles`
           after the last block, run the epilogue on the strip            `epilogue`
 
-The operation fixes the order of the additions. So none of this changes a bit of the result, and the
+The operation fixes the order of the additions. So none of this changes a bit of a product, and the
 items can be cut to suit the number of threads.
 """

@@ -7,12 +7,13 @@ from ....dialects.machines import Cpu
 from ...nests.nest import Nest
 from ..schedule import Vectorised
 from .arithmetic import Arithmetic
-from .factors import is_along_inner, is_lhs, placements
+from .factors import is_along_inner, is_lhs, placements, strides_of
 from .schedule import Blocked, Packing, contiguous_buffers
 from .workspace import Units, Workspace
 
 _MOST_ROWS = 8  # of a tile: each takes a general register for its address
 _MOST_VECTORS = 8  # of a tile
+_MOST_COMPUTED_LINES = 4  # of a dot tile, each with the addresses of a prologue
 _MOST_DYNAMIC_VECTORS = 4  # each fewer is a variant for the edge
 # A dynamic size may grow far beyond the one that was traced, so it counts as at least so long.
 _DYNAMIC_SIDE, _DYNAMIC_DEPTH = 8, 512
@@ -96,6 +97,8 @@ class _Chooser:
         vectors = _ceildiv(self.width, lanes)
         is_static = isinstance(self.rights[0].axes[-2].extent, int)
         most = _MOST_VECTORS if is_static or self.is_dot else _MOST_DYNAMIC_VECTORS
+        if self.is_dot and any(strides_of(factor) is None for factor in self.rights):
+            most = _MOST_COMPUTED_LINES
         tiles = [
             (rows, columns)
             for rows in range(1, min(_MOST_ROWS, self.height) + 1)
@@ -128,12 +131,14 @@ class _Chooser:
         batch = self.nest.estimate(sizes.product(axis.extent for axis in self.nest.axes[:-2]))
         ahead = machine.lines_ahead if self._is_large(size * batch) else 0
         is_reused = self.width > tile[1] if is_left else self.height > tile[0]
+        if self.is_dot and min(self.height, self.width) <= 2:
+            ahead = 0  # the hardware keeps up with a few long lines that take so little work
         may_be_direct = "direct" in placements(factor, is_left, self.is_dot, self.arithmetic)
         if may_be_direct and self._reads_well(factor, is_left, size, tile):
             if not (is_left or self.is_dot):  # unless a tile spans it, each step is a jump
                 ahead = machine.steps_ahead if self._is_large(size) and self.width > tile[1] else 0
-            elif is_reused or (self.is_dot and min(self.height, self.width) <= 2):
-                ahead = 0  # the hardware keeps up with a few long lines
+            elif is_reused:  # the hardware has time to fetch its few lines
+                ahead = 0
             return Packing(placement="direct", ahead=ahead)
         if not is_along_inner(factor):
             return Packing(placement="rows" if self.is_dot else "panels", ahead=ahead)

@@ -58,6 +58,18 @@ def placements(factor: Nest, is_left: bool, is_dot: bool, arithmetic: Arithmetic
     return found
 
 
+def large_loads(factor: Nest) -> list[Scalar]:
+    """Those that bring most of its bytes, and whose addresses are known ahead; one of each."""
+    both = {axis.name for axis in factor.axes[-2:] if axis.extent != 1}
+    loads = {
+        (scalar.data, scalar.exprs): scalar
+        for scalar in factor.scalars()
+        if scalar.kind == "load" and both <= scalar.axes and not factor.lookups_in(*scalar.exprs)
+    }
+    size = {x: factor.estimate(x.data.span) * x.dtype.bytes for x in loads.values()}
+    return [load for load in size if 4 * size[load] > max(size.values())]
+
+
 def is_along_inner(factor: Nest) -> bool:
     """Whether its elements lie closer along the inner axis than across it, by its largest load."""
     free, inner = factor.axes[-2:]

@@ -17,6 +17,9 @@ class ShufflingMemory(CpuMemory):
     """
 
     def load(self, scope: Scope, buffer: Buffer, offset: Size, guard: Lanes | None) -> Lanes:
+        ranges = {axis.name: axis.extent for axis in scope.nest.axes}
+        if guard is not None and sizes.is_below(offset, buffer.span, ranges):
+            guard = None  # it would read nothing that it must not
         pattern = None if scope.stride(offset) in (0, 1) else _lane_pattern(scope, offset)
         if pattern is None or max(pattern) - min(pattern) >= _WIDEST * scope.width:
             return super().load(scope, buffer, offset, guard)

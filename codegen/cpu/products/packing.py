@@ -17,7 +17,7 @@ from .. import transposes
 from ..functions import Functions
 from ..memory import CpuMemory
 from ..vector_loops import Span, cover, tail_mask
-from .factors import element_of, has_whole_words, is_lhs, strides_of
+from .factors import element_of, has_whole_words, is_lhs, large_loads, strides_of
 from .schedule import Blocked
 from .strided import Strided
 from .workspace import Workspace
@@ -42,13 +42,7 @@ class Factor:
             packing.is_packed,
         )
         self.packed, self.staging = memory.at(layout.packed[number]), memory.at(layout.staging)
-        self.loads = [  # those that are as large as the factor
-            scalar
-            for scalar in self.nest.scalars()
-            if scalar.kind == "load"
-            and {self.free.name, INNER} <= scalar.axes
-            and not self.nest.lookups_in(*scalar.exprs)
-        ]
+        self.loads = large_loads(self.nest)
         self.prefetch_level = schedule.prefetch_level
         self.steps_ahead = schedule.steps_ahead
         self.word = self.arithmetic.word.bytes

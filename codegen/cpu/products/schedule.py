@@ -6,7 +6,7 @@ from typing import Annotated
 from ....dialects import sizes
 from ....dialects.schema import integer, one_of
 from ....dialects.sizes import Size
-from ...nests.nest import Buffer, Nest, Products
+from ...nests.nest import COLUMN, INNER_PART, ROW, Buffer, Nest, Products
 from ...schedules.fields import Flag, inside, require, require_among, require_length
 from ..schedule import Vectorised
 from .arithmetic import Arithmetic
@@ -54,6 +54,11 @@ class Blocked(Vectorised):
         super().verify(nest)
         products = nest.products
         assert products is not None
+        ordered = [*(axis.name for axis in products.factors[0].axes[:-2]), ROW, COLUMN]
+        if INNER_PART in (axis.name for axis in nest.axes):
+            ordered.insert(0, INNER_PART)
+        is_ordered = [axis.name for axis in nest.axes] == ordered
+        require(is_ordered, "loops", self.loops, "a product's loops keep their order")
         require_length("tile", self.tile, 2, "side")
         require_length("packing", self.packing, len(products.factors), "factor")
         require(
