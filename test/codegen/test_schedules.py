@@ -5,6 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from remelt.dialects import ops
+from remelt.pipelines.registry import PIPELINES
+from remelt.transforms.plan_memory import PlanMemory
+
 from support import lanewise
 from support.compiled import Compiled, agree, check, leaf
 
@@ -240,11 +244,24 @@ def test_results_that_bypass_the_caches_need_no_alignment(dtype):
         assert torch.equal(memory[offset:][:count], x * 2) and memory[offset - 1] == 0
 
 
-def test_a_wide_product_in_blocks(tmp_path):
-    lanewise.require("znver3")
-    args = leaf(128, 8), leaf(8, 17000)
-    check(lambda a, b: (a @ b).sin(), *args, target="cpu:znver3", dump=tmp_path)
-    assert "columns = 1024" in next(tmp_path.glob("*/*plan-memory.mlir")).read_text()
+def test_a_librarys_product_in_blocks_of_columns(monkeypatch):
+    """No pass asks for that, but a stored program may."""
+    plan_memory = PlanMemory.transform
+
+    def in_blocks(self, graph):
+        graph = plan_memory(self, graph)
+        for call in graph.all(ops.Call):
+            call.columns = 1024
+        return graph
+
+    passes = [x.replace("products", "products{library}") for x in PIPELINES["melt-optimize"]]
+    monkeypatch.setitem(PIPELINES, "melt-optimize", passes)
+    monkeypatch.setattr(PlanMemory, "transform", in_blocks)
+    args = torch.randn(128, 8), torch.randn(8, 17000)
+    compiled = check(lambda a, b: (a @ b).sin(), *args)
+    with torch.profiler.profile() as profile:
+        compiled(*args)
+    assert [event.name for event in profile.events()].count("aten::mm") == 17
 
 
 @pytest.mark.parametrize("cpu", ["x86-64", "x86-64-v3"])

@@ -179,11 +179,12 @@ def test_a_bundle_that_is_replaced_stays_private(made, path):
     assert (path.read_bytes(), path.stat().st_mode & 0o777) == (made.read_bytes(), 0o600)
 
 
-def test_an_unknown_operator_is_named(made, path):
-    contents = bundle.read(made)
-    text = json.dumps(contents.manifest).replace("aten.mm.default", "mine.product.default")
+def test_an_unknown_operator_is_named(path):
+    remelt.export(torch.sort, (torch.ones(3),), path)
+    contents = bundle.read(path)
+    text = json.dumps(contents.manifest).replace("aten.sort.default", "mine.sort.default")
     bundle.write(path, bundle.Bundle(json.loads(text), contents.sections))
-    with pytest.raises(BundleError, match=r"'mine\.product\.default'.* import it first"):
+    with pytest.raises(BundleError, match=r"'mine\.sort\.default'.* import it first"):
         load(path)
 
 
