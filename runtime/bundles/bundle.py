@@ -23,7 +23,7 @@ from ..files import FilePath
 from ..plans.plan import Data
 from . import migrations
 
-FORMAT = 2
+FORMAT = 3
 MAGIC = b"\x89REMELT\n"
 HEADER = struct.Struct("<8sIQ32s")  # magic, format, the manifest's length and its SHA-256
 

@@ -6,7 +6,6 @@ returns 0, or the code of a device error.
 """
 
 import ctypes
-import operator
 import struct
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -41,7 +40,7 @@ class CpuKernels:
         count = 1 + len(step["operands"]) + len(step["sizes"])
         if is_draw:
             count += 2  # the addresses of the generator's state, before and after
-        if each := operator.index(step.get("workspace", 0)):
+        if each := workspaces.bytes_for_each_thread(step):
             count += 1
         pack = struct.Struct(f"{count}q").pack
 

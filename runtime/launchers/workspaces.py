@@ -8,8 +8,15 @@ import contextlib
 import ctypes
 import mmap
 import threading
+from collections.abc import Mapping
+from typing import Any
 
 from ..plans.pages import LARGE_PAGE
+
+_ALIGNMENT = 64  # of each thread's share, whose vectors are aligned
+_MOST_BYTES = 1 << 26  # for each thread; no schedule may ask for more
+# Linux's numbers, which not every build of Python has names for.
+_MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18
 
 
 class Workspace:
@@ -21,8 +28,10 @@ class Workspace:
         start = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
         self.address = start + -start % LARGE_PAGE
         # Small pages lie anywhere in the second cache, where parts of a block then evict others.
-        with contextlib.suppress(OSError):  # it is only advice
-            self.memory.madvise(mmap.MADV_HUGEPAGE)
+        # Large pages that a forked child shared would be split by the next write.
+        for advice in (_MADV_HUGEPAGE, _MADV_WIPEONFORK):
+            with contextlib.suppress(OSError):  # it is only advice
+                self.memory.madvise(advice)
 
 
 class _PerThread(threading.local):
@@ -30,6 +39,17 @@ class _PerThread(threading.local):
 
 
 _own = _PerThread()
+
+
+def bytes_for_each_thread(step: Mapping[str, Any]) -> int:
+    """What a launch step asks for. It may come from a file."""
+    size = step.get("workspace", 0)
+    if type(size) is not int or not 0 <= size <= _MOST_BYTES or size % _ALIGNMENT:
+        raise ValueError(
+            f"the workspace of kernel '{step['kernel']}' is {size!r}, not a multiple of "
+            f"{_ALIGNMENT} bytes up to {_MOST_BYTES}"
+        )
+    return size
 
 
 def borrow(size: int) -> Workspace:

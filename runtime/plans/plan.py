@@ -10,7 +10,8 @@ seen before is read from the value that it describes.
     view     `out` is the tensor `of`, made a view of `base` for autograd to see
     global   `out` is the constant `key`
     size     `out` is the integer that describes it
-    launch   run `kernel` on `operands` and `sizes`, if its `limits` fit in 32 bits
+    launch   run `kernel` on `operands` and `sizes`, if its `limits` fit in 32 bits; on a CPU it may
+             borrow `workspace` bytes for each thread
     call     `outs` are the `results` of `target` on `args` and `kwargs`; with `columns`, that is
              a matrix product to be made in blocks; with `only_for`, a collective that is left out
              if those tangents are missing

@@ -158,9 +158,9 @@ def test_other_files_are_named_as_such(made, path, monkeypatch):
             load(other)
     contents = bundle.read(made)
     with monkeypatch.context() as patch:
-        patch.setattr(bundle, "FORMAT", 3)
+        patch.setattr(bundle, "FORMAT", 4)
         bundle.write(path, contents)
-    with pytest.raises(BundleError, match=r"in bundle format 3, .* only up to format 2"):
+    with pytest.raises(BundleError, match=r"in bundle format 4, .* only up to format 3"):
         load(path)
 
 
