@@ -8,7 +8,6 @@ quiet machine: each figure is the best of a few short samples. `--quick` only sh
 
 import argparse
 import contextlib
-import ctypes
 import itertools
 import mmap
 import time
@@ -16,69 +15,18 @@ from pathlib import Path
 
 import llvmlite.binding as binding
 import torch
-from torch_mlir import ir
-from torch_mlir.dialects import func
-from torch_mlir.passmanager import PassManager
 
 from remelt.codegen import targets
-from remelt.codegen.emission import llvm
-from remelt.codegen.emitter import casts, control, functions
-from remelt.codegen.emitter.lanes import Emitter
-from remelt.codegen.emitter.pointers import Pointer, pointer_type
-from remelt.dialects.dtypes import F32, I32, I64
+from remelt.codegen.emitter import control
+from remelt.dialects.dtypes import I32, I64
 from remelt.dialects.machines.cpus import Core
-from remelt.pipelines import registry
-from remelt.runtime.launchers import native
+from remelt.tools.fma_limit import kernel, multiply_adds, run_team
 
 HOST = targets.host()
 MODEL = HOST.machine
 READ_VECTORS = 8  # in each trip, with a sum of its own
 DOT_PRODUCTS = ("avxvnni", "avx512vnni", "avx512bf16")  # of x86, which generated code uses
 MATRIX_UNITS = {"amx-bf16": "bf16", "amx-int8": "i8", "amx-fp16": "f16", "bf16": "bf16"}
-
-
-def kernel(body):
-    """Compile `body(data, size, repeats)` to a function of an address and two integers."""
-    with ir.Context() as context, ir.Location.unknown():
-        for dialect in ("arith", "func", "llvm", "scf", "vector"):
-            context.dialects[dialect]
-        module, pointer = ir.Module.create(), pointer_type()
-        i32, i64 = (ir.IntegerType.get_signless(bits) for bits in (32, 64))
-        with ir.InsertionPoint(module.body):
-            team = ir.FunctionType.get([pointer], [])
-            func.FuncOp("GOMP_parallel", ([team, pointer, i32, i32], []), visibility="private")
-            with ir.InsertionPoint(func.FuncOp("idle", team).add_entry_block()):
-                func.ReturnOp([])
-            entry = func.FuncOp("run", ([pointer, i64, i64], [])).add_entry_block()
-        with ir.InsertionPoint(entry):
-            emit, (data, *integers) = Emitter(HOST, entry), entry.arguments
-            body(Pointer(emit, data), *(emit.wrap(n, I64) for n in integers))
-            func.ReturnOp([])
-        PassManager.parse(f"builtin.module({registry.CPU_LOWERING})").run(module.operation)
-        text = llvm.to_llvm_ir(module.operation)
-    library = native.load(llvm.emit_object(text, HOST), ["run"])
-    function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(library.address("run"))
-    function.library = library  # the code lives as long as this
-    return function
-
-
-def multiply_adds(chains):
-    """Each repeat takes one step of every chain, and touches no memory."""
-
-    def body(data, _, repeats):
-        addresses = [data.view(F32).at(k * MODEL.lanes) for k in range(chains + 1)]
-        factor, *sums = (address.read(MODEL.lanes) for address in addresses)
-
-        def step(_, xs):
-            if MODEL.has_fma:
-                return [functions.apply("fma", factor, factor, x) for x in xs]
-            return [x * factor + factor for x in xs]
-
-        sums = control.loop(data.emit, I64, (0, repeats, 1), step, sums)
-        for address, x in zip(addresses, sums, strict=False):
-            address.write(x)
-
-    return kernel(body)
 
 
 def reading(data, size, repeats):
@@ -98,14 +46,7 @@ def reading(data, size, repeats):
 
 def launching(data, threads, repeats):
     """Each repeat has `threads` threads run an empty function."""
-    emit = data.emit
-    idle = func.ConstantOp(ir.FunctionType.get([data.ir.type], []), "idle").result
-    operands = [Pointer(emit, idle), data, casts.cast(threads, I32), emit.constant(0, I32)]
-
-    def launch(*_):
-        control.call("GOMP_parallel", operands)
-
-    control.loop(emit, I64, (0, repeats, 1), launch)
+    control.loop(data.emit, I64, (0, repeats, 1), lambda *_: run_team(data, threads))
 
 
 class Clock:

@@ -82,7 +82,8 @@ def predictions():
     for name, build in MODELS.items():
         torch._dynamo.reset()
         step = Step(build)
-        predicted = remelt.explain(step.fn, *step.args).peak / 2**20
+        report = remelt.explain(step.fn, *step.args)
+        predicted = (report.peak - report.workspace) / 2**20  # the allocator does not see that
         step.fn = torch.compile(step.fn, backend="remelt", dynamic=False)
         step()
         print(f"| {name} | {predicted:.0f} | {peak_mib(step):.0f} |", flush=True)

@@ -13,7 +13,7 @@ class FunctionAttributes(Declared):
     target_name: str | None = optional("`cpu:<llvm cpu name>` or `cuda:sm_<nn>`", key="target")
     vector_bits: int | None = optional("the width of its vectors")
     hints: dict[str, int] = optional("the value of each size symbol when the graph was traced")
-    threads: Positive = optional("how many run its CPU kernels, for the predicted peak", default=1)
+    threads: Positive = optional("how many need a workspace, for a memory budget", default=1)
     deterministic: bool = optional("no threads race for an element, and `empty` fills as in eager")
     branch: bool = optional("it is one side of a `torch.cond`")
 
@@ -40,7 +40,7 @@ class FunctionAttributes(Declared):
         "forward: the argument that each saved tensor stands for, or -1", key="arguments"
     )
     replay_needs: Positions | None = optional("forward: the arguments that gradients depend on")
-    peak_limit: int | None = optional("forward: the most bytes that a distributed step may need")
+    peak_limit: int | None = optional("forward: the most bytes for a distributed step's tensors")
 
     @property
     def target(self) -> Target:

@@ -10,13 +10,13 @@ import torch
 from torch import fx
 
 from ..codegen.choose_schedules import ChooseSchedules
-from ..dialects import melt, serialize
+from ..codegen.workspaces import ScheduledPartition
+from ..dialects import encoding, melt, serialize
 from ..dialects.diagnostics import Diagnostic, OptionError
 from ..dialects.target import Target
 from ..pipelines import check, compiler, plans, progress
 from ..pipelines.reproducers import InternalError
 from ..transforms.collectives import LowerCollectives, NumberCollectives, OverlapCollectives
-from ..transforms.partition import Partition
 from . import capture, importer, report, reporting
 from .capture.tracer import device_of, tensors_of
 from .importer import wrapped_numbers
@@ -94,6 +94,8 @@ def compile_graph(
             problem = f"importing the graph failed: {type(error).__name__}: {error}"
             text = gm.print_readable(print_output=False, include_stride=True)
             raise InternalError(problem, text, ".py", dump) from error
+        if options.memory_budget is not None and not target.is_gpu:
+            _record_threads(imported)
         if stride_orders:
             _order_results(imported, stride_orders)
         compiled = _run_pipelines(imported, target, options, dump)
@@ -123,7 +125,7 @@ def _run_pipelines(
     budget = None if options.memory_budget is None else str(options.memory_budget)
     settings = [
         NumberCollectives(bucket=options.bucket_collectives),
-        Partition(budget, bucket=options.bucket_collectives),
+        ScheduledPartition(budget, bucket=options.bucket_collectives),
         LowerCollectives(bucket=options.bucket_collectives),
         OverlapCollectives(enabled=options.overlap_collectives),
         ChooseSchedules(options.index_width),
@@ -138,6 +140,13 @@ def _run_pipelines(
         where = plans.source_of(error.loc)
         kind = ValueError if isinstance(error, OptionError) else Rejected
         raise kind(f"{where}: {error}" if where else str(error)) from error
+
+
+def _record_threads(imported: importer.Imported) -> None:
+    """Only a budget decides anything by them. Without one, the IR is the same for any number."""
+    threads = encoding.to_attribute(torch.get_num_threads())
+    for function in serialize.functions(imported.module.operation):
+        function.attributes["melt.threads"] = threads
 
 
 def _order_results(imported: importer.Imported, orders: Mapping[int, Sequence[int]]) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -10,6 +10,8 @@ import torch
 from ..runtime.plans.plan import Data
 from ..runtime.plans.program import Program
 from ..transforms.budget import spell
+
+Operand = tuple[str, tuple[int, ...], tuple[int, ...]]  # a dtype, a shape and strides
 
 log = logging.getLogger("remelt")
 _announced: set[str] = set()
@@ -27,6 +29,37 @@ class Kernel:
     source: str
     refusals: tuple[str, ...]
     lines: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Product:
+    """A matrix product. It is in a `kernel`, or else it is a call, for a `reason`."""
+
+    op: str
+    phase: str
+    source: str
+    dtype: str  # of its operands
+    shape: tuple[int | str, ...]  # the batch, if any, and then M, K and N
+    flops: int  # a multiply-add counts as two
+    kernel: str = ""
+    prologue: tuple[str, ...] = ()  # the ATen ops that are fused before it ...
+    epilogue: tuple[str, ...] = ()  # ... and after it
+    schedule: str = ""
+    reason: str = ""
+
+    @property
+    def type(self) -> str:
+        return f"{self.dtype} {'x'.join(map(str, self.shape))}"
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Of a product that ran alone. For a generated one, all is that of its whole kernel."""
+
+    seconds: float
+    rate: float  # operations in a second
+    limit: str = ""  # the instructions whose rate is its FMA limit, if it has one
+    share: float | None = None  # of that
 
 
 @dataclass(frozen=True)
@@ -70,7 +103,7 @@ class Recomputed:
     bytes: int
     op: str
     source: str
-    is_call: bool  # or else it is in a kernel, as only the bias of an `addmm` can be
+    is_call: bool  # or a generated matrix product; else it is light work in a kernel
 
 
 @dataclass(frozen=True)
@@ -88,14 +121,24 @@ class Collective:
 
 @dataclass(frozen=True)
 class Launch:
-    """What it takes to run a kernel alone. An operand is a dtype, a shape and strides."""
+    """What it takes to run a kernel alone."""
 
     kernel: Kernel
     step: Data
-    operands: tuple[tuple[str, tuple[int, ...], tuple[int, ...]], ...]
+    operands: tuple[Operand, ...]
     sizes: tuple[int, ...]
     has_sizes: bool  # they are only guesses if data decides them
     producers: tuple[Kernel | str, ...]  # the kernels and calls whose results it reads
+    products: tuple[Product, ...]
+
+
+@dataclass(frozen=True)
+class ProductCall:
+    """What it takes to run a library's product alone."""
+
+    product: Product
+    step: Data
+    operands: tuple[Operand, ...] | None  # None if some are no tensors, or data decides sizes
 
 
 @dataclass(frozen=True)
@@ -110,13 +153,15 @@ class Moment:
 
 @dataclass(frozen=True, eq=False)
 class Details:
-    """What only the page shows of one graph."""
+    """What only `explain` needs of one graph."""
 
     program: Program
     device: torch.device
     launches: list[Launch]
+    calls: list[ProductCall]
     memory: list[Moment]
     stages: dict[str, str]
+    seconds: dict[object, float | None] = field(default_factory=dict)  # of what has been timed
 
 
 @dataclass
@@ -125,6 +170,7 @@ class Report:
 
     A graph counts each time that it runs. `peak` is the memory that a step is predicted to add
     to weights and inputs. Over several graphs it is the sum of theirs, and so an upper bound.
+    It includes the products' `workspace`, which all graphs share.
     """
 
     kernels: list[Kernel] = field(default_factory=list)
@@ -135,20 +181,31 @@ class Report:
     collectives: list[Collective] = field(default_factory=list)
     peak: int = 0
     snapshots: list[Saved] = field(default_factory=list)
+    products: list[Product] = field(default_factory=list)
+    workspace: int = 0
     _library: Counter[str] = field(default_factory=Counter, repr=False)
     _details: Counter[Details] = field(default_factory=Counter, repr=False)  # with their runs
     _in_eager: Counter[Fallback] = field(default_factory=Counter, repr=False)  # calls, by reason
     _title: str = field(default="", repr=False)
 
     def _extend(self, other: "Report") -> None:
+        shared = min(self.workspace, other.workspace)
         for name, own in vars(self).items():
             own += getattr(other, name)
             setattr(self, name, own)
+        self.peak -= shared
+        self.workspace -= shared
 
     def __str__(self) -> str:
+        return self._text([None] * len(self.products))
+
+    def _text(self, speeds: Sequence[Speed | None]) -> str:
         distinct = len({kernel.name for kernel in self.kernels})
         lines = [f"Kernels: {len(self.kernels)} launches of {distinct}"]
         lines += _table((k.phase, k.name, spell(k.bytes), k.source) for k in self.kernels)
+        if self.products:
+            lines.append(f"Matrix products: {len(self.products)}")
+            lines += _product_rows(zip(self.products, speeds, strict=True))
         lines.append(f"Library calls: {self._library.total()}")
         lines += _table((op,) for op in self._library.elements())
         if self.collectives:
@@ -164,7 +221,8 @@ class Report:
         if self.snapshots:
             lines.append(f"Snapshots of arguments: {len(self.snapshots)}")
             lines += _table((*_type_and_size(s), s.reason) for s in self.snapshots)
-        lines.append(f"Predicted peak: {spell(self.peak)}")
+        workspace = f", with {spell(self.workspace)} of workspace" if self.workspace else ""
+        lines.append(f"Predicted peak: {spell(self.peak)}{workspace}")
         return "\n".join(lines)
 
 
@@ -182,12 +240,40 @@ def _type_and_size(saved: Saved) -> tuple[str, str]:
     return f"{saved.dtype}{list(saved.shape)}", spell(saved.bytes)
 
 
+def spell_rate(rate: float, dtype: str) -> str:
+    unit = "FLOP/s" if "float" in dtype else "OP/s"
+    return f"{rate / 1e9:,.{0 if rate >= 1e10 else 1}f} G{unit}"
+
+
+def _product_rows(products: Iterable[tuple[Product, Speed | None]]) -> Iterator[str]:
+    counted = Counter(products)
+    rows = [
+        (f"{count} x", x.phase, x.op, x.type, x.kernel or "a call", x.source)
+        for (x, _), count in counted.items()
+    ]
+    for line, (x, speed) in zip(_aligned(rows), counted, strict=True):
+        yield line
+        notes = {
+            "before": ", ".join(x.prologue),
+            "after": ", ".join(x.epilogue),
+            "schedule": x.schedule,
+            "because": x.reason,
+            "speed": spell_rate(speed.rate, x.dtype) if speed else "",
+        }
+        if speed and speed.share is not None:
+            notes["speed"] += f", {speed.share:.0%} of the limit of {speed.limit}"
+        yield from (f"    {name + ':':9} {text}" for name, text in notes.items() if text)
+
+
 def _collective_row(c: Collective) -> Sequence[str]:
     counts = f"carries {c.bucket}", f"overlaps {c.overlaps}"
     return c.phase, c.kind, spell(c.bytes), *counts, c.source
 
 
 def _table(rows: Iterable[Sequence[str]]) -> list[str]:
-    counted = [(f"{count} x", *row) for row, count in Counter(map(tuple, rows)).items()]
-    widths = [max(map(len, column)) for column in zip(*counted, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in counted]
+    return _aligned([(f"{count} x", *row) for row, count in Counter(map(tuple, rows)).items()])
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

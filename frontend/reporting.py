@@ -13,7 +13,21 @@ from ..pipelines.compiler import Compiled
 from ..pipelines.plans import source_of
 from ..runtime.plans.program import launches
 from ..transforms.analysis import aliases, peak
-from .report import Collective, Details, Fallback, Kernel, Launch, Moment, Recomputed, Report, Saved
+from . import product_reports
+from .product_reports import is_product, op_of, plain_shape
+from .report import (
+    Collective,
+    Details,
+    Fallback,
+    Kernel,
+    Launch,
+    Moment,
+    Operand,
+    ProductCall,
+    Recomputed,
+    Report,
+    Saved,
+)
 
 # How the calls start that are no fallback: work on numbers, drawing a seed, choosing a branch.
 _OURS = (
@@ -21,14 +35,20 @@ _OURS = (
     *(table.SEED, table.COND, table.SCALAR, table.ASSIGN_DATA, table.SNAPSHOT),
 )
 _WORKING = ops.Fusion, ops.Draw, ops.Call  # on the host
-_COMPUTING = ops.Elementwise, ops.Reduce, ops.Random, ops.Gather, ops.Call
+_COMPUTING = ops.Elementwise, ops.Reduce, ops.Random, ops.Gather, ops.Contract, ops.Call
 _Facts = tuple[str, tuple[int | str, ...], int, str, str]  # dtype, shape, bytes, op and source
 
 
 def describe(compiled: Compiled) -> Report:
-    report = Report(peak=peak.of_step(*compiled.fused.values()))
+    needs = (step.get("workspace", 0) for step in launches(compiled.program.plans))
+    workspace = peak.workspace(needs, torch.get_num_threads())
+    report = Report(peak=peak.of_step(*compiled.fused.values()) + workspace, workspace=workspace)
     for phase, graph in compiled.fused.items():
         for node, host in zip(graph.nodes, compiled.hosts[phase].nodes, strict=True):
+            if isinstance(node, ops.Fusion) and isinstance(host, ops.Launch):
+                report.products += product_reports.generated(graph, node, host.kernel)
+            elif isinstance(node, ops.Call) and is_product(node.target):
+                report.products.append(product_reports.called(graph, node))
             if isinstance(host, ops.Launch):
                 report.kernels.append(_kernel(graph, node, host))
             elif isinstance(node, ops.Call) and node.is_library:
@@ -48,29 +68,49 @@ def describe(compiled: Compiled) -> Report:
 
 def details(compiled: Compiled, report: Report, device: torch.device) -> Details:
     kernels, steps = iter(report.kernels), launches(compiled.program.plans)
+    products = iter(report.products)
+    all_steps = (step for plan in compiled.program.plans.values() for step in plan["steps"])
+    call_steps = (step for step in all_steps if is_product(step.get("target", "")))
     found: dict[Node, Launch] = {}
 
-    def launch(graph: Graph, node: ops.Launch) -> Launch:
-        def numbers(shape: sizes.Shape) -> tuple[int, ...]:
-            return tuple(map(graph.estimate, shape))
-
-        operands = tuple((x.dtype.torch, numbers(x.shape), numbers(x.strides)) for x in node.inputs)
-        symbols = node.symbols | sizes.symbols(*(n for x in node.inputs for n in x.type_sizes))
-        has_sizes = all(name.startswith("s") for name in symbols)
+    def launch(graph: Graph, node: ops.Launch, fusion: Node) -> Launch:
+        operands, given = _operands(graph, node), tuple(map(graph.estimate, node.sizes))
+        has_sizes = all(name.startswith("s") for name in _symbols(node))
+        own = tuple(next(products) for _ in fusion.body.all(ops.Contract)) if fusion.body else ()
         makers = [x.node for x in map(aliases.base, node.inputs[: -len(node.outputs)]) if x.node]
         producers = tuple(found[n].kernel if n in found else _label(n) for n in makers if _label(n))
         kernel, step = next(kernels), next(steps)
-        return Launch(kernel, step, operands, numbers(node.sizes), has_sizes, producers)
+        return Launch(kernel, step, operands, given, has_sizes, producers, own)
 
-    memory = []
+    def call(graph: Graph, node: ops.Call) -> ProductCall:
+        is_static = all(x.is_tensor for x in node.inputs) and not _symbols(node)
+        operands = _operands(graph, node) if is_static else None
+        return ProductCall(next(products), next(call_steps), operands)
+
+    memory, calls = [], []
     curves = peak.timeline(*compiled.fused.values())
     for graph, curve in zip(compiled.hosts.values(), curves, strict=True):
-        for node, held in zip(graph.nodes, curve[1:], strict=True):
+        fused = compiled.fused[graph.name].nodes
+        for node, original, held in zip(graph.nodes, fused, curve[1:], strict=True):
             if isinstance(node, ops.Launch):
-                found[node] = launch(graph, node)
+                found[node] = launch(graph, node, original)
+            elif isinstance(node, ops.Call) and is_product(node.target):
+                calls.append(call(graph, node))
             if not graph.branch and (label := _label(node)):  # its caller counts it
-                memory.append(Moment(graph.name, label, source_of(node.loc), held))
-    return Details(compiled.program, device, list(found.values()), memory, compiled.stages)
+                total = held + report.workspace
+                memory.append(Moment(graph.name, label, source_of(node.loc), total))
+    return Details(compiled.program, device, list(found.values()), calls, memory, compiled.stages)
+
+
+def _operands(graph: Graph, node: Node) -> tuple[Operand, ...]:
+    def numbers(shape: sizes.Shape) -> tuple[int, ...]:
+        return tuple(map(graph.estimate, shape))
+
+    return tuple((x.dtype.torch, numbers(x.shape), numbers(x.strides)) for x in node.inputs)
+
+
+def _symbols(node: Node) -> frozenset[str]:
+    return node.symbols | sizes.symbols(*(n for x in node.inputs for n in x.type_sizes))
 
 
 def _label(node: Node) -> str:
@@ -87,12 +127,8 @@ def _label(node: Node) -> str:
     return ""
 
 
-def _op_of(node: Node) -> str:
-    return getattr(node.loc, "name_str", "")
-
-
 def _origin(node: Node) -> tuple[str, str]:
-    return _op_of(node), source_of(node.loc)
+    return op_of(node), source_of(node.loc)
 
 
 def _kernel(graph: Graph, node: Node, host: ops.Launch) -> Kernel:
@@ -102,7 +138,7 @@ def _kernel(graph: Graph, node: Node, host: ops.Launch) -> Kernel:
         traffic, refusals = _traffic(graph, node.body), node.refusals
     else:
         working, traffic, refusals = [node], graph.bytes(node.output), ()
-    names = tuple(filter(None, dict.fromkeys(map(_op_of, working))))
+    names = tuple(filter(None, dict.fromkeys(map(op_of, working))))
     lines = tuple(filter(None, dict.fromkeys(source_of(x.loc) for x in working or [node])))
     source = source_of(node.loc) or (lines[-1] if lines else "")  # a snapshot has no location
     return Kernel(host.kernel, graph.name, host.schedules, traffic, names, source, refusals, lines)
@@ -125,8 +161,7 @@ def _traffic(graph: Graph, body: Graph) -> int:
 
 
 def _facts(graph: Graph, value: Value, node: Node) -> _Facts:
-    shape = tuple(size if isinstance(size, int) else str(size) for size in value.shape)
-    return value.dtype.torch, shape, graph.bytes(value), *_origin(node)
+    return value.dtype.torch, plain_shape(value.shape), graph.bytes(value), *_origin(node)
 
 
 def _saved(graph: Graph, value: Value, reason: str) -> Saved:
@@ -168,8 +203,9 @@ def _recomputed(forward: Graph, backward: Graph) -> Iterator[Recomputed]:
     for nodes in _work(backward, set(backward.inputs[forward.saved_count :])):
         repeated = [node for node in nodes if identity(node) in earlier]
         repeated.sort(key=lambda node: backward.bytes(node.output))
-        for node in {_origin(node): node for node in repeated}.values():
-            yield Recomputed(*_facts(backward, node.output, node), isinstance(node, ops.Call))
+        heavy = {_origin(node) for node in repeated if isinstance(node, ops.Call | ops.Contract)}
+        for origin, node in {_origin(node): node for node in repeated}.items():
+            yield Recomputed(*_facts(backward, node.output, node), origin in heavy)
 
 
 def _collectives(graph: Graph) -> Iterator[Collective]:

@@ -50,8 +50,8 @@ def compile_module(
     Raises `Diagnostic` for a program that a pass refuses, and `InternalError` if we are at fault.
     """
     job = _Job(module, target, {type(s): s for s in settings}, dump, keeps_stages or bool(dump))
-    fused = job.functions_after("torch-to-melt,melt-optimize")
-    hosts = job.functions_after("choose-schedules,lower-kernels")
+    fused = job.functions_after("torch-to-melt,melt-optimize,choose-schedules")
+    hosts = job.functions_after("lower-kernels")
     with job.guarded("writing the launch plan"):
         unchecked = opaque.values(hosts)
         # Dynamo guards only the forward's arguments. Hooks may change what the backward is given.

@@ -14,7 +14,7 @@ PASSES: dict[str, str | type[Pass]] = {
     "assign-layouts": "transforms.assign_layouts:AssignLayouts",
     "plan-products": "transforms.plan_products:PlanProducts",
     "plan-reductions": "transforms.plan_reductions:PlanReductions",
-    "partition": "transforms.partition:Partition",
+    "partition": "codegen.workspaces:ScheduledPartition",
     "lower-collectives": "transforms.collectives:LowerCollectives",
     "fuse": "transforms.fusion:Fuse",
     "overlap-collectives": "transforms.collectives:OverlapCollectives",

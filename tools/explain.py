@@ -11,15 +11,28 @@ from torch import fx
 from ..frontend import sources
 from ..frontend.backend import compile_dynamo_graph
 from ..frontend.options import Options
-from ..frontend.report import GraphBreak, Report
+from ..frontend.report import GraphBreak, Report, Speed
 from ..frontend.torch_internals import dynamo
+from ..pipelines import progress
 
 # Sizes stay static here, so a function may need many graphs where `torch.compile` needs two.
 _MOST_GRAPHS = 256
 
 
 class Explanation(Report):
-    """The report that `explain` gives, which can also be written as a page."""
+    """The report that `explain` gives, which can also time products and be written as a page."""
+
+    def speeds(self) -> list[Speed | None]:
+        """Time each of `products` alone. It is None for one that cannot be timed."""
+        if not self.products:
+            return []
+        from . import timing
+
+        with progress.shown("timing the products"):
+            return timing.speeds(self)
+
+    def __str__(self) -> str:
+        return self._text(self.speeds())
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Time each kernel, and write one page that needs no other file."""
@@ -31,7 +44,7 @@ class Explanation(Report):
 def explain(
     fn: Callable[..., Any], /, *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any
 ) -> Explanation:
-    """Compile `fn` and call it once; report its kernels, fallbacks and saved tensors.
+    """Compile `fn` and call it once; report its kernels, products, fallbacks and saved tensors.
 
     The backward is in the report if anything requires a gradient, but is not run.
     """

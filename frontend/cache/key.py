@@ -59,6 +59,7 @@ def digest(gm: fx.GraphModule, arguments: Sequence[Any], options: Options) -> st
         *dynamo.symbol_facts(),  # tracing relies on them, and schedules go by the first values
         _installation(),
         repr(options),
+        repr(_threads(options)),
         _spell(_settings()),
         *map(_argument, arguments),
         repr(overlaps.sharing(arguments)),
@@ -110,8 +111,13 @@ def _require_stock_compiler() -> None:
             raise Unkeyable(f"the rule for '{name}' is not Remelt's own")
 
 
+def _threads(options: Options) -> int | None:
+    """No kernel depends on their number, but their workspaces count against a budget."""
+    return None if options.memory_budget is None else torch.get_num_threads()
+
+
 def _settings() -> list[Any]:
-    """Those that tracing reads. No kernel depends on the number of threads."""
+    """Those that tracing reads."""
     if torch_internals.dispatch_mode_count() or torch_internals.current_transform():
         raise Unkeyable("a dispatch mode or a torch.func transform is active")
     if dynamo.is_under_compiled_autograd():

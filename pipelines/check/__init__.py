@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...dialects import ops, sizes
 from ...dialects.graph import Graph
+from ...dialects.machines import Machine
 from ...runtime import snapshots, torch_internals
 from ...runtime.launchers import device_errors
 from ...runtime.launchers.gpu import GpuKernels
@@ -31,7 +32,7 @@ class Mismatch(RuntimeError):
 
 @dataclass(frozen=True)
 class _Checked(Program):
-    """Each launch step but a draw has its `fusion`, and the `symbols` of that as its last sizes."""
+    """Each launch step but a draw has its `fusion` and `machine`, and ends in sizes `symbols`."""
 
     def kernels(self, device: torch.device) -> plan.Kernels:
         return _Watched(super().kernels(device))
@@ -46,6 +47,7 @@ def checked(compiled: Compiled) -> Program:
             typed = (size for x in fusion.inputs for size in x.type_sizes)
             symbols = sorted(fusion.symbols | sizes.symbols(*typed))
             step.update(fusion=fusion, phase=phase, symbols=symbols, sizes=step["sizes"] + symbols)
+            step["machine"] = graph.target.machine
     return _Checked(compiled.program.target, compiled.program.code, plans)
 
 
@@ -73,7 +75,7 @@ class _Watched:
                 symbols = dict(zip(step["symbols"], numbers[own:], strict=True))
                 expected: list[Interval] | Exception
                 try:
-                    expected = self.expect(step["fusion"].body, tensors, symbols)
+                    expected = self.expect(step["fusion"].body, tensors, symbols, step["machine"])
                 except (IndexError, RuntimeError) as error:  # as a rule the kernel now raises too
                     expected = error
                 start(context, *operands, *numbers[:own])
@@ -88,12 +90,12 @@ class _Watched:
         return launch
 
     def expect(
-        self, body: Graph, tensors: Sequence[Tensor], symbols: dict[str, int]
+        self, body: Graph, tensors: Sequence[Tensor], symbols: dict[str, int], machine: Machine
     ) -> list[Interval]:
         interpreter = reference.Interpreter(symbols, generators.uniform)
         # They are copied, since the kernel may overwrite them.
         operands = [x.detach().to("cpu", copy=True) for x in tensors[: len(body.inputs)]]
-        return intervals.evaluate(body, operands, interpreter)
+        return intervals.evaluate(body, operands, interpreter, machine)
 
 
 def _checked_draw(
@@ -116,9 +118,11 @@ def _checked_draw(
 def _compare(step: plan.Data, results: list[Tensor], expected: list[Interval]) -> None:
     outputs = step["fusion"].body.outputs
     found = dict(zip(outputs, results, strict=True))
-    partial = {node for y in outputs if (node := y.made_by(ops.Reduce)) and node.partial}
+    makers = (y.node for y in outputs)
+    partial = {n for n in makers if isinstance(n, ops.Reduce | ops.Contract) and n.partial}
     for node in partial:
-        whole = intervals.merged(node.kind, [found[y] for y in node.outputs])
+        kind = node.kind if isinstance(node, ops.Reduce) else "sum"
+        whole = intervals.merged(kind, [found[y] for y in node.outputs])
         found.update(zip(node.outputs, whole, strict=True))
     for y, result, allowed in zip(outputs, results, expected, strict=True):
         got = found[y] if y.node in partial else result

@@ -2,8 +2,8 @@
 
 A fixed tolerance is both too loose and too tight. An exact kernel should give the reference's very
 bits, while a sum that cancels, or a comparison with a rounded mean, may rightly come out otherwise.
-So this runs the reference on intervals. They start as points, and only a reduction or an
-approximated function widens them, by the error that it is allowed.
+So this runs the reference on intervals. They start as points, and only a reduction, a matrix
+product or an approximated function widens them, by the error that it is allowed.
 """
 
 import functools
@@ -17,7 +17,8 @@ from torch import Tensor
 
 from ...dialects import ops, table
 from ...dialects.graph import Graph, Node, Value
-from . import reference
+from ...dialects.machines import Cpu, Machine
+from . import products, reference
 
 ULPS = 8  # of an approximated function; docs/numerics.md has the measured errors
 CHAIN = 1024  # the most additions in a row that a cascaded sum is taken to make
@@ -93,14 +94,19 @@ def _precision(dtype: torch.dtype) -> torch.finfo:
 
 
 def evaluate(
-    body: Graph, operands: Sequence[Tensor], interpreter: reference.Interpreter
+    body: Graph, operands: Sequence[Tensor], interpreter: reference.Interpreter, machine: Machine
 ) -> list[Interval]:
-    """The results of a fusion's body. A partial reduction gives the whole, as its only part."""
+    """The results of a fusion's body. A partial operation gives the whole, as its only part."""
     values = dict(zip(body.inputs, map(Interval.point, operands), strict=True))
     last_use: dict[Value, Node | None] = {x: node for node in body.nodes for x in node.inputs}
     last_use.update(dict.fromkeys(body.outputs))
     for node in body.nodes:
-        results = _step(node, [values[x] for x in node.inputs], interpreter)
+        xs = [values[x] for x in node.inputs]
+        if isinstance(node, ops.Contract):
+            assert isinstance(machine, Cpu)
+            results = [_contract(node, products.bound(node, xs[0], xs[1], machine))]
+        else:
+            results = _step(node, xs, interpreter)
         values.update(zip(node.outputs, results, strict=True))
         for x in {x for x in node.inputs if last_use[x] is node}:
             del values[x]
@@ -129,6 +135,15 @@ def _step(node: Node, xs: list[Interval], interpreter: reference.Interpreter) ->
     moved, indices = (xs[:1], xs[1:]) if isinstance(node, ops.Gather) else (xs, [])
     low, high = (plain(*(x[end] for x in moved), *(i.value for i in indices)) for end in (1, 2))
     return [Interval(value, low, high).opened(_any([i.is_wide for i in indices]))]
+
+
+def _contract(node: ops.Contract, bound: products.Bound) -> Interval:
+    dtype = getattr(torch, node.output.dtype.torch)
+    if bound.slack is None:
+        result = Interval.point(bound.value.to(dtype))
+    else:
+        result = Interval.point(bound.value).widened(bound.slack, dtype).opened(bound.doubt)
+    return result.each(lambda t: t[None]) if node.partial else result
 
 
 def _any(masks: Sequence[Tensor]) -> Tensor:

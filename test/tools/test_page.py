@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 import remelt
 from remelt.frontend.report import Collective
+from remelt.tools import timing
 from remelt.tools.explain import Explanation
-from remelt.tools.page import timing
 
 from support.compiled import leaf
 
@@ -40,7 +40,7 @@ class Page(HTMLParser):
 def block(x, w):
     hidden = F.gelu(x @ w)
     centred = hidden - hidden.mean()
-    return centred.sort(-1).values
+    return centred.sort(-1).values * 2
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_the_page_says_what_became_of_each_line(path):
     assert "A " in page.text["boundaries"] and "a call cannot be part" in page.text["boundaries"]
     refusals = [why for kernel in report.kernels for why in kernel.refusals]
     assert refusals and all(why in page.text["boundaries"] for why in refusals)
-    assert f"mm float32[256, 512] test_page.py:{first + 1}" in page.text["saved"]
+    assert f" float32[256, 512] test_page.py:{first + 1}" in page.text["saved"]
     (details,) = report._details
     assert max(moment.bytes for moment in details.memory) == report.peak
     assert len([tag for tag, _ in page.tags if tag == "rect"]) == len(details.memory)

@@ -190,7 +190,7 @@ class Stack(nn.Module):
 
 
 def products(report):
-    return sum(count for op, count in report._library.items() if "mm" in op)
+    return len(report.products)
 
 
 def test_a_checkpoint_saves_only_its_boundaries():
@@ -230,7 +230,8 @@ def test_a_lower_budget_never_gives_a_higher_peak_and_work_stays_linear():
         torch._dynamo.reset()
         reports.append(check(model, x, memory_budget=budget).report)
     peaks = [report.peak for report in reports]
-    assert peaks == sorted(peaks, reverse=True) and peaks[-1] < peaks[0] / 3
+    tensors = [report.peak - report.workspace for report in reports]
+    assert peaks == sorted(peaks, reverse=True) and tensors[-1] < tensors[0] / 3
     assert products(reports[0]) == 6 * 8 < products(reports[-1]) <= 8 * 8
 
 
@@ -257,7 +258,8 @@ def test_the_predicted_peak_is_what_the_allocator_sees(budget):
         step()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = (e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))
-    assert max(itertools.accumulate(changes)) == pytest.approx(compiled.report.peak, rel=0.01)
+    tensors = compiled.report.peak - compiled.report.workspace  # which is not the allocator's
+    assert max(itertools.accumulate(changes)) == pytest.approx(tensors, rel=0.01)
 
 
 def test_a_budget_holds_the_results_at_other_sizes():

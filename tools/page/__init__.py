@@ -11,11 +11,12 @@ import jinja2
 import torch
 
 from ... import __version__
-from ...frontend.report import Kernel, Report
+from ...frontend.report import Kernel, Product, Report, Speed, spell_rate
 from ...pipelines import progress
 from ...runtime import files
 from ...transforms import budget
-from . import chart, timing
+from .. import timing
+from . import chart
 from .listing import Listing, Mark
 
 MAX_STAGE = 1 << 20  # characters of one stage's IR
@@ -30,20 +31,34 @@ class _Row:
     kernel: Kernel
     producers: dict[str, "_Row"] = field(default_factory=dict)  # by their labels
     calls: dict[str, None] = field(default_factory=dict)  # whose results it reads
+    products: set[Product] = field(default_factory=set)
     count: int = 0
     seconds: float = 0.0
     copy_seconds: float = 0.0
 
     @property
     def share(self) -> float | None:
-        is_telling = self.seconds and self.kernel.bytes >= SMALL
+        is_telling = self.seconds and self.kernel.bytes >= SMALL and not self.products
         return self.copy_seconds / self.seconds if is_telling else None
+
+
+@dataclass(frozen=True)
+class _ProductRow:
+    product: Product
+    speed: Speed | None
+    count: int
+    kernel: _Row | None
+
+    @property
+    def seconds(self) -> float:
+        return self.count * self.speed.seconds if self.speed else 0.0
 
 
 def write(report: Report, path: files.FilePath) -> None:
     files.destination(path)
     with progress.shown("timing the kernels"):
         rows = _rows(report)
+        products = _product_rows(report, rows)
     large = [row for row in rows if row.share]
     seconds = sum(row.seconds for row in large)
     environment = jinja2.Environment(
@@ -56,12 +71,14 @@ def write(report: Report, path: files.FilePath) -> None:
     environment.filters.update(
         bytes=budget.spell,
         duration=_duration,
+        rate=spell_rate,
         basename=os.path.basename,
         counted=lambda items: Counter(items).items(),
     )
     text = environment.get_template("page.html").render(
         report=report,
         rows=rows,
+        products=products,
         share=sum(row.copy_seconds for row in large) / seconds if large else None,
         listing=Listing(_marks(report, rows)),
         charts=[chart.lay_out(details.memory) for details in report._details],
@@ -84,11 +101,18 @@ def _rows(report: Report) -> list[_Row]:
                     row.calls[producer] = None
                 else:
                     row.producers[rows[graph, producer].label] = rows[graph, producer]
+            row.products.update(launch.products)
             row.count += runs
             if time:
                 row.seconds += runs * time.seconds
                 row.copy_seconds += runs * time.copy_seconds
     return list(rows.values())
+
+
+def _product_rows(report: Report, rows: list[_Row]) -> list[_ProductRow]:
+    kernels = {product: row for row in rows for product in row.products}
+    counted = Counter(zip(report.products, timing.speeds(report), strict=True))
+    return [_ProductRow(x, speed, count, kernels.get(x)) for (x, speed), count in counted.items()]
 
 
 def _letters(number: int) -> str:
@@ -100,6 +124,8 @@ def _letters(number: int) -> str:
 def _marks(report: Report, rows: list[_Row]) -> Iterator[tuple[str, Mark]]:
     for row in rows:
         yield from ((at, Mark(row.kernel.phase, row.label, row.label)) for at in row.kernel.lines)
+    calls = (x for x in report.products if not x.kernel)
+    yield from ((x.source, Mark("kept", "library", "products")) for x in calls)
     yield from ((x.source, Mark("kept", "saved", "saved")) for x in report.saved)
     yield from ((x.source, Mark("kept", "recomputed", "saved")) for x in report.recomputed)
     yield from ((x.source, Mark("kept", x.kind, "collectives")) for x in report.collectives)

@@ -21,7 +21,6 @@ from . import layout
 from .layout import Layout
 
 _LONGEST_CHAIN = 512  # additions in a row, beyond which a column's f32 sum visibly drifts
-_BLOCK_PADDING = 64  # elements by which whole tiles and cache lines may lengthen a side
 
 
 class CostModel:
@@ -72,24 +71,9 @@ class CostModel:
 
         A convolution's library rearranges the weight, and builds its gradient in that form.
         """
-        if isinstance(node, ops.Fusion):
-            return self.graph.threads * self.workspace_bytes(node.body.all(ops.Contract))
         if not (isinstance(node, ops.Call) and node.target in table.CONVOLUTIONS):
             return 0
         return self.graph.bytes(max((x for x in node.inputs if x.rank > 2), key=node.inputs.index))
-
-    def workspace_bytes(self, products: list[ops.Contract]) -> int:
-        """For each thread of their kernel, at most: blocks of both operands and of the result."""
-        if not isinstance(self.machine, Cpu):
-            return 0
-        total = 0
-        for product in products:
-            sides = product.extents
-            if not all(isinstance(side, int) for side in sides):
-                return self.machine.most_workspace
-            rows, inner, columns = (self.graph.estimate(side) + _BLOCK_PADDING for side in sides)
-            total += (inner * (rows + columns) + 2 * rows * columns) * product.accumulator.bytes
-        return min(total, self.machine.most_workspace)
 
     def largest_unnoticed_copy(self) -> int:
         """How many bytes a kernel may copy without that showing in the time of the function."""

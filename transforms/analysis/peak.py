@@ -6,6 +6,8 @@
 
 The peak is 3 MiB. The caller is taken to hold the forward's results to the end, and to own the
 tangents. The backward takes over what is saved for it.
+
+The products' `workspace` is kept between launches and between steps, so it adds to every moment.
 """
 
 from collections.abc import Iterable, Mapping
@@ -15,9 +17,18 @@ from ...dialects.graph import Graph, Tagged, Value
 from .costs import CostModel
 from .liveness import Liveness, live_bytes
 
+# Bytes for each thread. Other kernels take as much from its stack or the heap, also uncounted.
+_SMALL_WORKSPACE = 1 << 18
+
 
 def of_step(*functions: Graph) -> int:
     return max(map(max, timeline(*functions)), default=0)
+
+
+def workspace(needs: Iterable[int], threads: int) -> int:
+    """What counts for kernels that borrow so many bytes for each thread, one after another."""
+    most = max(needs, default=0)
+    return threads * most if most > _SMALL_WORKSPACE else 0
 
 
 def timeline(*functions: Graph) -> list[list[int]]:

@@ -36,8 +36,9 @@ class Partition(GraphPass):
     weights and large tables.
 
     `memory-budget` bounds the predicted peak of the training step. It is a size such as 2GiB, or a
-    fraction: 0 for the least memory and 1 for the most speed. If there are collectives, the
-    bound is left in `melt.peak_limit` for `overlap-collectives`.
+    fraction: 0 for the least memory and 1 for the most speed. The peak includes the workspace of
+    products on `melt.threads` threads. If there are collectives, the rest of the bound is left in
+    `melt.peak_limit` for `overlap-collectives`.
     """
 
     name = "partition"
@@ -55,8 +56,12 @@ class Partition(GraphPass):
         except BudgetError as error:
             raise OptionError(str(error), graph.loc) from error
         if limit is not None and graph.all(ops.Collective):
-            functions[0].peak_limit = limit
+            functions[0].peak_limit = limit - self.workspace(self._planned(functions))
         return functions
+
+    def workspace(self, planned: Sequence[Graph]) -> int:
+        """What their kernels borrow. Schedules decide that, so the pass in `codegen` adds it."""
+        return 0
 
     def _split(self, graph: Graph, budget: Budget | None) -> tuple[Sequence[Graph], int | None]:
         costs = CutCosts(Phases(graph))
@@ -71,6 +76,10 @@ class Partition(GraphPass):
         return outlining.split(costs, cut), limit
 
     def _peak_of(self, functions: Sequence[Graph]) -> int:
+        planned = self._planned(functions)
+        return peak.of_step(*planned) + self.workspace(planned)
+
+    def _planned(self, functions: Sequence[Graph]) -> list[Graph]:
         """Run the passes that follow, so that the prediction is of the very program."""
         lowered = map(LowerCollectives(self.bucket).transform, functions)
-        return peak.of_step(*(PlanMemory().transform(Fuse().transform(f)) for f in lowered))
+        return [PlanMemory().transform(Fuse().transform(f)) for f in lowered]

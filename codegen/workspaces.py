@@ -1,0 +1,38 @@
+"""Lets `partition` see the workspace of products, which only their schedules decide."""
+
+from collections.abc import Iterator, Sequence
+
+from ..dialects import ops
+from ..dialects.graph import Graph
+from ..dialects.machines import Cpu
+from ..transforms.analysis import peak
+from ..transforms.partition import Partition
+from . import choose_schedules
+from .cpu.products.schedule import Blocked
+from .cpu.products.workspace import Workspace
+from .nests.kernel import Wiring, kernel_of
+
+
+class ScheduledPartition(Partition):
+    __doc__ = Partition.__doc__
+
+    def workspace(self, planned: Sequence[Graph]) -> int:
+        return peak.workspace(needs(planned), planned[0].threads)
+
+
+def needs(planned: Sequence[Graph]) -> Iterator[int]:
+    """What each distinct kernel with products will borrow for a thread, once it is scheduled.
+
+    As with `kernel_of`, the functions must not be written afterwards.
+    """
+    seen: set[tuple[Wiring, ...]] = set()
+    for graph in planned:
+        for fusion in graph.all(ops.Fusion):
+            if not fusion.body.all(ops.Contract):
+                continue
+            kernel, machine = kernel_of(graph, fusion), graph.target.machine
+            if kernel.wirings not in seen:
+                seen.add(kernel.wirings)
+                (schedule,) = choose_schedules.choose(kernel, graph.target, None, fusion.loc).nests
+                assert isinstance(schedule, Blocked) and isinstance(machine, Cpu)
+                yield Workspace(kernel.nests[0], schedule, machine).size
