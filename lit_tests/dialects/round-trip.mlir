@@ -114,3 +114,12 @@ func.func @host(%x: !row, %rows: !rows) {
   "melt.free"(%fused, %size) : (!row, !melt.object<"s0*2">) -> ()
   return
 }
+
+// CHECK-LABEL: func.func @products
+func.func @products(%x: !rows, %w: tensor<4x4xf32>, %bias: !row, %bytes: tensor<2x4x4xi8>) {
+  // CHECK: "melt.contract"(%arg0, %arg1, %arg2) {alpha = 2 : i64, beta = 5.000000e-01 : f64}
+  %whole = "melt.contract"(%x, %w, %bias) {alpha = 2, beta = 0.5} : (!rows, tensor<4x4xf32>, !row) -> !rows
+  // CHECK: "melt.contract"(%arg3, %arg3) {chain = 64 : i64, dot, partial} {{.*}} -> tensor<3x2x4x4xi32>
+  %planned = "melt.contract"(%bytes, %bytes) {chain = 64, dot, partial} : (tensor<2x4x4xi8>, tensor<2x4x4xi8>) -> tensor<3x2x4x4xi32>
+  return
+}
