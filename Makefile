@@ -8,7 +8,7 @@ SOURCE := tools frontend pipelines codegen transforms dialects runtime
 SWEEP := cd test && "$(BIN)/python" -m sweeps
 EXAMPLES ?= custom_pass.py finetune.py 'finetune.py --trainer' generate.py export_embedder.py
 
-.PHONY: test demo lint docs examples op-db random random-collectives arm same-code every-torch large fuzz
+.PHONY: test demo lint docs examples op-db random random-products random-collectives arm same-code every-torch large fuzz
 
 # Each worker keeps two threads, so that kernels still run in parallel. An idle one must sleep:
 # by default it spins, on a core that another worker needs.
@@ -39,16 +39,21 @@ random: $(READY)
 	$(SWEEP).random_programs 0 1000 emulate:sm_90
 	$(SWEEP).random_effects 0 1000
 
+random-products: $(READY)
+	$(SWEEP).random_products 0 1000
+
 random-collectives: $(READY)
 	$(SWEEP).random_collectives 0 200
 
 # Needs QEMU: see CONTRIBUTING.md.
 ON_ARM ?= test/codegen/test_lanes.py test/codegen/test_vector_math.py test/codegen/test_indexing.py \
-	test/codegen/test_schedules.py test/codegen/cpu/test_draws.py
+	test/codegen/test_schedules.py test/codegen/cpu/test_draws.py \
+	test/codegen/cpu/test_products.py test/transforms/test_product_fusion.py
 arm: $(READY)
 	$(SWEEP).random_programs 0 500 cpu:neoverse-n1
 	$(SWEEP).random_programs 500 250 cpu:generic
 	$(SWEEP).random_programs 750 250 cpu:neoverse-v2
+	$(SWEEP).random_products 0 250 cpu:neoverse-n1 cpu:generic
 	PYTHONPATH=test "$(BIN)/pytest" -q -p sweeps.on_arm -k 'not outgrows_32_bits' $(ON_ARM)
 
 # Shows that a refactoring leaves machine code and launch plans as they are in REVISION.

@@ -1,16 +1,19 @@
 """Puts guard bytes around every buffer that a kernel is given, whoever allocated it.
 
 Each launch runs on copies of its operands' storages, which are then copied back. A guard byte is
-0xFF, so one that is read shows as NaN in any float, and one that is written is noticed.
+0xFF, so one that is read shows as NaN in any float, and one that is written is noticed. A product's
+workspace has guards too, and is full of such bytes at first.
 """
 
 import contextlib
 import ctypes
 import mmap
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
+from remelt.runtime.launchers import workspaces
 from remelt.runtime.plans import plan
 
 GUARD = 1024  # bytes, which is more than the widest vector or tile row
@@ -65,7 +68,14 @@ class _Kernels:
                     copies[storage.data_ptr()] = _Copy(storage, self._fence)
                 moved.append(copies[storage.data_ptr()].relocate(x.detach()))
             operands = moved if self._kernels.takes_tensors else [x.data_ptr() for x in moved]
-            launch(context, *operands, *arguments[count:])
+
+            def borrow(size):
+                unset = torch.full((size,), FILL, dtype=torch.uint8)
+                copies["workspace"] = _Copy(unset.untyped_storage(), self._fence)
+                return SimpleNamespace(address=copies["workspace"].data.data_ptr())
+
+            with mock.patch.object(workspaces, "borrow", borrow):
+                launch(context, *operands, *arguments[count:])
             for copy in copies.values():
                 for side in ("before", "after"):
                     is_intact = (getattr(copy, side) == FILL).all()

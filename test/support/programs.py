@@ -83,6 +83,9 @@ SMOOTH = """
 {x}.log_softmax({a})
 F.layer_norm({x}, {x}.shape[-1:], {y}.flatten(0, -2)[0], eps=0.1)
 {x} @ {y}.mT / 8
+{x}.mT @ {y} / 8
+F.linear({x}, {y}.flatten(0, -2), {y}.flatten(0, -2)[:, 0]) / 8
+{x}.copy_({x} @ ({y}.mT @ {x}) / 64)
 {x}.mul_(0.5)
 """
 EXACT = """

@@ -28,7 +28,7 @@ def test_conversion_agrees_with_eager(name):
     assert op_db.check(OPS[name], QUICK).failures == []
 
 
-@pytest.mark.parametrize("name", random.Random(1).sample(CORE, 6))
+@pytest.mark.parametrize("name", [*random.Random(1).sample(CORE, 6), "addmv"])
 def test_kernels_agree_with_eager(name):
     outcome = op_db.check(OPS[name], op_db.Settings("cpu", ("f32", "bf16"), samples=1))
     assert outcome.failures == []
