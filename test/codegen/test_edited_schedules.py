@@ -8,13 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from remelt.codegen import choose_schedules
+from remelt.codegen import choose_schedules, targets
 from remelt.codegen.cpu.kernel_schedule import CpuSchedule
 from remelt.codegen.gpu.schedule import GpuSchedule
 from remelt.codegen.schedules import NestSchedule, apply_all, fields
 from remelt.pipelines import compiler
 
-from support import guards, lanewise
+from support import guards, lanewise, products
 from support.compiled import check, leaf
 
 CPU, GPU = "cpu:x86-64-v3", "emulate:sm_90"
@@ -60,6 +60,7 @@ PROGRAMS = {
     "pad": lambda: (lambda x: F.pad(x.half(), (3, 9)).float().softmax(-1), plain((5, 2, 52))),
     "join": lambda: (lambda x, y: torch.cat([x.exp(), y], 1), plain((6, 21), (6, 40))),
     "in_place": lambda: (in_place, plain((11, 68), (68,))),
+    "product": lambda: (lambda x, w, y: x @ w + y, plain((29, 300), (300, 40), (29, 40))),
     "one": lambda: (lambda x: x.exp(), plain(())),
 }
 
@@ -122,7 +123,7 @@ def setting(changes):
             if value is DROPPED:
                 del holder[last]
             else:
-                holder[last] = value
+                holder[last] = copy.deepcopy(value)
 
     return edit
 
@@ -145,6 +146,10 @@ PEELED = STREAMING | sweep(2, peel="out0", unroll=1)
 UNTILED = nest(kind="pointwise", across=DROPPED, tiled=DROPPED)
 BY_LINES = nest(by_lines=True)
 LOOPING = nest(resident=DROPPED, threads=32, team=32, unroll=1)
+BLOCKED = nest(
+    tile=[4, 16], depth=112, columns=32, rows=16, packed_rows=8, stolen_rows=4, prefetch_results=[]
+) | nest(swapped=False, steps_ahead=0, packing=[{"placement": "rows"}, {"placement": "panels"}])
+PANELS = BLOCKED | {"nests.0.packing.0.placement": "panels"}
 
 # The field, its target and program, the edits that it is compared with, and its own.
 EDITS = [
@@ -169,6 +174,17 @@ EDITS = [
     ("rows", CPU, "transpose", {}, nest(rows=16)),
     ("square", CPU, "transpose", {}, nest(square=4)),
     ("prefetch_tiles", CPU, "transpose", {}, nest(prefetch_tiles=["in1"])),
+    ("swapped", CPU, "product", PANELS, nest(swapped=True)),
+    ("tile of a product", CPU, "product", BLOCKED, nest(tile=[2, 32])),
+    ("steps_ahead", CPU, "product", BLOCKED, nest(steps_ahead=3)),
+    ("depth", CPU, "product", BLOCKED, nest(depth=336)),
+    ("columns", CPU, "product", BLOCKED, nest(columns=16)),
+    ("rows of a product", CPU, "product", BLOCKED, nest(rows=8)),
+    ("stolen_rows", CPU, "product", BLOCKED | nest(depth=336), nest(stolen_rows=12)),
+    ("packed_rows", CPU, "product", BLOCKED, nest(packed_rows=4)),
+    ("placement", CPU, "product", BLOCKED, {"nests.0.packing.1.placement": "transposed"}),
+    ("ahead of a factor", CPU, "product", BLOCKED, {"nests.0.packing.1.ahead": 4}),
+    ("prefetch_results", CPU, "product", BLOCKED, nest(prefetch_results=["out0"])),
     ("kind", GPU, "transpose", {}, UNTILED | nest(tile=DROPPED, width=1, unroll=2)),
     ("index_width", GPU, "pointwise", {}, nest(index_width=64)),
     ("loops", GPU, "pointwise", {}, nest(loops=SWAPPED)),
@@ -200,6 +216,10 @@ def test_each_field_is_obeyed(compiled_with, target, program, before, edits):
 def scramble(rng, data, kernel):
     """Try many random edits, and keep those that verify."""
     cls = CpuSchedule if "shares" in data else GpuSchedule
+    if kernel.nests[0].products:
+        chosen, machine = fields.from_data(cls, frozen(data), cls.kinds), targets.host().machine
+        data.update(fields.to_data(products.scrambled(rng, chosen, kernel.nests[0], machine)))
+        return
     for _ in range(150):
         trial = copy.deepcopy(data)
         variant = rng.choice(["nests", "general"] if "general" in data else ["nests"])
