@@ -81,7 +81,8 @@ def is_product(target: str) -> bool:
 def called(graph: Graph, call: ops.Call) -> Product:
     name = call.target.split(".")[1]
     lhs, rhs = (call.inputs[x.value] for x in call.args[_OPERATORS[name] :][:2])
-    sides = (*lhs.shape, call.output.shape[-1] if rhs.rank > 1 else 1)
+    columns = rhs.shape[0 if name.startswith("_weight") else -1] if rhs.rank > 1 else 1
+    sides = (*lhs.shape, columns)
     shape = sides if lhs.rank > 1 else (1, *sides)
     return Product(
         op=op_of(call) or name,
