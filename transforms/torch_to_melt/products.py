@@ -5,8 +5,9 @@ from typing import Any
 from ...dialects import dtypes, ops
 from ...dialects.dtypes import DType
 from ...dialects.graph import Value
-from .rules import Context, rule, short_rules
-from .tensor import Decline, Tensor
+from . import scalars
+from .rules import Context, rule
+from .tensor import Decline, Tensor, fma
 
 
 def _contract(lhs: Tensor, rhs: Tensor, dtype: DType, *addend: Tensor) -> ops.Contract:
@@ -25,6 +26,10 @@ def _add(c: Context, node: ops.Contract) -> Tensor:
     return c.wrap(c.b.add(node)[0])
 
 
+def _are_known(*factors: Any) -> bool:
+    return all(type(factor) in (int, float) for factor in factors)
+
+
 @rule("mm.default bmm.default")
 def _mm(c: Context, lhs: Tensor, rhs: Tensor) -> Tensor:
     if not lhs.dtype.is_float:
@@ -35,7 +40,7 @@ def _mm(c: Context, lhs: Tensor, rhs: Tensor) -> Tensor:
 @rule("addmm.default baddbmm.default")
 def _addmm(c: Context, addend: Tensor, lhs: Tensor, rhs: Tensor, beta: Any, alpha: Any) -> Tensor:
     """With `beta=0` not even a NaN in the addend counts. With `alpha=0` the library decides."""
-    is_known = all(type(factor) in (int, float) for factor in (alpha, beta))
+    is_known = _are_known(alpha, beta)
     if not (lhs.dtype.is_float and addend.dtype is lhs.dtype and is_known) or alpha == 0:
         raise Decline
     shape = (*lhs.shape[:-1], rhs.shape[-1])
@@ -61,15 +66,26 @@ def _row(x: Tensor) -> Tensor:
     return x.reshape((1, x.value.numel))
 
 
-short_rules(
-    {
-        "mv.default": lambda c, x, v: _mm(c, x, _column(v)),
-        "dot.default vdot.default": lambda c, a, b: _mm(c, _row(a), _column(b)),
-        "addmv.default": lambda c, y, x, v, *factors: _addmm(
-            c, _column(y), x, _column(v), *factors
-        ),
-    }
-)
+def _suits_reduction(c: Context) -> bool:
+    """For a product with a vector, which would otherwise be a call and fuse with nothing."""
+    return c.is_gpu or not c.dtype.is_float
+
+
+@rule("mv dot vdot")
+def _mv(c: Context, x: Tensor, vector: Tensor) -> Tensor:
+    if _suits_reduction(c):
+        return (c.lift(x) * c.lift(vector)).sum([x.rank - 1])
+    return _mm(c, _row(x) if x.rank == 1 else x, _column(vector))
+
+
+@rule("addmv")
+def _addmv(c: Context, y: Tensor, matrix: Tensor, x: Tensor, beta: Any, alpha: Any) -> Tensor:
+    if _are_known(alpha, beta) and not _suits_reduction(c):
+        return _addmm(c, _column(y), matrix, _column(x), beta, alpha)
+    product = (c.lift(matrix) * c.lift(x)).sum([1]).reshape(c.shape) * scalars.rounded(c, alpha)
+    if beta == 0:  # which ignores a NaN in y
+        return product
+    return fma(c.lift(y), scalars.rounded(c, beta), product)
 
 
 @rule("addbmm.default")

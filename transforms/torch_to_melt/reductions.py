@@ -7,7 +7,6 @@ from typing import Any
 
 from ...dialects import dtypes, ops, sizes
 from ...dialects.machines import Machine
-from . import scalars
 from .pointwise import power
 from .rules import Context, Results, rule, short_rules
 from .tensor import INF, NAN, Decline, Operand, Tensor, dim, exp, fma, fn, log, positions, where
@@ -113,14 +112,6 @@ def _renorm(c: Context, x: Tensor, order: Operand, axis: int, limit: Operand) ->
     others = [other for other in range(x.rank) if other != x.axis(axis)]
     norm = _norm(c, x, order, others)
     return c.lift(x) * where(norm > limit, limit / (norm + 1e-7), 1)
-
-
-@rule("addmv")
-def _addmv(c: Context, y: Tensor, matrix: Tensor, x: Tensor, beta: Any, alpha: Any) -> Tensor:
-    product = (c.lift(matrix) * c.lift(x)).sum([1]).reshape(c.shape) * scalars.rounded(c, alpha)
-    if beta == 0:  # which ignores a NaN in y
-        return product
-    return fma(c.lift(y), scalars.rounded(c, beta), product)
 
 
 def _masked_scan(x: Tensor, kind: str, axis: int) -> Tensor:
@@ -229,6 +220,5 @@ short_rules(
             c, x, axes, int(unbiased)
         ),
         "norm.Scalar norm.ScalarOpt_dtype": lambda c, x, order=2, *_: _norm(c, x, order),
-        "dot vdot mv": lambda c, x, y: (c.lift(x) * c.lift(y)).sum([x.rank - 1]),
     }
 )

@@ -110,6 +110,17 @@ def test_infinities_and_nan_reach_only_their_own_row_and_column(dtype):
     assert sum(compiled.counts()) == 2
 
 
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("cpu", torch.int64), ("emulate:sm_90", torch.float32)], ids=str
+)
+def test_a_product_with_a_vector_is_a_reduction_rather_than_a_call(target, dtype):
+    def fn(a, v):
+        return a @ v, v @ v, torch.addmv(v, a, v, beta=2, alpha=3)
+
+    compiled = check(fn, whole(9, 9, dtype=dtype), whole(9, dtype=dtype), target=target)
+    assert not compiled.report.products
+
+
 def test_what_has_no_kernel_is_a_call():
     def fn(a, x):
         return (a @ a) + 1, torch.addmm(x, x, x, alpha=0) + 1
