@@ -83,7 +83,7 @@ def _call(b: Builder, node: ops.Contract, reason: str) -> Value:
         shape = (count, *shape[-2:])
         whole = [*(b.broadcast(x, result.shape) for x in operands[:-2]), lhs, rhs]
         operands = [b.reshape(x, (count, *x.shape[-2:])) for x in whole]
-    placed = [b.place(x, _library_strides(x)) for x in operands]
+    placed = [b.place(x, _library_strides(b.graph, x)) for x in operands]
     if is_integer:
         target = table.INTEGER_PRODUCT
     elif len(placed) == 2:
@@ -97,10 +97,13 @@ def _call(b: Builder, node: ops.Contract, reason: str) -> Value:
     return b.reshape(b.add(call)[0], result.shape)
 
 
-def _library_strides(x: Value) -> Shape:
+def _library_strides(graph: Graph, x: Value) -> Shape:
     """Those that it has already, if the library can take them without a copy."""
     _, where = layout.under_views(x)
-    dense = sizes.row_major(x.shape)
+    order = list(range(x.rank))
+    if x.rank >= 2 and layout.fastest_axis(graph, x) == x.rank - 2:  # a copy need not transpose
+        order[-2:] = reversed(order[-2:])
+    dense = sizes.dense_strides(x.shape, order)
     if where is None or any(len(runs) > 1 for runs in where.axes):
         return dense
     pairs = zip(where.axes, dense, strict=True)
