@@ -80,8 +80,10 @@ def _mv(c: Context, x: Tensor, vector: Tensor) -> Tensor:
 
 @rule("addmv")
 def _addmv(c: Context, y: Tensor, matrix: Tensor, x: Tensor, beta: Any, alpha: Any) -> Tensor:
+    """Unlike `addmm`, eager rounds the factors to a 16-bit type."""
     if _are_known(alpha, beta) and not _suits_reduction(c):
-        return _addmm(c, _column(y), matrix, _column(x), beta, alpha)
+        factors = (scalars.rounded(c, factor).known for factor in (beta, alpha))
+        return _addmm(c, _column(y), matrix, _column(x), *factors)
     product = (c.lift(matrix) * c.lift(x)).sum([1]).reshape(c.shape) * scalars.rounded(c, alpha)
     if beta == 0:  # which ignores a NaN in y
         return product
