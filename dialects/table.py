@@ -133,7 +133,8 @@ def is_unknown(target: str) -> bool:
 def may_fail(target: str) -> bool:
     """Whether a call might raise for some values of its operands, as a factorisation does."""
     is_ours = target.startswith(("remelt.", "builtins.", "math.", "operator.", "torch.", RETYPE))
-    return target.startswith(CHECK) or not (is_ours or is_library(target))
+    is_total = is_ours or is_library(target) or target == "aten.sort.stable"
+    return target.startswith(CHECK) or not is_total
 
 
 def is_library(target: str) -> bool:

@@ -1,18 +1,20 @@
 """The backend that `torch.compile(..., backend="remelt")` finds. A warm start imports no MLIR."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
 
+from ..codegen import targets
 from ..pipelines import progress
 from ..runtime.plans import assignments, calls
 from ..runtime.torch_internals import dispatch_mode_count, dual_level
 from . import cache, capture, fallback
 from .calling import overlaps
 from .calling.traced import Traced
-from .capture import untraceable
+from .capture import flex, untraceable
 from .capture.rewrites import regions
 from .options import Options
 from .report import Report
@@ -20,6 +22,7 @@ from .torch_internals import dynamo, modes
 from .torch_internals.fake_tensors import FakeTensor, unwrapped
 
 
+@flex.trains_on_cpu
 def backend(
     gm: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -72,12 +75,14 @@ def _compile(
     from . import compilation, loading  # these import MLIR
     from .capture import dynamo_graph
 
+    is_for_gpu = options.target is not None and targets.resolve(options.target).is_gpu
     try:
         untraceable.refuse(gm, arguments)
         eager.build()
         with (
             progress.shown("tracing"),
             compilation.without_collection(),
+            contextlib.nullcontext() if is_for_gpu else flex.writing_out(),
             dynamo_graph.capturing(gm, arguments, has_budget=eager.budget is not None) as captured,
         ):
             forward_outputs = captured.stages.forward_outputs

@@ -10,6 +10,7 @@ from torch import fx
 
 from ..frontend import sources
 from ..frontend.backend import compile_dynamo_graph
+from ..frontend.capture import flex
 from ..frontend.options import Options
 from ..frontend.report import GraphBreak, Report, Speed
 from ..frontend.torch_internals import dynamo
@@ -51,6 +52,7 @@ def explain(
     report = Explanation(_title=getattr(fn, "__name__", type(fn).__name__))
     parsed = replace(Options.parse(options), _is_explained=True)
 
+    @flex.trains_on_cpu
     def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         own = Report()
         function = compile_dynamo_graph(gm, inputs, parsed, own)

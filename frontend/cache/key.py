@@ -44,7 +44,7 @@ _MODULES = {
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, type)
 _COLLECTIVES = ("_c10d_functional.", "_c10d_functional_autograd.")
 _NAMESPACES = ("aten.", "prims.", *_COLLECTIVES)
-_HIGHER_ORDER = ("autograd_function_apply", "cond", "tag_activation_checkpoint")
+_HIGHER_ORDER = ("autograd_function_apply", "cond", "flex_attention", "tag_activation_checkpoint")
 
 
 class Unkeyable(Exception):

@@ -13,6 +13,7 @@ from torch import fx
 from torch.utils import checkpoint
 
 from ...runtime.torch_internals import HigherOrderOperator, set_grad_enabled
+from ..capture import flex
 from ..torch_internals import dynamo, modes
 
 Function = Callable[..., Any]
@@ -47,6 +48,8 @@ def build(gm: fx.GraphModule, held: Sequence[str] = ()) -> Function:
             bodies = [dynamo.attribute(gm, body) for body in node.args[:count]]
             callee = constant(make(*bodies))
             copies[node] = graph.call_method("__call__", (callee, *args[count:]), kwargs)
+        elif name == "flex_attention":  # in the form that is compiled, and that trains on the CPU
+            copies[node] = graph.call_function(flex.attention, args, kwargs)
         elif name in _WRAPPERS:
             at = _WRAPPERS[name]
             body = constant(build(dynamo.attribute(gm, node.args[at])))
@@ -182,7 +185,7 @@ def _in_callers_mode(backward: fx.GraphModule) -> fx.GraphModule:
 
 
 # For each operator, how many graphs it takes first, and what makes its stand-in of them. Control
-# flow and `flex_attention` are not here: uncompiled code runs those very operators.
+# flow is not here: uncompiled code runs those very operators.
 _OPERATORS: dict[str | None, tuple[int, Callable[..., Function]]] = {
     "autograd_function_apply": (2, _autograd_function),
     "invoke_subgraph": (1, _region),

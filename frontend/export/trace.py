@@ -15,9 +15,10 @@ from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 
 from ...runtime.plans.plan import Data
 from ...runtime.torch_internals import pytree, storage_identity, without_autocast
-from ..capture import gates
+from ..capture import flex, gates
 from ..capture.tracer import Retrace, Tracer, device_of
 from ..torch_internals import dynamo, exporting, fake_tensors, isolation, tracing
+from ..torch_internals.flex import without_dynamo
 from . import trees
 from .shapes import Shapes
 from .subject import State, Subject, identity, require_plain
@@ -65,7 +66,11 @@ def capture(subject: Subject, is_training: bool, is_portable: bool, orders: Orde
         torch.set_grad_enabled(is_training),
         torch.autograd.set_multithreading_enabled(False),
         isolation.tracing(),
+        contextlib.ExitStack() as stack,
     ):
+        if not is_portable:
+            stack.enter_context(without_dynamo())
+            stack.enter_context(flex.writing_out())
         if not (subject.program or subject.dims):
             return program.run()
         # Other threads can tell a builtin from its stand-in, so first try to do without.

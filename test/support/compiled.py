@@ -7,6 +7,7 @@ from torch.utils import _pytree as pytree
 
 import remelt
 from remelt.frontend.backend import compile_dynamo_graph
+from remelt.frontend.capture import flex
 from remelt.frontend.options import Options
 from remelt.frontend.report import Report
 
@@ -27,6 +28,7 @@ class Compiled:
         self.report, self.graphs = Report(), 0
         parsed = Options.parse({"target": target, **options})
 
+        @flex.trains_on_cpu
         def backend(gm, inputs):
             self.graphs += 1
             return compile_dynamo_graph(gm, inputs, parsed, self.report)
