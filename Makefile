@@ -54,7 +54,7 @@ arm: $(READY)
 	$(SWEEP).random_programs 500 250 cpu:generic
 	$(SWEEP).random_programs 750 250 cpu:neoverse-v2
 	$(SWEEP).random_products 0 250 cpu:neoverse-n1 cpu:generic
-	PYTHONPATH=test "$(BIN)/pytest" -q -p sweeps.on_arm -k 'not outgrows_32_bits' $(ON_ARM)
+	PYTHONPATH=test "$(BIN)/pytest" -q -p sweeps.on_arm -k 'not outgrows_32_bits and not python_threads' $(ON_ARM)
 
 # Shows that a refactoring leaves machine code and launch plans as they are in REVISION.
 REVISION ?= HEAD

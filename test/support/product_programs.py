@@ -56,6 +56,9 @@ y + <B m n>
 y - <n m>.mT
 y.relu()
 y.tril(1)
+y + <3 n>.index_select(0, <m:index>)
+y + <3 n>[<m:index>].flip(-1)
+y + F.pad(<n>, (2, 0))[:-2]
 y.flip(-1)
 F.dropout(y, 0.5)
 y.masked_fill(<m n> == 1, 3)
@@ -69,6 +72,13 @@ y.double()
 y.gt(0)
 y.mT.contiguous()
 (y + <n/2 2>.flatten()).unflatten(-1, (2, -1)).transpose(-2, -3).contiguous()
+torch.cat(torch.broadcast_tensors(y, {u}), -1)
+torch.cat([y, y.relu()], -2)
+torch.stack([y, -y], -1)
+F.pad(y, (1, 2))
+y[..., ::2].neg()
+y.argmax(-1)
+y.gt(1).any(-1)
 y.detach().amax(-1)
 y.detach().amax(-2)
 """
@@ -76,6 +86,9 @@ ROUNDED_RESULTS = """
 y.sum(-1)
 y.sum(-2)
 y.flatten(0, -2).sum(0)
+y.float().square().mean()
+y.float().var(-1, correction=0)
+y.float().logsumexp(-1)
 F.gelu(y / 16)
 (y / 16).softmax(-1)
 F.layer_norm(y, y.shape[-1:], <n>, <n>, eps=100)
@@ -221,7 +234,7 @@ def generate(seed, most_terms=MOST_TERMS):
     rounded = [step(x) for x in rng.sample(_lines(ROUNDED_RESULTS), rng.choice([0, 0, 1, 1, 2]))]
     if rounded and rng.random() < 0.5:
         results = []
-    results += [step(x) for x in rng.sample(_lines(EXACT_RESULTS), rng.choice([0, 0, 1]))]
+    results += [step(x) for x in rng.sample(_lines(EXACT_RESULTS), rng.choice([0, 1]))]
     lines.append(f"return {', '.join(results + rounded)},")
     names = ", ".join(f"v{i}" for i in range(len(parameters)))
     source = f"def program({names}):\n" + "".join(f"    {line}\n" for line in lines)

@@ -78,6 +78,32 @@ def scatter(x, compile_):
     return torch.equal(after, ~before)
 
 
+def product(x, compile_):
+    """Its large operand is read along the inner axis, and across it."""
+
+    def fn(x, row, column):
+        return torch._int_mm(x, column), torch._int_mm(row, x)
+
+    x = x.view(torch.int8)
+    row, column = x[:9, :ROWS].clone(), x[:3].T.contiguous()
+    tall, wide = compile_(fn)(x, row, column)
+    bands = zip(x.split(BAND), row.split(BAND, 1), strict=True)
+    parts = [fn(band, piece.contiguous(), column) for band, piece in bands]
+    is_tall = torch.equal(tall, torch.cat([part[0] for part in parts]))
+    return is_tall and torch.equal(wide, sum(part[1] for part in parts))
+
+
+def large_product(x, compile_):
+    """Only the result is large."""
+
+    def fn(lhs, rhs):
+        return (lhs @ rhs > 30_000).to(torch.uint8)
+
+    lhs, rhs = x[:, :2].float(), x[:2].float()
+    got = compile_(fn)(lhs, rhs)
+    return all(map(torch.equal, got.split(BAND), (fn(band, rhs) for band in lhs.split(BAND))))
+
+
 CHECKS = {
     "pointwise": by_rows(lambda x: x * 3 + 1),
     "broadcast": by_rows(lambda x: x > x[:, 1:2]),
@@ -85,6 +111,7 @@ CHECKS = {
     "row_sums": by_rows(lambda x: x.sum(1, dtype=torch.int32)),
     "persistent": by_rows(lambda x: x - x.amax(1, keepdim=True)),
     **{f.__name__: f for f in (transpose, column_sums, total, gather, large_gather, scatter)},
+    **{f.__name__: f for f in (product, large_product)},
 }
 
 

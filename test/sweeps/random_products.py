@@ -49,14 +49,12 @@ def _check_values(program, compiled, args):
         assert_close(ours, theirs)
 
 
-def check_seed(
-    seed, target, most_terms=product_programs.MOST_TERMS, fences=(None, "before", "after")
-):
+def check_seed(seed, target, most_terms=product_programs.MOST_TERMS):
     """Returns the functions that it has compiled."""
     rng = random.Random(f"checks {seed}")
     most_terms = min(most_terms, EMULATED_TERMS) if arm.is_arm(target) else most_terms
     program, is_dynamic = product_programs.generate(seed, most_terms), rng.random() < 0.2
-    fence, edits = rng.choice(fences), [None]
+    fence, edits = rng.choice([None, "before", "after"]), [None]
     if seed % 2:
         edits.append(functools.partial(scrambled, rng))
     torch._dynamo.reset()

@@ -1,9 +1,11 @@
 """A few seeds of the random products, and proof that their checks can fail."""
 
 import pytest
+import torch
 
 from remelt.codegen.cpu.products.workspace import Workspace
 
+from support.products import Generated, whole
 from sweeps.random_products import check_seed
 
 SMALL = 1e6  # terms
@@ -15,6 +17,7 @@ def test_random_products(seed):
 
 
 def test_a_workspace_that_is_too_small_is_found(monkeypatch):
+    """The sums of so small a product end within the guard bytes."""
     lay_out = Workspace.__init__
 
     def shortened(self, *args):
@@ -23,4 +26,4 @@ def test_a_workspace_that_is_too_small_is_found(monkeypatch):
 
     monkeypatch.setattr(Workspace, "__init__", shortened)
     with pytest.raises(AssertionError, match="wrote after a buffer"):
-        check_seed(0, "cpu", SMALL, fences=[None])
+        Generated(torch.mm, fence=None)(whole(2, 3), whole(3, 4))
