@@ -63,7 +63,7 @@ def choose(
         # A size that depends on data is known too late to compile again for it.
         is_bounded = all(name.startswith("s") for name in sizes.symbols(*nest.extremes))
         # A product's indices are scalars, which would each have to be widened for an address.
-        is_narrow = fits and is_bounded and not nest.products
+        is_narrow = fits and is_bounded and not nest.factors
         return replace(schedule, index_width=index_width or (32 if is_narrow else 64))
 
     machine = target.machine

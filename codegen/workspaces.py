@@ -8,8 +8,7 @@ from ..dialects.machines import Cpu
 from ..transforms.analysis import peak
 from ..transforms.partition import Partition
 from . import choose_schedules
-from .cpu.products.schedule import Blocked
-from .cpu.products.workspace import Workspace
+from .cpu.kernels import workspace_bytes
 from .nests.kernel import Wiring, kernel_of
 
 
@@ -28,11 +27,11 @@ def needs(planned: Sequence[Graph]) -> Iterator[int]:
     seen: set[tuple[Wiring, ...]] = set()
     for graph in planned:
         for fusion in graph.all(ops.Fusion):
-            if not fusion.body.all(ops.Contract):
+            if not any(isinstance(x, ops.Contract | ops.Attention) for x in fusion.body.nodes):
                 continue
             kernel, machine = kernel_of(graph, fusion), graph.target.machine
             if kernel.wirings not in seen:
                 seen.add(kernel.wirings)
                 (schedule,) = choose_schedules.choose(kernel, graph.target, None, fusion.loc).nests
-                assert isinstance(schedule, Blocked) and isinstance(machine, Cpu)
-                yield Workspace(kernel.nests[0], schedule, machine).size
+                assert isinstance(machine, Cpu)
+                yield workspace_bytes(kernel.nests[0], schedule, machine)

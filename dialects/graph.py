@@ -103,6 +103,7 @@ class Traits:
     role: Role
     cost: int = 0  # vector instructions for each element, on a machine with fused multiply-add
     results: int | None = 1  # None for any number
+    has_body: bool = False  # a block of operations, which ends in `melt.yield`
     is_pointwise: bool = False  # it computes an element from the same one of each operand
     recomputable: bool = True  # the backward may run it again; never so on the host
     has_effects: bool = False

@@ -19,7 +19,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import ext
 from torch_mlir.dialects import torch as torch_dialect
 
-from . import ops, serialize
+from . import serialize
 from .diagnostics import Diagnostic
 from .encoding import Melt
 from .graph import OPERATIONS, Node
@@ -120,7 +120,7 @@ def _register_all() -> None:
     _register("yield", [ir.IsTerminatorTrait, ext.Pure])
     results = Sequence[ext.Result[Any]]
     for name, operation in OPERATIONS.items():
-        if operation is ops.Fusion:
+        if operation.traits.has_body:
             _register(name, [ir.IsIsolatedFromAboveTrait], outs=results, body=ext.Region)
         else:
             is_pure = operation.traits.is_pure or operation.traits.role != "host"

@@ -79,7 +79,7 @@ class Reader:
         attrs = {key: self.attribute(name, key, given) for key, given in op.attributes.items()}
         OPERATIONS[name].require_present(attrs)
         node = OPERATIONS[name].of(inputs, [self.value(x) for x in op.results], attrs)
-        node.loc, node.body = op.location, self.body(op) if isinstance(node, ops.Fusion) else None
+        node.loc, node.body = op.location, self.body(op) if node.traits.has_body else None
         return node
 
     def body(self, fusion: ir.Operation) -> Graph:

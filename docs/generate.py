@@ -231,8 +231,11 @@ def _kinds(kinds: dict[str, type], base: type) -> Iterator[str]:
     for cls in dict.fromkeys(kinds.values()):
         if cls is not base:
             names = " or ".join(f"`{name}`" for name in kinds if kinds[name] is cls)
-            yield f"A nest of the kind {names} also has:"
-            yield schedule_fields(cls, [base])
+            if issubclass(cls, base):
+                yield f"A nest of the kind {names} also has:"
+            else:
+                yield f"A nest of the kind {names} has these instead:"
+            yield schedule_fields(cls, [base if issubclass(cls, base) else NestSchedule])
 
 
 def pages() -> dict[str, str]:

@@ -53,6 +53,18 @@ class Product:
 
 
 @dataclass(frozen=True)
+class Attention:
+    """Attention, or its backward. It is one `kernel`, or else it is not, for a `reason`."""
+
+    phase: str
+    source: str
+    shape: tuple[int | str, ...]  # of its scores: the batch, the queries and the keys
+    kernel: str = ""
+    schedule: str = ""
+    reason: str = ""
+
+
+@dataclass(frozen=True)
 class Speed:
     """Of a product that ran alone. For a generated one, all is that of its whole kernel."""
 
@@ -182,6 +194,7 @@ class Report:
     peak: int = 0
     snapshots: list[Saved] = field(default_factory=list)
     products: list[Product] = field(default_factory=list)
+    attention: list[Attention] = field(default_factory=list)
     workspace: int = 0
     _library: Counter[str] = field(default_factory=Counter, repr=False)
     _details: Counter[Details] = field(default_factory=Counter, repr=False)  # with their runs
@@ -206,6 +219,9 @@ class Report:
         if self.products:
             lines.append(f"Matrix products: {len(self.products)}")
             lines += _product_rows(zip(self.products, speeds, strict=True))
+        if self.attention:
+            lines.append(f"Attention: {len(self.attention)}")
+            lines += _table(map(_attention_row, self.attention))
         lines.append(f"Library calls: {self._library.total()}")
         lines += _table((op,) for op in self._library.elements())
         if self.collectives:
@@ -263,6 +279,11 @@ def _product_rows(products: Iterable[tuple[Product, Speed | None]]) -> Iterator[
         if speed and speed.share is not None:
             notes["speed"] += f", {speed.share:.0%} of the limit of {speed.limit}"
         yield from (f"    {name + ':':9} {text}" for name, text in notes.items() if text)
+
+
+def _attention_row(each: Attention) -> Sequence[str]:
+    words = each.schedule or f"not one kernel: {each.reason}"
+    return each.phase, "x".join(map(str, each.shape)), words, each.source
 
 
 def _collective_row(c: Collective) -> Sequence[str]:

@@ -13,7 +13,7 @@ from ..pipelines.compiler import Compiled
 from ..pipelines.plans import source_of
 from ..runtime.plans.program import launches
 from ..transforms.analysis import aliases, peak
-from . import product_reports
+from . import attention_reports, product_reports
 from .product_reports import is_product, op_of, plain_shape
 from .report import (
     Collective,
@@ -35,7 +35,15 @@ _OURS = (
     *(table.SEED, table.COND, table.SCALAR, table.ASSIGN_DATA, table.SNAPSHOT),
 )
 _WORKING = ops.Fusion, ops.Draw, ops.Call  # on the host
-_COMPUTING = ops.Elementwise, ops.Reduce, ops.Random, ops.Gather, ops.Contract, ops.Call
+_COMPUTING = (
+    ops.Elementwise,
+    ops.Reduce,
+    ops.Random,
+    ops.Gather,
+    ops.Contract,
+    ops.Attention,
+    ops.Call,
+)
 _Facts = tuple[str, tuple[int | str, ...], int, str, str]  # dtype, shape, bytes, op and source
 
 
@@ -49,6 +57,7 @@ def describe(compiled: Compiled) -> Report:
                 report.products += product_reports.generated(graph, node, host.kernel)
             elif isinstance(node, ops.Call) and is_product(node.target):
                 report.products.append(product_reports.called(graph, node))
+            report.attention += attention_reports.describe(graph, node, host)
             if isinstance(host, ops.Launch):
                 report.kernels.append(_kernel(graph, node, host))
             elif isinstance(node, ops.Call) and node.is_library:
@@ -203,7 +212,11 @@ def _recomputed(forward: Graph, backward: Graph) -> Iterator[Recomputed]:
     for nodes in _work(backward, set(backward.inputs[forward.saved_count :])):
         repeated = [node for node in nodes if identity(node) in earlier]
         repeated.sort(key=lambda node: backward.bytes(node.output))
-        heavy = {_origin(node) for node in repeated if isinstance(node, ops.Call | ops.Contract)}
+        heavy = {
+            _origin(node)
+            for node in repeated
+            if isinstance(node, ops.Call | ops.Contract | ops.Attention)
+        }
         for origin, node in {_origin(node): node for node in repeated}.items():
             yield Recomputed(*_facts(backward, node.output, node), origin in heavy)
 

@@ -11,6 +11,7 @@ PASSES: dict[str, str | type[Pass]] = {
     "number-collectives": "transforms.collectives:NumberCollectives",
     "convert-torch-to-melt": "transforms.torch_to_melt:ConvertTorchToMelt",
     "simplify": "transforms.simplify:Simplify",
+    "form-attention": "transforms.attention:FormAttention",
     "assign-layouts": "transforms.assign_layouts:AssignLayouts",
     "plan-products": "transforms.plan_products:PlanProducts",
     "plan-reductions": "transforms.plan_reductions:PlanReductions",
@@ -44,6 +45,7 @@ PIPELINES: dict[str, list[str]] = {
     ],
     "melt-optimize": [
         "simplify",
+        "form-attention",
         "assign-layouts",
         "plan-products",
         "plan-reductions",

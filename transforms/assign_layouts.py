@@ -14,6 +14,7 @@ from .analysis.layout import Layout
 from .base import GraphPass
 
 CHANNELS_LAST = (0, 2, 3, 1)
+_MOST_ORDERS = 24  # of the axes of one result, that are tried
 
 
 @dataclass(frozen=True)
@@ -116,8 +117,11 @@ class _Guide(NamedTuple):
 def propagate(graph: Graph) -> None:
     """Give computed values their strides, and reductions and scatters their loop `order`."""
     guides = {x: _held(graph, x) for x in graph.inputs}
+    users = graph.users() if graph.all(ops.Attention) else {}
     for node in graph.nodes:
-        is_fixed = isinstance(node, ops.PackBits | ops.UnpackBits | ops.Contract)
+        if isinstance(node, ops.Attention):
+            _lay_out_sums(graph, node, guides, users)
+        is_fixed = isinstance(node, ops.PackBits | ops.UnpackBits | ops.Contract | ops.Attention)
         if is_fixed or node.role in ("memory", "host"):
             guides.update((x, _held(graph, x)) for x in node.outputs)
             continue
@@ -145,6 +149,31 @@ def propagate(graph: Graph) -> None:
             guides[x] = _held(graph, x) if node.role == "root" else guide
     for store in graph.all(ops.Store):
         _keep_gaps(store.argument, store.value)
+
+
+def _lay_out_sums(
+    graph: Graph, node: ops.Attention, guides: dict[Value, _Guide], users: dict[Value, list[Node]]
+) -> None:
+    """Attention can write its rows in any order. It takes the one that its consumer needs.
+
+    If several will do, a sum lies as the queries or the keys do.
+    """
+    queries, keys = (guides[x].strides for x in node.pairs[0])
+    for axis, result in zip(node.sums, node.outputs, strict=False):
+        strides = queries[:-1] if axis == "keys" else (*keys[:-2], keys[-1])
+        usual = layout.order_of(graph, strides, result.shape[:-1])
+        orders = (usual, *itertools.islice(itertools.permutations(usual), _MOST_ORDERS))
+        options = [sizes.dense_strides(result.shape, (*order, result.rank - 1)) for order in orders]
+        end = result
+        while len(users[end]) == 1 and users[end][0].role == "view":
+            end = users[end][0].output
+        places = [user.output for user in users[end] if isinstance(user, ops.Place)]
+        for option in (*options, options[0]):
+            result.strides = option
+            where = layout.under_views(end)[1]
+            is_strided = where is not None and all(len(runs) <= 1 for runs in where.axes)
+            if where and is_strided and all(map(where.matches, places)):
+                break
 
 
 def _keep_gaps(argument: Value, value: Value) -> None:

@@ -16,6 +16,7 @@ from .base import GraphPass
 # A sum of K terms in chains of n has an error like sqrt(n + K/n), which is least at n = sqrt(K).
 # Ending a chain costs as much as two steps of it, so shorter ones than this would show in the time.
 _SHORTEST_CHAIN = 128
+_LONGEST_CHAIN = 1024  # a block of each operand must hold a whole one
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ def _generate(b: Builder, node: ops.Contract) -> Value:
     if shape[-1] == 1 and shape[-2] != 1:  # a column lies as a row does, which fills vectors
         turned = [*range(lhs.rank - 2), lhs.rank - 1, lhs.rank - 2]
         lhs, rhs = b.permute(rhs, turned), b.permute(lhs, turned)
-    y = b.reshape(_sums(b, lhs, rhs, total, machine), shape)
+    y = b.reshape(_sums(b, lhs, rhs, total, node.reason), shape)
     y = b.elementwise("mul", y, node.alpha)
     for x in node.addend:
         scaled = b.elementwise("mul", b.cast(b.broadcast(x, shape), total), node.beta)
@@ -127,9 +128,10 @@ def _generate(b: Builder, node: ops.Contract) -> Value:
     return b.cast(y, node.output.dtype)
 
 
-def _sums(b: Builder, lhs: Value, rhs: Value, total: DType, machine: Cpu) -> Value:
-    shape = (*lhs.shape[:-1], rhs.shape[-1])
-    node = ops.Contract([lhs, rhs], [Value(shape, total)])
+def _sums(b: Builder, lhs: Value, rhs: Value, total: DType, reason: str) -> Value:
+    shape, machine = (*lhs.shape[:-1], rhs.shape[-1]), b.graph.target.machine
+    assert isinstance(machine, Cpu)
+    node = ops.Contract([lhs, rhs], [Value(shape, total)], reason=reason)
     rows, inner, columns = map(b.graph.estimate, node.extents)
     few, lanes = min(rows, columns), machine.vector_bits // total.bits
     large, inner_axis = (lhs, lhs.rank - 1) if rows > columns else (rhs, rhs.rank - 2)
@@ -174,7 +176,7 @@ def _chain(node: ops.Contract, inner: int, lanes: int) -> int:
     """Chains of nearly equal length. Narrow operands have errors that dwarf those of the sum."""
     size = node.lhs.dtype.bytes
     steps = max(_SHORTEST_CHAIN * max(4 // size, 1), math.isqrt(inner // lanes))
-    length, whole = steps * lanes, CHAIN_BYTES // size
+    length, whole = min(steps, _LONGEST_CHAIN) * lanes, CHAIN_BYTES // size
     if isinstance(node.lhs.shape[-1], int):
         length = -(-inner // max(-(-inner // length), 1))
     return max(-(-length // whole), 1) * whole

@@ -8,8 +8,9 @@ from ...dialects.machines import Cpu
 from ..nests import sweeps
 from ..nests.nest import Nest, walk
 from ..nests.sweeps import Sweep
-from ..schedules import choose_tiling, common
+from ..schedules import NestSchedule, choose_tiling, common
 from . import prefetch, schedule
+from .attention import schedule as attention_schedule
 from .kernel_schedule import CpuSchedule
 from .products import choice as product_choice
 from .schedule import MOST_LANES, SweepSchedule, Tiled, Vectorised
@@ -21,13 +22,15 @@ _LONGEST_SUM = 4096  # elements in one level of a cascade; more would lose accur
 def choose(nests: Sequence[Nest], machine: Cpu) -> CpuSchedule:
     touched = sum(map(prefetch.touched_bytes, nests))
     shares = min(max(touched // machine.share_bytes, 1), machine.most_shares)
-    if any(nest.products for nest in nests):  # whose threads steal items instead
+    if any(nest.factors for nest in nests):  # whose threads steal items instead
         shares = 1
     chosen = tuple(_choose_nest(nest, machine) for nest in nests)
     return CpuSchedule(nests=chosen, shares=shares, parallel_work=machine.parallel_work)
 
 
-def _choose_nest(nest: Nest, machine: Cpu) -> Vectorised:
+def _choose_nest(nest: Nest, machine: Cpu) -> NestSchedule:
+    if nest.attention:
+        return attention_schedule.choose(nest, machine)
     width, tiling = _width(nest, machine), None if nest.products else choose_tiling(nest, machine)
     rows_at_once = 1 if nest.axes[-1].role == "row" else width
     row_bytes = 4 * nest.estimate(nest.volume("row")) * rows_at_once

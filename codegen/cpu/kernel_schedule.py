@@ -7,6 +7,7 @@ from ...dialects.machines import Cpu
 from ...dialects.schema import Count, integer
 from ..schedules import KernelSchedule, NestSchedule
 from ..schedules.fields import FieldError, require
+from .attention.schedule import Attending
 from .products.schedule import Blocked
 from .schedule import Tiled, Vectorised
 
@@ -21,6 +22,7 @@ class CpuSchedule(KernelSchedule):
         "inner-outer": Vectorised,
         "transpose": Tiled,
         "product": Blocked,
+        "attention": Attending,
     }
 
     shares: Annotated[int, integer(1, 64)]  # for each thread; a free thread takes the next
@@ -30,7 +32,7 @@ class CpuSchedule(KernelSchedule):
         """What concerns the whole kernel or the machine. Each nest verifies the rest."""
         if self.general:
             raise FieldError("general", "is only for a GPU")
-        if any(isinstance(own, Blocked) for own in self.nests):
+        if any(isinstance(own, Blocked | Attending) for own in self.nests):
             require(self.shares == 1, "shares", self.shares, "a product's threads steal instead")
             if len(self.nests) > 1:
                 raise FieldError("nests", "has others beside a product, which needs its own kernel")

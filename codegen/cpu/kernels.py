@@ -27,6 +27,9 @@ from ..nests.kernel import Kernel
 from ..nests.nest import Nest
 from ..schedules import KernelSchedule, NestSchedule, apply_all, fields
 from . import twister
+from .attention import loops as attention_loops
+from .attention import workspace as attention_workspace
+from .attention.schedule import Attending
 from .functions import Functions
 from .kernel_schedule import CpuSchedule
 from .loops import NestLoops
@@ -61,9 +64,8 @@ class CpuKernels:
         assert isinstance(schedule, CpuSchedule)
         name, nests = launch.kernel, apply_all("nests", schedule.nests, kernel.nests)
         schedule.verify(self.machine)
-        if isinstance(own := schedule.nests[0], Blocked):
-            with fields.inside("nests[0]"):
-                launch.workspace = Workspace(nests[0], own, self.machine).size
+        with fields.inside("nests[0]"):
+            launch.workspace = workspace_bytes(nests[0], schedule.nests[0], self.machine)
         places = {symbol: 1 + kernel.operands + i for i, symbol in enumerate(kernel.symbols)}
 
         def workspaces(arguments: Pointer) -> Pointer:
@@ -78,7 +80,7 @@ class CpuKernels:
             for nest, wiring, function in zip(nests, kernel.wirings, functions, strict=True):
                 pointers = [arguments.at(1 + i).follow(U8) for i in wiring.operands]
                 known = [arguments.at(places[symbol]).read() for symbol in nest.symbols]
-                if nest.products:
+                if nest.factors:
                     pointers.append(workspaces(arguments))
                 control.call(function, [frame, *pointers, *team, *known])
         self._team(name, schedule.shares)
@@ -108,15 +110,17 @@ class CpuKernels:
         """The name of a function that runs one share of the nest: `name`, if none does yet."""
         if self.nests.setdefault((key, schedule), name) != name:
             return self.nests[key, schedule]
-        has_workspace = nest.products is not None
+        has_workspace = bool(nest.factors)
         counts = 1 + len(nest.buffers) + has_workspace, 2 + len(nest.symbols)
         with self.functions.define(name, *counts) as ((frame, *addresses), (share, shares, *given)):
             pointers = {b: x.view(b.dtype) for b, x in zip(nest.buffers, addresses, strict=False)}
             known = dict(zip(nest.symbols, given, strict=False))
-            memory = (ShufflingMemory if nest.products else CpuMemory)(pointers, frame)
+            memory = (ShufflingMemory if nest.factors else CpuMemory)(pointers, frame)
             scope = Scope(frame.emit, nest, memory, known)
-            if isinstance(schedule, Blocked):
-                team = share, shares
+            team = share, shares
+            if isinstance(schedule, Attending):
+                attention_loops.build(scope, schedule, self.functions, addresses[-1], team)
+            elif isinstance(schedule, Blocked):
                 ProductLoops(scope, schedule, self.functions, addresses[-1], team).build()
             else:
                 _BUILDERS[type(schedule)](scope, memory, schedule).build(share, shares)
@@ -173,10 +177,20 @@ class CpuKernels:
             func.ReturnOp([frame.read().ir])
 
 
+def workspace_bytes(nest: Nest, schedule: NestSchedule, machine: Cpu) -> int:
+    """What the launch lends each thread."""
+    if isinstance(schedule, Attending):
+        return attention_workspace.Workspace(nest, schedule, machine).size
+    return Workspace(nest, schedule, machine).size if isinstance(schedule, Blocked) else 0
+
+
 def _work(nest: Nest) -> sizes.Size:
     """What `parallel_work` counts: half a unit for an instruction, and four for an access."""
     accesses = sum(scalar.kind == "load" for scalar in nest.scalars()) + len(nest.stores)
     each: sizes.Size = 4 * accesses + sum(scalar.cost for scalar in nest.scalars()) // 2
+    if nest.attention:
+        depths = (lhs.axes[-1].extent for lhs, _ in nest.attention.scores)
+        return nest.volume() * (each + sum(depths, start=0))  # its sums take about as long again
     if nest.products is None:
         return nest.volume() * each
     each += len(nest.products.pairs) * nest.products.inner // 4  # nothing stalls a multiply-add

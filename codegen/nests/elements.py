@@ -26,6 +26,7 @@ class Elements:
         """`finished` gives an element of a reduction or a product, which has loops of its own."""
         self.buffers, self.ranges, self.finished = buffers, dict(ranges), finished
         self.lookups: dict[str, Scalar] = {}
+        self.bound: dict[Value, Value | Scalar] = {}  # what the arguments of an inner block are
         self._scalars: dict[tuple[Any, ...], Scalar] = {}
         self._known: dict[Request, Scalar] = {}
 
@@ -68,6 +69,9 @@ class Elements:
     def _element(self, value: Value, index: Shape, guard: Scalar | None) -> Steps:
         node, dtype = value.node, value.dtype
         match node:
+            case None if value in self.bound:
+                bound = self.bound[value]
+                return bound if isinstance(bound, Scalar) else (yield bound, index, guard)
             case None:
                 offset, buffer = flatten(index, value.strides, self.ranges), self.buffers[value]
                 return self.scalar("load", dtype, exprs=(offset,), data=buffer, guard=guard)

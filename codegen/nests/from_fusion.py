@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from ...dialects.machines import Machine
 from ...dialects.sizes import Size
 from ...transforms.analysis import layout
 from ...transforms.analysis.iteration_space import Bands, IterationSpace, Refusal
-from . import products
+from . import attention, products
 from .builder import NestBuilder, finished
 from .nest import Axis, Nest, Role
 
@@ -26,10 +27,13 @@ def build_nests(body: Graph, in_place: Sequence[int]) -> list[Nest]:
     nodes = dict.fromkeys(value.node for value in body.outputs)
     if None in nodes or len(set(body.outputs)) < len(body.outputs):
         raise Diagnostic("a fusion must compute each result that it yields, once", body.loc)
+    _check_size_names(body)
     looping = ops.Reduce, ops.Scatter, ops.Contract
     anchors = [node for node in body.nodes if node in nodes or isinstance(node, looping)]
     first = anchors[0]
     try:
+        if found := body.all(ops.Attention):
+            return [attention.build_nest(body, in_place, found[0])]
         if any(isinstance(node, ops.Scatter) or _is_uneven(node) for node in anchors):
             if len(anchors) > 1 or (isinstance(first, ops.Scatter) and first.base.node):
                 raise Refusal("a scatter or an uneven concatenation has loops of its own")
@@ -46,6 +50,16 @@ def build_nests(body: Graph, in_place: Sequence[int]) -> list[Nest]:
         return [_refined(body, in_place, space, anchors, None)]
     except Refusal as refusal:
         raise Diagnostic(f"no schedule accepts this fusion: {refusal}", body.loc) from None
+
+
+def _check_size_names(body: Graph) -> None:
+    """Only IR that is written by hand can have a size that would be mistaken for an index."""
+    has_tiles = body.all(ops.Contract) or body.all(ops.Attention)
+    taken = r"[vx]\d+|part|piece" + (r"|[mnkp]|b\d+" if has_tiles else "")
+    given = sizes.symbols(*(size for x in body.inputs for size in x.type_sizes))
+    for name in sorted(given.union(*(node.symbols for node in body.nodes))):
+        if re.fullmatch(taken, name):
+            raise Diagnostic(f"the size '{name}' has the name of a kernel's loop", body.loc)
 
 
 def _is_uneven(node: Node) -> bool:

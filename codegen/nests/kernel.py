@@ -84,16 +84,17 @@ def _part(graph: Graph, fusion: ops.Fusion, outputs: list[Value]) -> Graph:
 
 def _fingerprint(part: Graph, in_place: Sequence[int]) -> str:
     """All that its nests depend on."""
-    values = [*part.inputs, *(value for node in part.nodes for value in node.outputs)]
-    numbers = {value: number for number, value in enumerate(values)}
-    text = repr(
-        (
-            [(value.shape, value.dtype, value.strides) for value in values],
-            [(node.op, node.attrs, [numbers[x] for x in node.inputs]) for node in part.nodes],
-            [numbers.get(value) for value in part.outputs],
-            in_place,
-            part.target,
-        )
-    )
+    text = repr((_structure(part), in_place, part.target))
     used = part.hints.keys() & re.findall(r"\w+", text) if part.hints else ()
     return text + repr([(name, part.hints[name]) for name in sorted(used)])
+
+
+def _structure(graph: Graph) -> tuple[object, ...]:
+    values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
+    numbers = {value: number for number, value in enumerate(values)}
+    return (
+        [(value.shape, value.dtype, value.strides) for value in values],
+        [(node.op, node.attrs, [numbers[x] for x in node.inputs]) for node in graph.nodes],
+        [_structure(node.body) for node in graph.nodes if node.body],
+        [numbers.get(value) for value in graph.outputs],
+    )

@@ -128,6 +128,40 @@ class Products:
         return self.factors[0].stores[0].value.dtype
 
 
+@dataclass(frozen=True)
+class Sum:
+    """One of attention's weighted sums. A result is a nest over m and k, with only a store."""
+
+    axis: str  # "keys" or "queries"
+    weights: Scalar
+    rows: "Nest"  # a factor, as the rhs of a product
+    result: "Nest | None"  # None if nothing needs it
+
+
+@dataclass(frozen=True)
+class Attention:
+    """What `melt.attention` has besides its block, which is the nest: m is a query, and n a key."""
+
+    scores: tuple[tuple["Nest", "Nest"], ...]  # the factors of each
+    sums: tuple[Sum, ...]
+    mask: Scalar
+    logits: Scalar | None  # with a softmax, whose peak and total are the `statistics`
+    statistics: tuple["Nest | None", ...]
+    has_zeros: bool
+
+    @property
+    def factors(self) -> tuple["Nest", ...]:
+        return (*(x for pair in self.scores for x in pair), *(each.rows for each in self.sums))
+
+    @property
+    def results(self) -> list["Nest"]:
+        return [x for x in (*(each.result for each in self.sums), *self.statistics) if x]
+
+    @property
+    def total(self) -> DType:
+        return self.scores[0][0].stores[0].value.dtype.computed_in
+
+
 @dataclass
 class Nest:
     """Axes are slowest first; most accesses are contiguous along the last.
@@ -145,6 +179,13 @@ class Nest:
     extremes: list[Size] = field(default_factory=list)  # no index is much larger than these
     index: DType = dtypes.I64  # as its schedule says
     products: Products | None = None
+    attention: Attention | None = None
+
+    @property
+    def factors(self) -> tuple["Nest", ...]:
+        """The operands that it multiplies in tiles, if any."""
+        owner = self.products or self.attention
+        return owner.factors if owner else ()
 
     def estimate(self, size: Size) -> int:
         return sizes.estimate(size, self.hints)
@@ -193,8 +234,8 @@ class Nest:
     def symbols(self) -> list[str]:
         """The sizes that the kernel is given."""
         used = sizes.symbols(self.parts, *self.expressions(), *(a.extent for a in self.axes))
-        if self.products:
-            used = used.union(*(factor.symbols for factor in self.products.factors))
+        inner = (*self.factors, *(self.attention.results if self.attention else ()))
+        used = used.union(*(nest.symbols for nest in inner))
         return sorted(used - {PART, *self.lookups, *(axis.name for axis in self.axes)})
 
     @cached_property
@@ -204,8 +245,8 @@ class Nest:
     @cached_property
     def kind(self) -> str:
         """What sort of work it is, whatever the machine."""
-        if self.products:
-            return "product"
+        if self.factors:
+            return "product" if self.products else "attention"
         complete = [reduction for reduction in self.reductions if not reduction.partials]
         if complete and len(complete) < len(self.reductions):
             return "inner-outer"

@@ -40,7 +40,7 @@ def build_nest(
                 free = replace(rows if is_lhs else columns, role="parallel")
                 axes = [*batch, free, Axis(INNER, first.extents[1], "parallel")]
                 name = f"{'lhs' if is_lhs else 'rhs'}{number}"
-                factors[operand, is_lhs] = _factor(nest, builder.buffers, operand, axes, name)
+                factors[operand, is_lhs] = factor_nest(nest, builder.buffers, operand, axes, name)
     position = list(factors).index
     pairs = tuple((position((n.lhs, True)), position((n.rhs, False))) for n in contracts)
     count = body.estimate(sizes.product(axis.extent for axis in parts))
@@ -48,18 +48,20 @@ def build_nest(
     return nest
 
 
-def _point(axes: Sequence[Axis]) -> Shape:
+def point(axes: Sequence[Axis]) -> Shape:
     return tuple(0 if axis.extent == 1 else sizes.symbol(axis.name) for axis in axes)
 
 
-def _factor(
+def refuse(value: Value, index: Shape) -> Scalar:
+    """For an operand's element that a reduction or another product would have to give."""
+    raise Refusal("a product reads each element of its operands many times")
+
+
+def factor_nest(
     nest: Nest, buffers: dict[Value, Buffer], operand: Value, axes: list[Axis], name: str
 ) -> Nest:
-    def refuse(value: Value, index: Shape) -> Scalar:
-        raise Refusal("a product reads each element of its operands many times")
-
     elements = Elements(buffers, {axis.name: axis.extent for axis in axes}, refuse)
-    *outer, free, inner = _point(axes)
+    *outer, free, inner = point(axes)
     index = (*outer, free, inner) if axes[-2].name == ROW else (*outer, inner, free)
     store = Store(Buffer(name, operand.dtype, 0), 0, elements.at(operand, index))
     own = Nest(axes, nest.buffers, [store], [], elements.lookups, 1, nest.hints, nest.extremes)
@@ -70,7 +72,7 @@ class _EpilogueBuilder(NestBuilder):
     def _index(self, node: Node, shape: Shape, per_row: bool) -> Shape:
         axes = [axis for axis in self.axes if not (per_row and axis.role == "row")]
         extents = tuple(axis.extent for axis in axes)
-        position = sizes.dot(_point(axes), sizes.row_major(extents))
+        position = sizes.dot(point(axes), sizes.row_major(extents))
         order = layout.iteration(self.body, node)[1]
         index = sizes.unflatten(position, tuple(shape[axis] for axis in order), self.ranges)
         return tuple(index[order.index(axis)] for axis in range(len(shape)))
@@ -79,7 +81,7 @@ class _EpilogueBuilder(NestBuilder):
         node = value.node
         if not isinstance(node, ops.Contract):
             return super()._finished(value, index)
-        if index != _point(self.axes) and not self._agree(index, _point(self.axes)):
+        if index != point(self.axes) and not self._agree(index, point(self.axes)):
             raise Refusal("the consumer reads the producer's elements in another order")
         number = self.body.all(ops.Contract).index(node)
         every_axis = tuple(sizes.symbol(axis.name) for axis in self.axes)

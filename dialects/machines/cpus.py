@@ -83,6 +83,8 @@ class Cpu(Machine):
     matrix_unit_types: tuple[str, ...]  # the library multiplies these faster than vectors can ...
     smallest_matrix_side: int = 32  # ... once every side fills two of the units' tiles
     packed_bytes: int  # of an operand, which stay in the second level while the other streams by
+    packed_byte_work: int = 32  # multiply-adds; a small product gains nothing from large blocks
+    workspace_blocks: int = 4  # the room of so many holds all operands and the unfinished sums
     deepest_block: int = 8192  # elements of the inner axis, so that a few rows stay in the cache
     widest_block: int = 1536  # rows or columns, beyond which a larger block gains nothing
     stolen_rows: int = 64  # the fewest that repay packing the block of a slower thread again
@@ -105,6 +107,12 @@ class Cpu(Machine):
     shortest_product_part: int = 1024  # ... so long that adding them up does not show ...
     smallest_split_product: int = 1 << 24  # ... if so many multiply-adds hide another launch
 
+    # Attention.
+    fewest_blocked_queries: int = 16  # with fewer, scores take less memory than the keys do ...
+    fewest_blocked_keys: int = 32  # ... and with fewer keys, than the queries
+    attention_block: tuple[int, int] = (48, 288)  # queries by keys; more queries would skip less
+    attention_item_queries: int = 384  # which repay transposing the keys
+
     @property
     def is_arm(self) -> bool:
         return "neon" in self.features
@@ -121,11 +129,6 @@ class Cpu(Machine):
     @property
     def has_fma(self) -> bool:
         return self.is_arm or "fma" in self.features
-
-    @property
-    def most_workspace(self) -> int:
-        """The bytes that a product borrows for each thread: packed blocks, and unfinished sums."""
-        return 3 * self.packed_bytes
 
     @property
     def has_masked_loads(self) -> bool:
@@ -247,7 +250,7 @@ def _cpu(name: str, features: tuple[str, ...], for_products: str, core: Core) ->
         streaming_bytes=last * 3 // 4,
         streamed_bytes=last * 3 // 32,
         prefetch_level=1 if name == "znver5" else 2,  # 1 gains 4% there, and is untried elsewhere
-        packed_bytes=min(second, 2 << 20) * 9 // 16,
+        packed_bytes=min(second, 2 << 20) * 3 // 8,
         matrix_unit_types=tuple(dtype for unit in extras for dtype in _MATRIX_UNITS.get(unit, ())),
     )
 

@@ -5,6 +5,7 @@ that it addresses, in terms of d0, d1, ..., the index of the element being compu
 `["d1", "d0"]` transposes, and `["2*d0 + 1"]` takes the elements at odd positions.
 """
 
+from .attention import Attention
 from .collectives import (
     Assume,
     Bucket,

@@ -96,7 +96,9 @@ class Draw(Node, name="draw", role="host", has_effects=True):
             require(same_types([x], [wanted]), f"needs a dense result of type {wanted}")
 
 
-class Fusion(Node, name="fusion", role="host", results=None, is_unique=True, can_fail=True):
+class Fusion(
+    Node, name="fusion", role="host", results=None, is_unique=True, can_fail=True, has_body=True
+):
     """One kernel. Its block has an argument for each tensor that it reads, and yields its results.
 
     Once memory is planned, one more operand for each result says where that result is written.

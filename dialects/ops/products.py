@@ -29,6 +29,7 @@ class Contract(Node, name="contract", role="root", cost=1):
     chain: Positive | None = optional("the terms in a chain; only a planned product has it")
     dot: bool = optional("each lane of a vector sums every nth term of a chain")
     partial: bool = optional("the result has an axis in front, for parts of the inner axis")
+    reason: str = optional("why it is no part of `melt.attention`, though a softmax follows")
 
     @property
     def accumulator(self) -> DType:

@@ -22,6 +22,7 @@ from . import products, reference
 
 ULPS = 8  # of an approximated function; docs/numerics.md has the measured errors
 CHAIN = 1024  # the most additions in a row that a cascaded sum is taken to make
+FEWEST_KEYS = 48  # in a block of attention that is not its only one
 
 
 def _names(text: str) -> frozenset[str]:
@@ -97,7 +98,13 @@ def evaluate(
     body: Graph, operands: Sequence[Tensor], interpreter: reference.Interpreter, machine: Machine
 ) -> list[Interval]:
     """The results of a fusion's body. A partial operation gives the whole, as its only part."""
-    values = dict(zip(body.inputs, map(Interval.point, operands), strict=True))
+    return _run(body, list(map(Interval.point, operands)), interpreter, machine)
+
+
+def _run(
+    body: Graph, operands: list[Interval], interpreter: reference.Interpreter, machine: Machine
+) -> list[Interval]:
+    values = dict(zip(body.inputs, operands, strict=True))
     last_use: dict[Value, Node | None] = {x: node for node in body.nodes for x in node.inputs}
     last_use.update(dict.fromkeys(body.outputs))
     for node in body.nodes:
@@ -105,6 +112,9 @@ def evaluate(
         if isinstance(node, ops.Contract):
             assert isinstance(machine, Cpu)
             results = [_contract(node, products.bound(node, xs[0], xs[1], machine))]
+        elif isinstance(node, ops.Attention):
+            assert isinstance(machine, Cpu)
+            results = _attention(node, xs, interpreter, machine)
         else:
             results = _step(node, xs, interpreter)
         values.update(zip(node.outputs, results, strict=True))
@@ -144,6 +154,41 @@ def _contract(node: ops.Contract, bound: products.Bound) -> Interval:
     else:
         result = Interval.point(bound.value).widened(bound.slack, dtype).opened(bound.doubt)
     return result.each(lambda t: t[None]) if node.partial else result
+
+
+def _attention(
+    node: ops.Attention, xs: list[Interval], interpreter: reference.Interpreter, machine: Cpu
+) -> list[Interval]:
+    """As it would be written out. A kernel may skip a masked term that is not finite."""
+    total, count = interpreter.dtype(node.body.inputs[0]), 2 * node.scores
+
+    def multiply(lhs: Interval, rhs: Interval) -> Interval:
+        given = [Value(tuple(x.value.shape), node.accumulator) for x in (lhs, rhs)]
+        product = ops.Contract(given, [Value((), node.accumulator)], chain=lhs.value.shape[-1])
+        result = _contract(product, products.bound(product, lhs, rhs, machine))
+        return result.opened(~result.value.isfinite())
+
+    scores = list(map(multiply, xs[:count:2], xs[1:count:2]))
+    _, *found = _run(node.body, [*scores, *xs[count + len(node.sums) :]], interpreter, machine)
+    weights, rest = found[: len(node.sums)], found[len(node.sums) :]
+    if node.softmax:
+        (logits,) = rest
+        peak, whole = _reduce("softmax", logits, [logits.value.dim() - 1])
+        gap = _elementwise("sub", logits, peak)
+        # Each rise of the peak so far scales what is summed by one more approximated `exp`.
+        rises = (ULPS + 2) * (logits.value.shape[-1] / FEWEST_KEYS + 1)
+        eps = torch.finfo(total).eps
+        rest = [peak, whole.widened(whole.high * rises * eps, total).opened(peak.value.isinf())]
+        chances = _elementwise("div", _elementwise("exp", gap), rest[1])
+        chances = chances.widened(chances.high * (rises + gap.value.abs()) * eps, total)
+        if node.zeros:
+            chances = chances.each(lambda t: t.where(peak.value != -torch.inf, 0))
+        weights = [_elementwise("mul", chances, weights[0])]
+    results = []
+    for axis, own, rows, y in zip(node.sums, weights, xs[count:], node.outputs, strict=False):
+        summed = multiply(own if axis == "keys" else own.each(lambda t: t.mT), rows)
+        results.append(_cast(functools.partial(Tensor.to, dtype=interpreter.dtype(y)), summed))
+    return [*results, *rest]
 
 
 def _any(masks: Sequence[Tensor]) -> Tensor:

@@ -34,13 +34,13 @@ def test_a_generated_product(tmp_path):
 
 def test_each_call_has_a_reason_and_is_timed():
     def calls(z, n, x):
-        return z @ z, n @ n[0], torch.addmm(x, x, x, alpha=0)
+        return z @ z, n @ n, torch.addmm(x, x, x, alpha=0)
 
     x = torch.ones(4, 4)
     report = remelt.explain(calls, x.cfloat(), x.long(), x)
     assert [(x.type, x.kernel, x.reason.split()[-2:]) for x in report.products] == [
         ("complex64 4x4x4", "", ["complex64", "matrices"]),
-        ("int64 4x4x1", "", ["int64", "matrices"]),
+        ("int64 4x4x4", "", ["int64", "matrices"]),
         ("float32 4x4x4", "", ["NaN", "counts"]),
     ]
     *timed, idle = report.speeds()

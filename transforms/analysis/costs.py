@@ -39,8 +39,9 @@ class CostModel:
     def time(self, node: Node) -> float:
         """Of a call or a product, or what an operation adds to a kernel that has its operands."""
         graph = self.graph
-        if isinstance(node, ops.Call | ops.Contract):
-            traffic = sum(map(graph.bytes, (*node.inputs, *node.outputs)))
+        if isinstance(node, ops.Call | ops.Contract | ops.Attention):
+            unread = node.captured if isinstance(node, ops.Attention) else ()  # at their full size
+            traffic = sum(graph.bytes(x) for x in (*node.inputs, *node.outputs) if x not in unread)
             return traffic + self.flops(node) * self.machine.flop_cost
         if isinstance(node, ops.Reduce):  # another sweep over its operand
             return graph.bytes(node.input) / 2
@@ -48,9 +49,9 @@ class CostModel:
         instructions = graph.estimate(node.output.numel) * node.cost
         return instructions * self.machine.instruction_cost + lookups
 
-    def flops(self, call: ops.Call | ops.Contract) -> int:
+    def flops(self, call: ops.Call | ops.Contract | ops.Attention) -> int:
         """Of a product, a convolution or attention."""
-        if isinstance(call, ops.Contract):
+        if not isinstance(call, ops.Call):
             return self.graph.estimate(call.flops)
         estimate, tensors = self.graph.estimate, [x for x in call.inputs if x.rank >= 2]
         if not call.is_library or len(tensors) < 2:
@@ -77,7 +78,11 @@ class CostModel:
 
     def largest_unnoticed_copy(self) -> int:
         """How many bytes a kernel may copy without that showing in the time of the function."""
-        heavy = (*self.graph.all(ops.Call), *self.graph.all(ops.Contract))
+        heavy = (
+            *self.graph.all(ops.Call),
+            *self.graph.all(ops.Contract),
+            *self.graph.all(ops.Attention),
+        )
         written = (x for node in heavy for x in node.outputs)
         return max(self.machine.quick_copy_bytes, sum(map(self.graph.bytes, written)) // 128)
 

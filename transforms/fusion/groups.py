@@ -81,7 +81,7 @@ class _Grouper:
             if node not in bound:
                 continue
             group = self.group_of[node] = Group([node], position, is_sent=node in sent)
-            if isinstance(node, ops.Call | ops.Contract):
+            if isinstance(node, ops.Call | ops.Contract | ops.Attention):
                 stretch += 1
             group.stretch = stretch
             if node in self.recipes:
@@ -110,7 +110,7 @@ class _Grouper:
     def _make_nest(self, group: Group) -> None:
         (node,) = group.nodes
         recipe, (shape, order) = self.recipes[node], layout.iteration(self.graph, node)
-        stays_alone = isinstance(node, ops.Scatter)
+        stays_alone = isinstance(node, ops.Scatter | ops.Attention)
         if isinstance(node, ops.Concat):
             shape, stays_alone = node.parts[0].shape, len({x.shape for x in node.parts}) > 1
         space = IterationSpace.of(self.graph, node, shape)
@@ -151,6 +151,8 @@ class _Grouper:
             group = other
 
     def _joint_space(self, a: Group, b: Group) -> IterationSpace:
+        if any(isinstance(group.nodes[0], ops.Attention) for group in (a, b)):
+            raise Refusal("attention has loops of its own")
         if a.space is None or b.space is None:
             raise Refusal("a scatter or an uneven concatenation has loops of its own")
         for first, second in ((a, b), (b, a)):

@@ -93,7 +93,7 @@ def _readers(graph: Graph) -> dict[Value, list[_Reader]]:
         for value in dict.fromkeys(node.inputs):
             if node.role == "view":
                 found = [_through(node, reader) for reader in readers.get(node.output, [])]
-            elif isinstance(node, ops.Contract):  # `Prologues` speaks for it
+            elif isinstance(node, ops.Contract | ops.Attention):  # `Prologues` speaks for it
                 found = []
             else:
                 found = [_reader(graph, node, value)]
@@ -139,7 +139,7 @@ def _reads_in_step(node: Node) -> bool:
     """Whether its own nest visits each element of its operands once, in their order."""
     if node.role == "compute":
         return node.traits.is_pointwise or isinstance(node, ops.Concat)
-    return not isinstance(node, ops.Contract)
+    return not isinstance(node, ops.Contract | ops.Attention)
 
 
 def _is_worth_inlining(

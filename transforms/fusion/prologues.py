@@ -32,6 +32,13 @@ class Prologues:
         self.continuations = _continuations(graph)
         for node in graph.all(ops.Contract):
             self._add_uses(node)
+        self.captured: set[Value] = (
+            set()
+        )  # by attention; in memory, each would be as large as scores
+        for attention in graph.all(ops.Attention):
+            self.captured.update(layout.under_views(x)[0] for x in attention.captured)
+            for operand in (*(x for pair in attention.pairs for x in pair), *attention.rows):
+                self.uses[layout.under_views(operand)[0]].append(_Use(2, is_direct=False))
 
     def _add_uses(self, node: ops.Contract) -> None:
         graph, machine = self.graph, self.machine
@@ -55,6 +62,8 @@ class Prologues:
     def suits(self, value: Value, instructions: int, reads: Iterable[Read]) -> bool:
         """Whether the products that read `value`, if any, had better compute it from `reads`."""
         graph, machine, reads = self.graph, self.machine, list(reads)
+        if value in self.captured and instructions > 2 * machine.cheap_instructions:
+            return False
         if value not in self.uses or not isinstance(machine, Cpu):
             return True
         numel = graph.estimate(value.numel)

@@ -37,7 +37,7 @@ class CutCosts:
         found = set()
         for node in filter(takes_memory, self.phases.wanted - self.phases.forward):
             operands = set(map(memory_of, node.inputs))
-            found |= operands & self.stored if isinstance(node, ops.Contract) else operands
+            found |= operands & self.stored if node.role == "root" else operands
         return found
 
     def is_packed(self, value: Value) -> bool:
@@ -96,7 +96,7 @@ class CutCosts:
 
 def is_heavy(node: Node) -> bool:
     """Whether it is a call or a product, which no other kernel can compute in passing."""
-    return isinstance(node, ops.Call | ops.Contract)
+    return isinstance(node, ops.Call | ops.Contract | ops.Attention)
 
 
 def takes_memory(node: Node) -> bool:

@@ -30,11 +30,15 @@ def _are_known(*factors: Any) -> bool:
     return all(type(factor) in (int, float) for factor in factors)
 
 
+def multiply(c: Context, lhs: Tensor, rhs: Tensor, dtype: DType) -> Tensor:
+    return _add(c, _contract(lhs, rhs, dtype))
+
+
 @rule("mm.default bmm.default")
 def _mm(c: Context, lhs: Tensor, rhs: Tensor) -> Tensor:
     if not lhs.dtype.is_float:
         raise Decline
-    return _add(c, _contract(lhs, rhs, lhs.dtype))
+    return multiply(c, lhs, rhs, lhs.dtype)
 
 
 @rule("addmm.default baddbmm.default")
@@ -104,7 +108,7 @@ def _addbmm(c: Context, addend: Tensor, lhs: Tensor, rhs: Tensor, beta: Any, alp
 def _int_mm(c: Context, lhs: Tensor, rhs: Tensor) -> Tensor:
     if lhs.dtype is not dtypes.I8:
         raise Decline
-    return _add(c, _contract(lhs, rhs, dtypes.I32))
+    return multiply(c, lhs, rhs, dtypes.I32)
 
 
 @rule("_weight_int8pack_mm.default")
@@ -113,4 +117,4 @@ def _int8_weight_mm(c: Context, x: Tensor, weight: Tensor, scales: Tensor) -> Te
     if c.is_gpu or not x.dtype.is_float or weight.dtype is not dtypes.I8:
         raise Decline
     rhs = weight.permute((1, 0)).to(x.dtype)
-    return _add(c, _contract(x, rhs, x.dtype.computed_in)) * scales.to(x.dtype.computed_in)
+    return multiply(c, x, rhs, x.dtype.computed_in) * scales.to(x.dtype.computed_in)

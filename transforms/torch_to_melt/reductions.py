@@ -158,7 +158,7 @@ def _scan(c: Context, x: Tensor, axis: int, dtype: Any = None) -> Tensor:
     return _blocked_scan(x, kind, axis, c.machine)
 
 
-def _exponentials(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+def exponentials(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The maximum, and the sum of exp(x - maximum)."""
     if 0 in x.shape or x.count(axes) == 1:
         peak = x.reduce("max", axes)
@@ -170,7 +170,7 @@ def _exponentials(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
 @rule("_softmax softmax.int _safe_softmax _log_softmax log_softmax.int")
 def _softmax(c: Context, x: Tensor, axis: int, *_: Any) -> Tensor:
     x = x.to(c.dtype).widen()
-    peak, total = _exponentials(x, x.axes(axis))
+    peak, total = exponentials(x, x.axes(axis))
     if "log" in c.op.base_name:
         return x - peak - log(total)
     result = exp(x - peak).over(total)
@@ -179,7 +179,7 @@ def _softmax(c: Context, x: Tensor, axis: int, *_: Any) -> Tensor:
 
 @rule("logsumexp")
 def _logsumexp(c: Context, x: Tensor, axes: Axes, keepdim: bool = False) -> Tensor:
-    peak, total = _exponentials(c.lift(x), x.axes(axes))
+    peak, total = exponentials(c.lift(x), x.axes(axes))
     return where(abs(peak).eq(INF), peak, peak + log(total))
 
 

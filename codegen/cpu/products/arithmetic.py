@@ -43,11 +43,6 @@ class Arithmetic:
         return self.total.name if self.group == 1 else f"{self.group}x{self.element}"
 
     @property
-    def is_widened(self) -> bool:
-        """Whether words differ from what memory holds."""
-        return self.group * self.element.bytes != self.total.bytes
-
-    @property
     def is_offset(self) -> bool:
         """VNNI wants one operand unsigned. So 128 is added to the left, and taken out later."""
         return self.group == 4

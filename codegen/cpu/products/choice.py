@@ -167,14 +167,21 @@ class _Chooser:
         most = min(chains, max(machine.deepest_block // chain, 1))
         depths = sorted({_even(chains, n) * chain for n in range(1, most + 1)}, reverse=True)
         options = [self._blocks(schedule, units, depth) for depth in depths]
-        fitting = (
-            x for x in options if Workspace(self.nest, x, machine).size <= machine.most_workspace
-        )
+        allowed = machine.workspace_blocks * self._room()
+        fitting = (x for x in options if Workspace(self.nest, x, machine).size <= allowed)
         return min(fitting, key=self._traffic, default=options[-1])
+
+    def _room(self) -> int:
+        """The bytes of a packed block. A workspace counts against the memory budget."""
+        machine, work = self.machine, self.nest.volume() * self.products.inner
+        if not isinstance(work, int):
+            return machine.packed_bytes
+        least = machine.core.cache_kib[0] << 10
+        return min(max(work // machine.packed_byte_work, least), machine.packed_bytes)
 
     def _blocks(self, schedule: Blocked, units: Units, depth: int) -> Blocked:
         machine, total = self.machine, self.arithmetic.total.bytes
-        room, line = machine.packed_bytes, depth * total // self.arithmetic.group  # in bytes
+        room, line = self._room(), depth * total // self.arithmetic.group  # in bytes
 
         def side(fitting: int, unit: int, factor: Nest) -> int:
             most, extent = (
@@ -186,7 +193,10 @@ class _Chooser:
             return most * unit
 
         left, count = self.lefts[0], len(self.products.pairs)
-        columns = side(room // (line * len(self.rights)), units.columns, self.rights[0])
+        finished = 2 * units.finished * total * count  # for each column: sums, and their transpose
+        columns = side(
+            room // max(line * len(self.rights), finished), units.columns, self.rights[0]
+        )
         rows = side(3 * room // (2 * total * columns * count), units.rows, left)
         packed = side(room // (3 * line * len(self.lefts)), units.rows, left)
         # Fewer rows of panels would be shorter runs of memory.

@@ -38,7 +38,8 @@ def has_whole_words(factor: Nest, arithmetic: Arithmetic) -> bool:
     """Whether memory holds the words one after another along the inner axis."""
     strides = strides_of(factor)
     is_whole = sizes.exact_div(factor.axes[-1].extent, arithmetic.group) is not None
-    return strides is not None and strides.along == 1 and is_whole and not arithmetic.is_widened
+    is_word = arithmetic.group * element_of(factor).dtype.bytes == arithmetic.word.bytes
+    return strides is not None and strides.along == 1 and is_whole and is_word
 
 
 def placements(factor: Nest, is_left: bool, is_dot: bool, arithmetic: Arithmetic) -> list[str]:
@@ -52,7 +53,7 @@ def placements(factor: Nest, is_left: bool, is_dot: bool, arithmetic: Arithmetic
     if is_dot:  # whose tiles widen what they load
         is_direct = strides.along == 1 and arithmetic.group == 1
     else:
-        is_direct = arithmetic.element is arithmetic.word and (is_left or strides.across == 1)
+        is_direct = element_of(factor).dtype is arithmetic.word and (is_left or strides.across == 1)
     if is_direct or ((is_dot or is_left) and has_whole_words(factor, arithmetic)):
         found.insert(0, "direct")
     return found

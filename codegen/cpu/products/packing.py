@@ -3,7 +3,7 @@
 A *panel* holds the words of a few lines step by step, so that a tile reads it straight through.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ....dialects import sizes
 from ....dialects.dtypes import I64, U8
@@ -17,37 +17,43 @@ from .. import transposes
 from ..functions import Functions
 from ..memory import CpuMemory
 from ..vector_loops import Span, cover, tail_mask
-from .factors import element_of, has_whole_words, is_lhs, large_loads, strides_of
-from .schedule import Blocked
+from .arithmetic import Arithmetic
+from .factors import element_of, has_whole_words, large_loads, strides_of
+from .schedule import Packing
 from .strided import Strided
-from .workspace import Workspace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slot:
+    """Where a factor is packed in a thread's workspace, and what reads it there."""
+
+    packing: Packing
+    is_left: bool
+    is_dot: bool = False
+    packed: Pointer
+    staging: Pointer  # a few rows, where they wait to be transposed
+    row_bytes: Size
+    panel_lines: int
+    panel_bytes: Size
+    prefetch_level: int
+    steps_ahead: int = 0  # by which tiles prefetch its panels
 
 
 class Factor:
     """Spans count elements, in 64 bits. `scope` knows the batch; `lines` are the packed ones."""
 
-    def __init__(
-        self, top: Scope, number: int, schedule: Blocked, layout: Workspace, memory: Pointer
-    ) -> None:
-        assert top.nest.products is not None and isinstance(top.memory, CpuMemory)
-        self.nest: Nest = replace(top.nest.products.factors[number], index=top.nest.index)
-        self.emit, self.memory, self.layout = top.emit, top.memory, layout
-        self.arithmetic, self.value = layout.arithmetic, element_of(self.nest)
-        self.free, self.inner = self.nest.axes[-2:]
-        self.is_left, self.is_dot = is_lhs(self.nest) != schedule.swapped, top.nest.products.is_dot
-        packing = schedule.packing[number]
-        self.placement, self.ahead, self.is_packed = (
-            packing.placement,
-            packing.ahead,
-            packing.is_packed,
+    def __init__(self, top: Scope, nest: Nest, arithmetic: Arithmetic, slot: Slot) -> None:
+        assert isinstance(top.memory, CpuMemory)
+        self.nest, self.slot = replace(nest, index=top.nest.index), slot
+        self.emit, self.memory = top.emit, top.memory
+        self.arithmetic, self.word = arithmetic, arithmetic.word.bytes
+        self.value, self.loads = element_of(nest), large_loads(nest)
+        self.free, self.inner = nest.axes[-2:]
+        self.is_left, self.is_packed = slot.is_left, slot.packing.is_packed
+        self.placement, self.ahead = slot.packing.placement, slot.packing.ahead
+        self.row_bytes, self.panel_bytes = (
+            top.first(n, I64) for n in (slot.row_bytes, slot.panel_bytes)
         )
-        self.packed, self.staging = memory.at(layout.packed[number]), memory.at(layout.staging)
-        self.loads = large_loads(self.nest)
-        self.prefetch_level = schedule.prefetch_level
-        self.steps_ahead = schedule.steps_ahead
-        self.word = self.arithmetic.word.bytes
-        self.panel_lines = layout.units.panel if self.is_left else schedule.tile[1]
-        self.panel_bytes = layout.left_panel if self.is_left else layout.right_panel
         self.batch = [axis.name for axis in self.nest.axes[:-2] if axis.name in self.value.axes]
         if self.is_packed:  # which block is there: its first line, its first step and its batch
             self.held = on_stack(self.emit, I64, 2 + len(self.batch))
@@ -70,7 +76,7 @@ class Factor:
             for place, number in enumerate(wanted):
                 self.held.at(place).write(number)
             if self.placement == "rows":
-                self._pack_rows(scope, lines, steps, self.packed)
+                self._pack_rows(scope, lines, steps, self.slot.packed)
             elif self.placement == "panels":
                 self._pack_panels(scope, lines, steps)
             else:
@@ -78,8 +84,8 @@ class Factor:
 
     def strided(self, scope: Scope, lines: Span, line: Lanes, steps: Span, count: int) -> Strided:
         """Where a tile finds its `count` lines, from `line` on."""
-        emit, word, lanes = self.emit, self.arithmetic.word, self.arithmetic.lanes
-        is_vectors = not (self.is_left or self.is_dot)
+        word, lanes = self.arithmetic.word, self.arithmetic.lanes
+        is_vectors = not (self.is_left or self.slot.is_dot)
         # Even if it is always `count`: LLVM would derive each line's address from the last one's.
         left: Lanes | int = lines[1] - line
         if is_vectors and sizes.exact_div(self.free.extent, lanes) is not None:
@@ -87,7 +93,7 @@ class Factor:
         if self.placement == "direct":
             found = strides_of(self.nest)
             assert found is not None
-            stored = self.arithmetic.element if self.arithmetic.group == 1 else word
+            stored = self.value.dtype if self.arithmetic.group == 1 else word
             across = lanes * self.word if is_vectors else self._bytes(scope, found.across)
             step = stored.bytes if found.along == 1 else self._bytes(scope, found.along)
             start = self._address(scope, line, steps[0])
@@ -95,11 +101,11 @@ class Factor:
             return Strided(start, across, step, left, stored, ahead)
         offset = line - lines[0]
         if self.placement == "rows":
-            across = emit.constant(self.layout.packed_row, I64)
-            return Strided(self.packed.at(offset * across), across, self.word, left, word)
-        across, ahead = (lanes * self.word, self.steps_ahead) if is_vectors else (self.word, 0)
-        step = self.panel_lines * self.word
-        return Strided(self._in_panel(offset), across, step, self.panel_lines, word, ahead)
+            across = self.row_bytes
+            return Strided(self.slot.packed.at(offset * across), across, self.word, left, word)
+        across, ahead = (lanes * self.word, self.slot.steps_ahead) if is_vectors else (self.word, 0)
+        step = self.slot.panel_lines * self.word
+        return Strided(self._in_panel(offset), across, step, self.slot.panel_lines, word, ahead)
 
     def words(self, scope: Scope, first: Lanes, stop: Lanes | None) -> Lanes:
         """A vector along the inner axis. Its elements from `stop` on, if any, are zeros."""
@@ -121,10 +127,10 @@ class Factor:
 
     def _in_panel(self, line: Lanes) -> Pointer:
         panel, place = (
-            self.emit.udiv(line, self.panel_lines),
-            self.emit.urem(line, self.panel_lines),
+            self.emit.udiv(line, self.slot.panel_lines),
+            self.emit.urem(line, self.slot.panel_lines),
         )
-        return self.packed.at(panel * self.panel_bytes + place * self.word)
+        return self.slot.packed.at(panel * self.panel_bytes + place * self.word)
 
     def _narrow(self, span: Span) -> Span:
         return casts.cast(span[0], self.nest.index), casts.cast(span[1], self.nest.index)
@@ -134,14 +140,14 @@ class Factor:
         if self.ahead:
             later = point.at(**{axis: point.indices[axis] + distance})
             for load in self.loads:
-                self.memory.prefetch(later, load.data, load.exprs[0], self.prefetch_level)
+                self.memory.prefetch(later, load.data, load.exprs[0], self.slot.prefetch_level)
 
     def _pack_rows(self, scope: Scope, lines: Span, steps: Span, target: Pointer) -> None:
         group = self.arithmetic.group
 
         def row(line: Lanes, _: list[Lanes]) -> None:
             at = scope.at(**{self.free.name: line})
-            start = target.at((line - lines[0]) * self.layout.packed_row)
+            start = target.at((line - lines[0]) * self.row_bytes)
 
             def vector(points: list[Scope], _: list[Lanes]) -> None:
                 (point,) = points
@@ -159,7 +165,7 @@ class Factor:
         is_whole = sizes.exact_div(self.inner.extent, group) is not None
 
         def step(first: Lanes, _: list[Lanes]) -> None:
-            offset = (first - steps[0]) * (self.panel_lines * self.word // group)
+            offset = (first - steps[0]) * (self.slot.panel_lines * self.word // group)
 
             def element(point: Scope, place: int) -> Lanes:
                 k = exact("add", first, place)
@@ -194,10 +200,10 @@ class Factor:
                 )
                 source = transposes.Rows(start, across, stop - line, count, self.ahead > 0)
             else:
-                self._pack_rows(scope, (line, stop), steps, self.staging)
-                across = emit.constant(self.layout.packed_row, I64)
-                source = transposes.Rows(self.staging, across, stop - line, count)
-            stride = emit.constant(self.panel_lines * self.word, I64)
+                self._pack_rows(scope, (line, stop), steps, self.slot.staging)
+                across = self.row_bytes
+                source = transposes.Rows(self.slot.staging, across, stop - line, count)
+            stride = emit.constant(self.slot.panel_lines * self.word, I64)
             target = self._in_panel(line - lines[0])
             transposes.transpose_rows(functions, source, target, stride, self.word)
 

@@ -7,12 +7,14 @@ In a *dot* tile both operands lie along the inner axis. Each sum is then one ele
 spread over the lanes of a vector.
 """
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ....dialects.dtypes import I64
 from ....dialects.machines.cpus import LINE_BYTES
+from ....dialects.sizes import Size
 from ...emitter import control
 from ...emitter.lanes import Lanes
 from ...emitter.pointers import Pointer
@@ -105,12 +107,20 @@ class Tile:
 
     def _across_lanes(self, totals: list[Lanes]) -> list[list[Lanes]]:
         emit, lanes = totals[0].emit, self.arithmetic.lanes
-        packed = add_across_lanes(totals)
+        packed = across_lanes(totals, operator.add)
         scalars = [emit.extract(packed[i // lanes], i % lanes) for i in range(len(totals))]
         return [[emit.pack(row)] for row in self._rows(scalars)]
 
 
-def add_across_lanes(vectors: Sequence[Lanes]) -> list[Lanes]:
+def edge_widths(full: int, extent: Size, lanes: int) -> list[int]:
+    """The vectors of each variant that tiles of `full` vectors need to cover an axis."""
+    if not isinstance(extent, int):
+        return list(range(full, 0, -1))
+    whole, rest = divmod(-(-extent // lanes), full)
+    return [width for width, is_used in ((full, whole), (rest, rest)) if is_used]
+
+
+def across_lanes(vectors: Sequence[Lanes], add: Callable[[Lanes, Lanes], Lanes]) -> list[Lanes]:
     """Vectors whose lanes are the sums of these, in order.
 
     Each round adds the two halves of what is left of every sum, and so fits two vectors into one.
@@ -123,7 +133,10 @@ def add_across_lanes(vectors: Sequence[Lanes]) -> list[Lanes]:
         low = [first + i for first in range(0, 2 * lanes, size) for i in range(half)]
         high = [lane + half for lane in low]
         pairs = zip(found[::2], [*found[1::2], found[-1]], strict=False)
-        found, size = [emit.shuffle(a, b, low) + emit.shuffle(a, b, high) for a, b in pairs], half
+        found, size = (
+            [add(emit.shuffle(a, b, low), emit.shuffle(a, b, high)) for a, b in pairs],
+            half,
+        )
     return found
 
 

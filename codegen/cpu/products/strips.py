@@ -13,8 +13,9 @@ from ..functions import Functions
 from ..vector_loops import Span
 from . import strided
 from .epilogue import Epilogue
-from .packing import Factor, Inlined
-from .register_tiles import Source, Sums, Tile
+from .factors import is_lhs
+from .packing import Factor, Inlined, Slot
+from .register_tiles import Source, Sums, Tile, edge_widths
 from .schedule import Blocked
 from .workspace import Workspace
 
@@ -67,8 +68,24 @@ class Strips:
             memory,
             functions,
         )
-        self.arithmetic, count = layout.arithmetic, len(self.products.factors)
-        self.factors = [Factor(scope, i, schedule, layout, memory) for i in range(count)]
+        self.arithmetic, self.factors = layout.arithmetic, []
+        for nest, packing, start in zip(
+            self.products.factors, schedule.packing, layout.packed, strict=True
+        ):
+            is_left = is_lhs(nest) != schedule.swapped
+            slot = Slot(
+                packing=packing,
+                is_left=is_left,
+                is_dot=self.products.is_dot,
+                packed=memory.at(start),
+                staging=memory.at(layout.staging),
+                row_bytes=layout.packed_row,
+                panel_lines=layout.units.panel if is_left else schedule.tile[1],
+                panel_bytes=layout.left_panel if is_left else layout.right_panel,
+                prefetch_level=schedule.prefetch_level,
+                steps_ahead=schedule.steps_ahead,
+            )
+            self.factors.append(Factor(scope, nest, self.arithmetic, slot))
         self.lefts = [factor for factor in self.factors if factor.is_left]
         self.rights = [factor for factor in self.factors if not factor.is_left]
 
@@ -153,11 +170,8 @@ class Strips:
     def _tile_widths(self) -> list[int]:
         if self.products.is_dot:
             return [self.schedule.tile[1]]
-        full, extent = self.schedule.tile[1] // self.arithmetic.lanes, self.rights[0].free.extent
-        if not isinstance(extent, int):
-            return list(range(full, 0, -1))
-        whole, rest = divmod(-(-extent // self.arithmetic.lanes), full)
-        return [width for width, is_used in ((full, whole), (rest, rest)) if is_used]
+        lanes = self.arithmetic.lanes
+        return edge_widths(self.schedule.tile[1] // lanes, self.rights[0].free.extent, lanes)
 
     def _tile(
         self, block: Block, tile: Tile, factors: list[Factor], sides: tuple[_Lines, ...], sums: Sums

@@ -1,6 +1,7 @@
 """The sizes that follow from a product's schedule, and where things lie in a thread's workspace."""
 
 import math
+from typing import overload
 
 from ....dialects import sizes
 from ....dialects.machines import Cpu
@@ -19,9 +20,13 @@ def round_up(count: int, unit: int) -> int:
     return count + -count % unit
 
 
-def _padded(count: int) -> int:
+@overload
+def padded(count: int) -> int: ...
+@overload
+def padded(count: Size) -> Size: ...
+def padded(count: Size) -> Size:
     """Bytes in an odd number of cache lines, so that rows of them fall into different sets."""
-    return (round_up(count, LINE_BYTES) // LINE_BYTES | 1) * LINE_BYTES
+    return (sizes.ceildiv(count, LINE_BYTES) // 2 * 2 + 1) * LINE_BYTES
 
 
 class Units:
@@ -63,9 +68,9 @@ class Workspace:
 
         depth = schedule.depth if self.may_be_deep else nest.estimate(self.part)
         steps = round_up(-(-depth // arithmetic.group), lanes)
-        self.packed_row = _padded(steps * word)
-        self.left_panel = _padded(steps * units.panel * word)
-        self.right_panel = _padded(steps * schedule.tile[1] * word)
+        self.packed_row = padded(steps * word)
+        self.left_panel = padded(steps * units.panel * word)
+        self.right_panel = padded(steps * schedule.tile[1] * word)
         self.packed: list[int] = []
         for factor, packing in zip(products.factors, schedule.packing, strict=True):
             is_left = is_lhs(factor) != schedule.swapped
@@ -81,10 +86,10 @@ class Workspace:
         is_staged = any(packing.placement == "transposed" for packing in schedule.packing)
         self.staging = self._take(lanes * self.packed_row if is_staged else 0)
 
-        self.sums_row = _padded(columns * word)
+        self.sums_row = padded(columns * word)
         rows = schedule.rows if self.may_be_deep else units.finished
         self.sums = [self._take(rows * self.sums_row) for _ in products.pairs]
-        self.transposed_row = _padded(units.finished * word)
+        self.transposed_row = padded(units.finished * word)
         size = columns * self.transposed_row if schedule.swapped else 0
         self.transposed = [self._take(size) for _ in products.pairs]
         self._take(8 * schedule.width)  # a masked vector of the epilogue reads whole sums

@@ -328,3 +328,15 @@ func.func @transposed_sums(%x: !t, %y: !t) {
     : (!t, !t) -> !t
   return
 }
+
+// -----
+
+!t = tensor<?x?xf32, {sizes = ["n", "n"]}>
+func.func @size_named_as_a_loop(%x: !t, %y: !t) {
+  // expected-error @below {{the size 'n' has the name of a kernel's loop}}
+  %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
+    %r = "melt.contract"(%a, %a) {chain = 32} : (!t, !t) -> !t
+    "melt.yield"(%r) : (!t) -> ()
+  }) : (!t, !t) -> !t
+  return
+}

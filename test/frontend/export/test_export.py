@@ -452,10 +452,10 @@ def test_a_gpu_export_leaves_attention_as_it_was(export):
         return F.scaled_dot_product_attention(x, x, x).sin()
 
     x = leaf(1, 2, 3, 8)
-    for target, space in [("cpu", "aten"), (GPU, "remelt"), ("cpu", "aten")]:
+    for target, spaces in [("cpu", set()), (GPU, {"remelt"}), ("cpu", set())]:
         assert_same_gradients(export(fn, x, target=target, training=True), fn, x)
         called = (step["target"] for step in export.steps if step["op"] == "call")
-        assert {name.partition(".")[0] for name in called} == {space}
+        assert {name.partition(".")[0] for name in called} == spaces
 
 
 def test_dynamic_batch_of_a_convolution(export):

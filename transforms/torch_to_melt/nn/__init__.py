@@ -1,3 +1,3 @@
 """Rules for the layers of neural networks."""
 
-from . import activations, losses, norms, pooling, resizing  # noqa: F401 (each registers its rules)
+from . import activations, attention, losses, norms, pooling, resizing  # noqa: F401 (for the rules)

@@ -1,0 +1,67 @@
+from dataclasses import dataclass, replace
+
+from ...dialects import ops
+from ...dialects.builder import rewrite
+from ...dialects.graph import Graph, Node, Value
+from ...dialects.machines import Cpu
+from ..analysis import ordering
+from ..base import GraphPass
+from .chains import Chains, NotAttention
+from .forming import Replacement, form
+
+
+@dataclass(frozen=True)
+class FormAttention(GraphPass):
+    """Find attention that is written out, and keep its scores out of memory. It is only for a CPU.
+
+    It runs after `simplify`, on the joint function. All forms of attention arrive like this:
+
+        %s = "melt.contract"(%q, %k)
+        %l = pointwise work on %s, such as a scale, a bias and a mask
+        %peak, %total = "melt.reduce"(%l) {kind = "softmax"}
+        %o = "melt.contract"(exp(%l - %peak) / %total * %dropout, %v)
+    becomes
+        %o, %peak, %total = "melt.attention"(%q, %k, %v, ...) {softmax} ({ %l and %dropout })
+
+    The products and the pointwise work that autograd has made for its backward become a second
+    `melt.attention`, which forms the scores again. The mask of both is read off the logits: it is
+    false where they are -inf, whatever the scores are.
+
+    A chain stays as it is if anything else needs its scores or weights, or if they are small. If it
+    has a softmax, the `reason` of its first product says why.
+    """
+
+    name = "form-attention"
+
+    def transform(self, graph: Graph) -> Graph:
+        has_exp = any(node.fn == "exp" for node in graph.all(ops.Elementwise))
+        if not (isinstance(graph.target.machine, Cpu) and has_exp and graph.all(ops.Contract)):
+            return graph
+        copy = rewrite(graph, lambda *_: None)  # which may yet have to be given up
+        chains, replacements = Chains(copy), list[Replacement]()
+        for product in copy.all(ops.Contract):
+            try:
+                if chain := chains.starting_at(product):
+                    replacements.append(form(chain))
+                    chains.take(chain)
+            except NotAttention as refusal:
+                product.reason = str(refusal)
+        return _replaced(copy, replacements) or graph
+
+
+def _replaced(graph: Graph, replacements: list[Replacement]) -> Graph | None:
+    """None if the new operations would need their own results."""
+    values: dict[Value, Value] = {}
+    inserted: dict[Node, list[Node]] = {}
+    for each in replacements:
+        values |= each.values
+        inserted |= each.nodes
+    nodes = [new for node in graph.nodes for new in (*inserted.get(node, ()), node)]
+    for node in nodes:
+        node.inputs = [values.get(value, value) for value in node.inputs]
+    result = replace(graph, nodes=nodes, outputs=[values.get(x, x) for x in graph.outputs])
+    result.nodes = ordering.sort(nodes, ordering.reverse(ordering.dependences(result)))
+    if len(result.nodes) < len(nodes):
+        return None
+    result.prune()
+    return result
