@@ -8,7 +8,7 @@ SOURCE := tools frontend pipelines codegen transforms dialects runtime
 SWEEP := cd test && "$(BIN)/python" -m sweeps
 EXAMPLES ?= custom_pass.py finetune.py 'finetune.py --trainer' generate.py export_embedder.py
 
-.PHONY: test demo lint docs examples op-db random random-products random-collectives arm same-code every-torch large fuzz
+.PHONY: test demo lint docs examples op-db random random-products random-attention random-collectives arm same-code every-torch large fuzz
 
 # Each worker keeps two threads, so that kernels still run in parallel. An idle one must sleep:
 # by default it spins, on a core that another worker needs.
@@ -41,6 +41,9 @@ random: $(READY)
 
 random-products: $(READY)
 	$(SWEEP).random_products 0 1000
+
+random-attention: $(READY)
+	$(SWEEP).random_attention 0 500
 
 random-collectives: $(READY)
 	$(SWEEP).random_collectives 0 200

@@ -123,3 +123,15 @@ func.func @products(%x: !rows, %w: tensor<4x4xf32>, %bias: !row, %bytes: tensor<
   %planned = "melt.contract"(%bytes, %bytes) {chain = 64, dot, partial} : (tensor<2x4x4xi8>, tensor<2x4x4xi8>) -> tensor<3x2x4x4xi32>
   return
 }
+
+// CHECK-LABEL: func.func @attention
+func.func @attention(%x: tensor<4x4xf32>, %mask: tensor<4x4xi1>) {
+  // CHECK: "melt.attention"(%arg0, %arg0, %arg0, %arg1) ({
+  // CHECK: }) {scores = 1 : i64, softmax, sums = ["keys"], zeros}
+  %y, %peak, %total = "melt.attention"(%x, %x, %x, %mask) ({ ^bb0(%s: tensor<4x4xf32>, %m: tensor<4x4xi1>):
+    %one = "melt.constant"() {value = 1.0} : () -> tensor<4x4xf32>
+    "melt.yield"(%m, %one, %s) : (tensor<4x4xi1>, tensor<4x4xf32>, tensor<4x4xf32>) -> ()
+  }) {scores = 1, sums = ["keys"], softmax, zeros}
+    : (tensor<4x4xf32>, tensor<4x4xf32>, tensor<4x4xf32>, tensor<4x4xi1>) -> (tensor<4x4xf32>, tensor<4x1xf32>, tensor<4x1xf32>)
+  return
+}

@@ -61,6 +61,7 @@ PROGRAMS = {
     "join": lambda: (lambda x, y: torch.cat([x.exp(), y], 1), plain((6, 21), (6, 40))),
     "in_place": lambda: (in_place, plain((11, 68), (68,))),
     "product": lambda: (lambda x, w, y: x @ w + y, plain((29, 300), (300, 40), (29, 40))),
+    "attention": lambda: (F.scaled_dot_product_attention, plain(*[(2, 70, 16)] * 3)),
     "one": lambda: (lambda x: x.exp(), plain(())),
 }
 
@@ -150,6 +151,7 @@ BLOCKED = nest(
     tile=[4, 16], depth=112, columns=32, rows=16, packed_rows=8, stolen_rows=4, prefetch_results=[]
 ) | nest(swapped=False, steps_ahead=0, packing=[{"placement": "rows"}, {"placement": "panels"}])
 PANELS = BLOCKED | {"nests.0.packing.0.placement": "panels"}
+ATTENDING = nest(queries=24, keys=48, item_queries=48, score_tile=[4, 24], sum_tile=[4, 16])
 
 # The field, its target and program, the edits that it is compared with, and its own.
 EDITS = [
@@ -185,6 +187,11 @@ EDITS = [
     ("placement", CPU, "product", BLOCKED, {"nests.0.packing.1.placement": "transposed"}),
     ("ahead of a factor", CPU, "product", BLOCKED, {"nests.0.packing.1.ahead": 4}),
     ("prefetch_results", CPU, "product", BLOCKED, nest(prefetch_results=["out0"])),
+    ("queries", CPU, "attention", ATTENDING, nest(queries=8)),
+    ("keys", CPU, "attention", ATTENDING, nest(keys=24)),
+    ("item_queries", CPU, "attention", ATTENDING, nest(item_queries=24)),
+    ("score_tile", CPU, "attention", ATTENDING, nest(score_tile=[2, 16])),
+    ("sum_tile", CPU, "attention", ATTENDING, nest(sum_tile=[2, 8])),
     ("kind", GPU, "transpose", {}, UNTILED | nest(tile=DROPPED, width=1, unroll=2)),
     ("index_width", GPU, "pointwise", {}, nest(index_width=64)),
     ("loops", GPU, "pointwise", {}, nest(loops=SWAPPED)),
@@ -219,6 +226,17 @@ def scramble(rng, data, kernel):
     if kernel.nests[0].products:
         chosen, machine = fields.from_data(cls, frozen(data), cls.kinds), targets.host().machine
         data.update(fields.to_data(products.scrambled(rng, chosen, kernel.nests[0], machine)))
+        return
+    if kernel.nests[0].attention:
+        lanes = targets.host().machine.lanes
+        queries, columns = lanes * rng.randint(1, 3), lanes * rng.randint(1, 3)
+        data["nests"][0].update(
+            queries=queries,
+            keys=columns * rng.randint(1, 2),
+            item_queries=queries * rng.randint(1, 3),
+            score_tile=[rng.choice([1, 2, 4]), columns],
+            sum_tile=[rng.choice([1, 2, 4]), lanes * rng.randint(1, 2)],
+        )
         return
     for _ in range(150):
         trial = copy.deepcopy(data)

@@ -1,0 +1,94 @@
+"""Which programs become `melt.attention`, and that the others stay right."""
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
+
+from support.attention import Case, assert_near, kernels, step
+from support.compiled import Compiled, check, leaf
+
+
+def operands(queries=40, keys=50):
+    return leaf(2, queries, 8), leaf(2, keys, 8), leaf(2, keys, 8)
+
+
+def also_its_weights(q, k, v):
+    weights = (q @ k.mT).softmax(-1)
+    return weights @ v, weights
+
+
+def renormalised(q, k, v):
+    weights = (q @ k.mT).softmax(-1).square()
+    return weights @ v
+
+
+LOOKALIKES = {
+    "weights": (also_its_weights, operands(), "also needed elsewhere"),
+    "squares": (renormalised, operands(), "not the softmax times a factor"),
+    "few": (lambda q, k, v: (q @ k.mT).softmax(-1) @ v, operands(queries=3), "small enough"),
+    "axis": (lambda q, k, v: (q @ k.mT).softmax(1) @ v, operands(), None),
+    "mlp": (lambda x, a, b: (x @ a.mT - x[..., :1]).exp().tanh() @ b, operands(), None),
+}
+
+
+@pytest.mark.parametrize(("fn", "args", "reason"), LOOKALIKES.values(), ids=LOOKALIKES)
+def test_a_chain_that_only_looks_like_attention_stays_right(fn, args, reason):
+    found = check(fn, *args).report.attention
+    assert not any(each.kernel for each in found)
+    assert [reason in each.reason for each in found] == ([True] if reason else [])
+
+
+def test_few_queries_of_a_group_read_their_key_once():
+    case = Case(heads=4, group=2, queries=1, keys=200, mask="padding")
+    with torch.no_grad():
+        compiled = check(case.__call__, *(x.detach() for x in case.arguments()))
+    assert compiled.report.products[0].shape == (2, 2, 2, 24, 200)
+
+
+def test_a_scaled_product_with_an_addend_and_a_second_one_are_scores():
+    def fn(q, k, v, bias, positions):
+        return (torch.baddbmm(bias, q, k.mT, beta=0.5, alpha=0.3) + q @ positions).softmax(-1) @ v
+
+    compiled = check(fn, *operands(), torch.randn(2, 1, 50), leaf(2, 8, 50))
+    assert kernels(compiled) == ["forward", "backward"]
+
+
+def test_no_scores_are_saved_and_heads_are_joined_without_a_copy():
+    layer = torch.nn.TransformerEncoderLayer(32, 4, 48, dropout=0.0, batch_first=True)
+    report = check(layer, leaf(2, 150, 32)).report
+    assert [each.phase for each in report.attention if each.kernel] == ["forward", "backward"]
+    assert max(each.bytes for each in report.saved) < 2 * 4 * 150 * 150
+    assert not any("transpose" in kernel.schedules for kernel in report.kernels)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+def test_under_a_checkpoint_the_gradients_keep_their_bits(dropout):
+    case = Case(mask="causal", dropout=dropout)
+    arguments = case.arguments()
+    repeated = Compiled(lambda *args: checkpoint(case, *args, use_reentrant=False).square())
+    plain = Compiled(lambda *args: case(*args).square())
+    assert all(map(torch.equal, step(repeated, arguments), step(plain, arguments)))
+    assert kernels(repeated) == ["forward", "backward", "backward"]
+
+
+def test_flex_attention_trains_its_captured_tensors():
+    document = torch.arange(130) // 45
+    mask = create_block_mask(lambda b, h, i, j: document[i] == document[j], 1, 1, 130, 130, "cpu")
+
+    def flex(q, k, v, slopes):
+        def score_mod(score, batch, head, i, j):
+            return 5 * (score / 5).tanh() - slopes[head] * (i - j).abs()
+
+        return flex_attention(q, k, v, score_mod, mask)
+
+    def written_out(*arguments):
+        q, k, v, slopes = (x.double() for x in arguments)
+        gaps = (torch.arange(130)[:, None] - torch.arange(130)).abs()
+        logits = 5 * (q @ k.mT / 4 / 5).tanh() - slopes[:, None, None] * gaps
+        return logits.masked_fill(document[:, None] != document, -torch.inf).softmax(-1) @ v
+
+    arguments = [*(leaf(2, 3, 130, 16) for _ in "qkv"), (torch.rand(3) / 8).requires_grad_()]
+    compiled = Compiled(flex)
+    assert_near(step(compiled, arguments), step(written_out, arguments))
+    assert kernels(compiled) == ["forward", "backward"]
