@@ -54,6 +54,15 @@ def test_a_scaled_product_with_an_addend_and_a_second_one_are_scores():
     assert kernels(compiled) == ["forward", "backward"]
 
 
+def test_einsum_over_batch_and_heads_is_attention():
+    def fn(q, k, v):
+        weights = torch.einsum("bihd,bjhd->bhij", q, k).softmax(-1)
+        return torch.einsum("bhij,bjhd->bihd", weights, v)
+
+    compiled = check(fn, leaf(2, 40, 3, 8), leaf(2, 50, 3, 8), leaf(2, 50, 3, 8))
+    assert kernels(compiled) == ["forward", "backward"]
+
+
 def test_no_scores_are_saved_and_heads_are_joined_without_a_copy():
     layer = torch.nn.TransformerEncoderLayer(32, 4, 48, dropout=0.0, batch_first=True)
     report = check(layer, leaf(2, 150, 32)).report

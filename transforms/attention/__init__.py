@@ -6,7 +6,7 @@ from ...dialects.graph import Graph, Node, Value
 from ...dialects.machines import Cpu
 from ..analysis import ordering
 from ..base import GraphPass
-from .chains import Chains, NotAttention
+from .chains import Chains, NotAttention, join_reshapes
 from .forming import Replacement, form
 
 
@@ -37,7 +37,7 @@ class FormAttention(GraphPass):
         has_exp = any(node.fn == "exp" for node in graph.all(ops.Elementwise))
         if not (isinstance(graph.target.machine, Cpu) and has_exp and graph.all(ops.Contract)):
             return graph
-        copy = rewrite(graph, lambda *_: None)  # which may yet have to be given up
+        copy = rewrite(graph, join_reshapes)  # which may yet have to be given up
         chains, replacements = Chains(copy), list[Replacement]()
         for product in copy.all(ops.Contract):
             try:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...dialects import ops, sizes
+from ...dialects.builder import Builder
 from ...dialects.graph import Graph, Node, Value
 from ...dialects.machines import Cpu
 from ..analysis import ordering
@@ -66,6 +67,26 @@ def only_relabels(view: ops.View, is_turned: bool) -> bool:
     own = list(zip(view.map, view.input.shape, strict=True))
     is_same_matrix = [n for _, n in axes[-2:]] == [n for _, n in own[-2:]]
     return is_same_matrix and [x for x in axes if x[1] != 1] == [x for x in own if x[1] != 1]
+
+
+def join_reshapes(b: Builder, node: Node, inputs: list[Value]) -> list[Value] | None:
+    """A rule that makes one step of two, as `einsum` has them: [BH, Q, K] -> [B, H, Q, 1, K] ->
+    [B, H, Q, K].
+    """
+    inner = inputs[0].node if _keeps_order(node) else None
+    if inner is None or not _keeps_order(inner):
+        return None
+    (source,), shape = inner.inputs, node.output.shape
+    return [b.reshape(source, shape)] if source.shape[-2:] == shape[-2:] else None
+
+
+def _keeps_order(node: Node) -> bool:
+    """Whether it is a reshape, or a view that only adds or drops axes of size 1."""
+    if not isinstance(node, ops.View):
+        return isinstance(node, ops.Reshape)
+    axes = zip(sizes.dims(node.output.rank), node.output.shape, strict=True)
+    own = zip(node.map, node.input.shape, strict=True)
+    return [x for x in axes if x[1] != 1] == [x for x in own if x[1] != 1]
 
 
 class Chains:
