@@ -63,6 +63,17 @@ def test_einsum_over_batch_and_heads_is_attention():
     assert kernels(compiled) == ["forward", "backward"]
 
 
+def test_a_chain_that_would_need_its_own_result_does_not_hold_up_the_others():
+    def fn(q, k, v):
+        scores = q @ k.mT
+        gated = scores.softmax(-1) * scores.logsumexp(-1, keepdim=True).sigmoid()
+        return (gated @ v @ k.mT).softmax(-1) @ v
+
+    compiled = check(fn, *(x.detach() for x in operands()))
+    assert kernels(compiled) == ["forward"]
+    assert "its own result" in compiled.report.attention[0].reason
+
+
 def test_no_scores_are_saved_and_heads_are_joined_without_a_copy():
     layer = torch.nn.TransformerEncoderLayer(32, 4, 48, dropout=0.0, batch_first=True)
     report = check(layer, leaf(2, 150, 32)).report

@@ -37,20 +37,37 @@ class FormAttention(GraphPass):
         has_exp = any(node.fn == "exp" for node in graph.all(ops.Elementwise))
         if not (isinstance(graph.target.machine, Cpu) and has_exp and graph.all(ops.Contract)):
             return graph
-        copy = rewrite(graph, join_reshapes)  # which may yet have to be given up
-        chains, replacements = Chains(copy), list[Replacement]()
-        for product in copy.all(ops.Contract):
-            try:
-                if chain := chains.starting_at(product):
-                    replacements.append(form(chain))
-                    chains.take(chain)
-            except NotAttention as refusal:
-                product.reason = str(refusal)
-        return _replaced(copy, replacements) or graph
+        circular: set[int] = set()  # the numbers of products whose chains have to stay
+        while True:
+            copy = rewrite(graph, join_reshapes)  # which may yet have to be given up
+            replacements = _replacements(copy, circular)
+            result = _replaced(copy, list(replacements.values()))
+            later = ordering.reverse(ordering.dependences(result))
+            order = ordering.sort(result.nodes, later)
+            if len(order) == len(result.nodes):
+                result.nodes = order
+                result.prune()
+                return result
+            circular.update(n for n, each in replacements.items() if _is_circular(each, later))
 
 
-def _replaced(graph: Graph, replacements: list[Replacement]) -> Graph | None:
-    """None if the new operations would need their own results."""
+def _replacements(graph: Graph, circular: set[int]) -> dict[int, Replacement]:
+    """By the number of each chain's first product."""
+    chains, found = Chains(graph), {}
+    for number, product in enumerate(graph.all(ops.Contract)):
+        try:
+            if chain := chains.starting_at(product):
+                if number in circular:
+                    raise NotAttention("as one kernel it would need its own result")
+                found[number] = form(chain)
+                chains.take(chain)
+        except NotAttention as refusal:
+            product.reason = str(refusal)
+    return found
+
+
+def _replaced(graph: Graph, replacements: list[Replacement]) -> Graph:
+    """Its nodes are not yet in order, and may have none."""
     values: dict[Value, Value] = {}
     inserted: dict[Node, list[Node]] = {}
     for each in replacements:
@@ -59,9 +76,10 @@ def _replaced(graph: Graph, replacements: list[Replacement]) -> Graph | None:
     nodes = [new for node in graph.nodes for new in (*inserted.get(node, ()), node)]
     for node in nodes:
         node.inputs = [values.get(value, value) for value in node.inputs]
-    result = replace(graph, nodes=nodes, outputs=[values.get(x, x) for x in graph.outputs])
-    result.nodes = ordering.sort(nodes, ordering.reverse(ordering.dependences(result)))
-    if len(result.nodes) < len(nodes):
-        return None
-    result.prune()
-    return result
+    return replace(graph, nodes=nodes, outputs=[values.get(x, x) for x in graph.outputs])
+
+
+def _is_circular(replacement: Replacement, later: dict[Node, list[Node]]) -> bool:
+    """Whether a new node follows itself. Every cycle has one, since the old nodes had an order."""
+    new = (node for nodes in replacement.nodes.values() for node in nodes)
+    return any(node in ordering.reachable(later[node], later.__getitem__) for node in new)
