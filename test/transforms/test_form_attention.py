@@ -23,9 +23,14 @@ def renormalised(q, k, v):
     return weights @ v
 
 
+def quantised(q, k, v):
+    return (q @ k.mT).softmax(-1).bfloat16().float() @ v
+
+
 LOOKALIKES = {
     "weights": (also_its_weights, operands(), "also needed elsewhere"),
     "squares": (renormalised, operands(), "not the softmax times a factor"),
+    "rounded": (quantised, operands(), "not the softmax times a factor"),
     "few": (lambda q, k, v: (q @ k.mT).softmax(-1) @ v, operands(queries=3), "small enough"),
     "axis": (lambda q, k, v: (q @ k.mT).softmax(1) @ v, operands(), None),
     "mlp": (lambda x, a, b: (x @ a.mT - x[..., :1]).exp().tanh() @ b, operands(), None),
@@ -72,6 +77,18 @@ def test_a_chain_that_would_need_its_own_result_does_not_hold_up_the_others():
     compiled = check(fn, *(x.detach() for x in operands()))
     assert kernels(compiled) == ["forward"]
     assert "its own result" in compiled.report.attention[0].reason
+
+
+def test_a_rounding_that_is_not_for_the_product_stays_in_the_backward():
+    def fn(q, k, v):  # autograd rounds the gradient of the scores too
+        return (q @ k.mT).bfloat16().float().softmax(-1) @ v
+
+    q, k, v = (x.detach().mul(2).round().requires_grad_() for x in operands())
+    k.data = torch.eye(50, 8).repeat(2, 1, 1)  # so the gradient of `q` is some of that
+    compiled = Compiled(fn)
+    gradient = step(compiled, [q, k, v])[1]
+    assert torch.equal(gradient, gradient.bfloat16().float())
+    assert kernels(compiled) == ["forward", "backward"]
 
 
 def test_no_scores_are_saved_and_heads_are_joined_without_a_copy():

@@ -38,7 +38,7 @@ class Block:
 
     def weights(self, value: Value) -> Value:
         """A last rounding to 16 bits is left out, since it was only for the product's sake."""
-        return self.b.cast(self.copy(bare(value)), self.total)
+        return self.b.cast(self.copy(bare(value, value.dtype.bits)), self.total)
 
     def copy(self, root: Value) -> Value:
         nodes = ordering.reachable(self._copied([root]), lambda node: self._copied(node.inputs))

@@ -82,7 +82,8 @@ class _Former:
             raise NotAttention("its weights are not the softmax times a factor of their own")
         one = block.b.constant(1, self.shape, block.total)
         times = functools.partial(block.b.elementwise, "mul")
-        weights = functools.reduce(times, map(block.weights, found.others), one)
+        others = (block.b.cast(block.copy(x), block.total) for x in found.others)
+        weights = functools.reduce(times, others, one)
         logits = block.copy(softmax.input)
         body = block.finish([block.visible(softmax.input), weights, logits])
         b, results = self._builder(product.node), [x.like() for x in softmax.outputs]

@@ -16,22 +16,23 @@ def is_fn(value: Value, name: str) -> ops.Elementwise | None:
     return node if node and node.fn == name else None
 
 
-def bare(value: Value) -> Value:
-    """The value under reshapes of the batch, and under casts between floats."""
+def bare(value: Value, bits: int = 0) -> Value:
+    """The value under reshapes of the batch, and under casts to floats of at least `bits`."""
     while node := value.node:
         is_float_cast = (
             isinstance(node, ops.Cast) and node.input.dtype.is_float and value.dtype.is_float
         )
-        if not (is_float_cast or (node.role == "view" and is_step(node))):
+        is_wide_cast = is_float_cast and value.dtype.bits >= bits
+        if not (is_wide_cast or (node.role == "view" and is_step(node))):
             break
         value = node.inputs[0]
     return value
 
 
-def factors(value: Value) -> list[Value]:
+def factors(value: Value, bits: int = 0) -> list[Value]:
     found, pending = [], [value]
     while pending:
-        value = bare(pending.pop())
+        value = bare(pending.pop(), bits)
         if node := is_fn(value, "mul"):
             pending += node.inputs
         else:
@@ -57,13 +58,14 @@ class Softmax(NamedTuple):
 
 def as_softmax(chain: Chain, weights: Value, softmax: ops.Reduce) -> Softmax | None:
     (peak, total), others, has_zeros = softmax.outputs, [], False
-    pending, found = factors(weights), Counter[str]()
+    bits = weights.dtype.bits  # a rounding to fewer is not for the product's sake
+    pending, found = factors(weights, bits), Counter[str]()
     while pending:
         value = pending.pop()
         row, choice, power = row_value(value), is_fn(value, "where"), is_fn(value, "exp")
         if choice and constant_of(choice.inputs[1]) == 0 and _is_empty_row(choice.inputs[0], peak):
             has_zeros = True
-            pending += factors(choice.inputs[2])
+            pending += factors(choice.inputs[2], bits)
         elif power and (gap := is_fn(power.inputs[0], "sub")) and gap.inputs[0] is softmax.input:
             found["exp" if row_value(gap.inputs[1]) is peak else "other"] += 1
         elif row and (ratio := is_fn(row, "div")) and ratio.inputs[1] is total:
