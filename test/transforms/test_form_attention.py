@@ -91,6 +91,14 @@ def test_a_rounding_that_is_not_for_the_product_stays_in_the_backward():
     assert kernels(compiled) == ["forward", "backward"]
 
 
+def test_two_calls_that_share_their_queries_and_keys_keep_no_scores():
+    def fn(q, k, v, other):
+        return tuple(torch.nn.functional.scaled_dot_product_attention(q, k, x) for x in (v, other))
+
+    compiled = check(fn, leaf(1, 2, 40, 8), *(leaf(1, 2, 50, 8) for _ in range(3)))
+    assert kernels(compiled) == ["forward", "forward", "backward"]
+
+
 def test_no_scores_are_saved_and_heads_are_joined_without_a_copy():
     layer = torch.nn.TransformerEncoderLayer(32, 4, 48, dropout=0.0, batch_first=True)
     report = check(layer, leaf(2, 150, 32)).report

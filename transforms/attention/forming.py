@@ -23,10 +23,12 @@ def form(chain: Chain) -> Replacement:
     former, sums = _Former(chain), list(chain.sums)
     if chain.softmaxes:
         early = [each for each in sums if each.node.output not in chain.late]
-        if len(early) != 1 or early[0].axis != "keys":
+        if any(each.axis != "keys" for each in early) or (len(early) > 1 and chain.row_sums):
             raise NotAttention("its weights do not go into exactly one product, over keys")
-        sums.remove(early[0])
-        former.forward(early[0], chain.softmaxes[0])
+        # Calls that differ only in their values share a softmax. The first gives its results.
+        for each in sorted(early, key=lambda each: former.position[each.node], reverse=True):
+            sums.remove(each)
+            former.forward(each, chain.softmaxes[0])
     elif chain.row_sums:
         raise NotAttention("it has a sum over keys that is no softmax's")
     if sums:
