@@ -137,3 +137,15 @@ def test_flex_attention_trains_its_captured_tensors():
     compiled = Compiled(flex)
     assert_near(step(compiled, arguments), step(written_out, arguments))
     assert kernels(compiled) == ["forward", "backward"]
+
+
+@pytest.mark.parametrize(("activation", "norm_first"), [("relu", False), ("gelu", True)])
+def test_an_encoder_layer_reaches_the_kernel_in_inference(activation, norm_first):
+    """Its one operator takes a float mask for a bool one."""
+    settings = {"activation": activation, "norm_first": norm_first, "batch_first": True}
+    layer = torch.nn.TransformerEncoderLayer(32, 2, 48, **settings).eval()
+    padding = torch.arange(40) >= torch.tensor([[25], [40]])
+    masks = (torch.ones(40, 40).triu(1), None) if norm_first else (None, padding)
+    with torch.no_grad():
+        compiled = check(layer, torch.randn(2, 40, 32), *masks)
+    assert kernels(compiled) == ["forward"]

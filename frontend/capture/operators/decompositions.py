@@ -9,7 +9,7 @@ import torch
 
 from ....runtime.torch_internals import OpOverload, schema_of
 from ...torch_internals import dispatcher, tracing
-from . import result_strides
+from . import encoder_layer, result_strides
 
 _NAMES = """
     addr binary_cross_entropy_backward
@@ -31,6 +31,7 @@ def table() -> dict[OpOverload, Callable[..., Any]]:
         for op, decomposition in found.items()
         if isinstance(op, OpOverload) and not schema_of(op).is_mutable
     }
+    pure[torch.ops.aten._transformer_encoder_layer_fwd.default] = encoder_layer.written_out
     if torch.__version__ >= "2.14":
         pure[torch.ops.aten.softshrink.default] = _softshrink
     return result_strides.corrected(pure)
