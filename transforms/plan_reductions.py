@@ -5,7 +5,7 @@ from ..dialects import dtypes, ops, sizes
 from ..dialects.builder import Builder, rewrite
 from ..dialects.graph import Graph, Node, Value
 from ..dialects.sizes import Size
-from . import assign_layouts
+from . import assign_layouts, short_runs
 from .analysis.costs import CostModel
 from .base import GraphPass
 
@@ -24,6 +24,10 @@ class PlanReductions(GraphPass):
 
     Welford's variance and the online softmax take one sweep over a row, and stay for long rows.
     Over a short one, which is still in the cache the second time, they become two plain sweeps.
+
+    On a CPU, vectors should not end with a short fastest axis, such as the channels of a group in a
+    channels-last GroupNorm. So that axis is left to the second stage, and what is broadcast along
+    it is repeated in memory.
     """
 
     name = "plan-reductions"
@@ -32,16 +36,21 @@ class PlanReductions(GraphPass):
         costs = CostModel(graph)
 
         def rule(b: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+            if isinstance(node, ops.Elementwise):
+                return short_runs.with_wide_operands(b, node, inputs)
             if not isinstance(node, ops.Reduce) or node.partial:
                 return None
             (x,), kind, axes = inputs, node.kind, node.axes
             length = sizes.product(x.shape[axis] for axis in axes)
             is_second_stage = isinstance(x.node, ops.Reduce) and x.node.partial
-            parts = None if is_second_stage or 0 in x.shape else costs.reduction_parts(node)
-            if parts is not None:
-                types = [Value((parts, *y.shape), y.dtype) for y in node.outputs]
-                partial = b.add(ops.Reduce([x], types, kind=kind, axes=axes, partial=True))
-                return [b.reshape(y, node.output.shape) for y in _finish(b, kind, partial, length)]
+            is_whole = is_second_stage or 0 in x.shape
+            first = node if is_whole else short_runs.first_stage(graph, node)
+            if not is_whole and (parts := costs.reduction_parts(first)) is not None:
+                types = [Value((parts, *y.shape), y.dtype) for y in first.outputs]
+                partial = b.add(ops.Reduce([x], types, kind=kind, axes=first.axes, partial=True))
+                rest = [0, *(axis + 1 for axis in axes if axis not in first.axes)]
+                finished = _finish(b, kind, partial, rest, length)
+                return [b.reshape(y, node.output.shape) for y in finished]
             if kind in _TWO_PASS and graph.estimate(length) <= costs.machine.two_pass_row:
                 return _TWO_PASS[kind](b, x, axes, length)
             return b.reduce(kind, x, axes)
@@ -89,20 +98,24 @@ def _softmax_in_two(b: Builder, x: Value, axes: Sequence[int], length: Size) -> 
 _TWO_PASS = {"welford": _variance_in_two, "softmax": _softmax_in_two}
 
 
-def _finish(b: Builder, kind: str, parts: list[Value], length: Size) -> list[Value]:
+def _finish(
+    b: Builder, kind: str, parts: list[Value], axes: list[int], length: Size
+) -> list[Value]:
     if kind == "softmax":
         peaks, sums = parts
-        (peak,) = b.reduce("max", peaks, [0])
+        (peak,) = b.reduce("max", peaks, axes)
         scaled = b.elementwise("mul", sums, b.elementwise("exp", _centred(b, peaks, peak)))
-        return [peak, *b.reduce("sum", scaled, [0])]
+        return [peak, *b.reduce("sum", scaled, axes)]
     if kind != "welford":
-        return b.reduce(kind, parts[0], [0])
+        return b.reduce(kind, parts[0], axes)
     # The means are averaged as distances from the first, so that equal ones are kept exactly.
     means, squares, counts = parts
-    first = b.slice(means, 0, 0, 1)
-    (total,) = b.reduce("sum", b.elementwise("mul", _centred(b, means, first), counts), [0])
+    first = means
+    for axis in axes:
+        first = b.slice(first, axis, 0, 1)
+    (total,) = b.reduce("sum", b.elementwise("mul", _centred(b, means, first), counts), axes)
     count = _count(b, length, total)
     mean = b.elementwise("add", first, b.elementwise("div", total, count))
     gap = _centred(b, means, mean)
     spread = b.elementwise("fma", b.elementwise("mul", gap, counts), gap, squares)
-    return [mean, *b.reduce("sum", spread, [0]), count]
+    return [mean, *b.reduce("sum", spread, axes), count]
