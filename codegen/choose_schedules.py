@@ -61,7 +61,7 @@ def choose(
             spanned = f"a tensor that spans {schedule.largest_index(nest)} elements"
             raise OptionError(f"index width 32 is too narrow for {spanned}", loc)
         # A size that depends on data is known too late to compile again for it.
-        is_bounded = all(name.startswith("s") for name in sizes.symbols(*nest.extremes))
+        is_bounded = not sizes.depend_on_data(*nest.extremes)
         # A product's indices are scalars, which would each have to be widened for an address.
         is_narrow = fits and is_bounded and not nest.factors
         return replace(schedule, index_width=index_width or (32 if is_narrow else 64))

@@ -27,7 +27,7 @@ def needs(planned: Sequence[Graph]) -> Iterator[int]:
     seen: set[tuple[Wiring, ...]] = set()
     for graph in planned:
         for fusion in graph.all(ops.Fusion):
-            if not any(isinstance(x, ops.Contract | ops.Attention) for x in fusion.body.nodes):
+            if not any(isinstance(x, ops.Bilinear | ops.Attention) for x in fusion.body.nodes):
                 continue
             kernel, machine = kernel_of(graph, fusion), graph.target.machine
             if kernel.wirings not in seen:

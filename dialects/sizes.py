@@ -152,6 +152,11 @@ def symbols(*sizes: Size) -> frozenset[str]:
     return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Expr)))
 
 
+def depend_on_data(*sizes: Size) -> bool:
+    """Any other symbol starts with `s`, and is known before a function runs."""
+    return not all(name.startswith("s") for name in symbols(*sizes))
+
+
 def atoms(size: Size) -> Iterator[Atom]:
     """Every atom of `size`, innermost first."""
     for monomial in terms(size):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from remelt.codegen.cpu import schedule as cpu
+from remelt.codegen.cpu.convolutions.schedule import Loading
 from remelt.codegen.cpu.kernel_schedule import CpuSchedule
 from remelt.codegen.cpu.products.schedule import Packing
 from remelt.codegen.gpu import schedule as gpu
@@ -221,6 +222,8 @@ def schedules() -> Iterator[str]:
     yield "Each entry of `packing` has:"
     yield schedule_fields(Packing)
     yield from prose(Packing, 1)
+    yield "Each entry of `loading` has:"
+    yield schedule_fields(Loading)
     yield "## Fields on a GPU"
     yield from _kinds(gpu.GpuSchedule.kinds, gpu.Blockwise)
 

@@ -17,6 +17,7 @@ from ..dialects.target import Target
 from ..pipelines import check, compiler, plans, progress
 from ..pipelines.reproducers import InternalError
 from ..transforms.collectives import LowerCollectives, NumberCollectives, OverlapCollectives
+from ..transforms.form_convolutions import FormConvolutions
 from . import capture, importer, report, reporting
 from .capture.tracer import device_of, tensors_of
 from .importer import wrapped_numbers
@@ -125,6 +126,7 @@ def _run_pipelines(
     budget = None if options.memory_budget is None else str(options.memory_budget)
     settings = [
         NumberCollectives(bucket=options.bucket_collectives),
+        FormConvolutions(winograd=options.winograd),
         ScheduledPartition(budget, bucket=options.bucket_collectives),
         LowerCollectives(bucket=options.bucket_collectives),
         OverlapCollectives(enabled=options.overlap_collectives),

@@ -21,6 +21,7 @@ class Options:
     memory_budget: float | str | None = None
     target: str | None = None
     index_width: int | None = None
+    winograd: bool = True
     bucket_collectives: bool = False
     overlap_collectives: bool = True
     check: bool = False

@@ -33,7 +33,10 @@ class Kernel:
 
 @dataclass(frozen=True, kw_only=True)
 class Product:
-    """A matrix product. It is in a `kernel`, or else it is a call, for a `reason`."""
+    """A matrix product, or a convolution as the product that it amounts to.
+
+    It is in a `kernel`, or else it is a call, for a `reason`.
+    """
 
     op: str
     phase: str

@@ -40,7 +40,7 @@ _COMPUTING = (
     ops.Reduce,
     ops.Random,
     ops.Gather,
-    ops.Contract,
+    ops.Bilinear,
     ops.Attention,
     ops.Call,
 )
@@ -85,7 +85,7 @@ def details(compiled: Compiled, report: Report, device: torch.device) -> Details
     def launch(graph: Graph, node: ops.Launch, fusion: Node) -> Launch:
         operands, given = _operands(graph, node), tuple(map(graph.estimate, node.sizes))
         has_sizes = all(name.startswith("s") for name in _symbols(node))
-        own = tuple(next(products) for _ in fusion.body.all(ops.Contract)) if fusion.body else ()
+        own = tuple(next(products) for _ in fusion.body.all(ops.Bilinear)) if fusion.body else ()
         makers = [x.node for x in map(aliases.base, node.inputs[: -len(node.outputs)]) if x.node]
         producers = tuple(found[n].kernel if n in found else _label(n) for n in makers if _label(n))
         kernel, step = next(kernels), next(steps)
@@ -215,7 +215,7 @@ def _recomputed(forward: Graph, backward: Graph) -> Iterator[Recomputed]:
         heavy = {
             _origin(node)
             for node in repeated
-            if isinstance(node, ops.Call | ops.Contract | ops.Attention)
+            if isinstance(node, ops.Call | ops.Bilinear | ops.Attention)
         }
         for origin, node in {_origin(node): node for node in repeated}.items():
             yield Recomputed(*_facts(backward, node.output, node), origin in heavy)

@@ -11,6 +11,7 @@ PASSES: dict[str, str | type[Pass]] = {
     "number-collectives": "transforms.collectives:NumberCollectives",
     "convert-torch-to-melt": "transforms.torch_to_melt:ConvertTorchToMelt",
     "simplify": "transforms.simplify:Simplify",
+    "form-convolutions": "transforms.form_convolutions:FormConvolutions",
     "form-attention": "transforms.attention:FormAttention",
     "assign-layouts": "transforms.assign_layouts:AssignLayouts",
     "plan-products": "transforms.plan_products:PlanProducts",
@@ -44,6 +45,7 @@ PIPELINES: dict[str, list[str]] = {
         "convert-torch-to-melt",
     ],
     "melt-optimize": [
+        "form-convolutions",
         "simplify",
         "form-attention",
         "assign-layouts",

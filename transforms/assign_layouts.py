@@ -27,9 +27,10 @@ class AssignLayouts(GraphPass):
     becomes
         %r = "melt.elementwise"(%t) : (...) -> tensor<4x8xf32, {strides = [1, 4]}>
 
-    A computed tensor follows the largest tensor that it reads. Convolutions run channels-last, but
-    for weight gradients on AVX2. A result marked `melt.stride_order` gets that order: entry i is
-    the rank of axis i from the fastest, as in [3, 0, 2, 1] for NHWC.
+    A computed tensor follows the largest tensor that it reads, and of equal ones a convolution's
+    result, which is channels-last. The library's convolutions run so too, but for weight gradients
+    on AVX2. A result marked `melt.stride_order` gets that order: entry i is the rank of axis i from
+    the fastest, as in [3, 0, 2, 1] for NHWC.
     """
 
     name = "assign-layouts"
@@ -112,6 +113,7 @@ class _Guide(NamedTuple):
 
     strides: Shape
     weight: int  # that tensor's elements
+    is_convolved: bool = False  # which settles a tie, since the next convolution will want it so
 
 
 def propagate(graph: Graph) -> None:
@@ -121,7 +123,7 @@ def propagate(graph: Graph) -> None:
     for node in graph.nodes:
         if isinstance(node, ops.Attention):
             _lay_out_sums(graph, node, guides, users)
-        is_fixed = isinstance(node, ops.PackBits | ops.UnpackBits | ops.Contract | ops.Attention)
+        is_fixed = isinstance(node, ops.PackBits | ops.UnpackBits | ops.Bilinear | ops.Attention)
         if is_fixed or node.role in ("memory", "host"):
             guides.update((x, _held(graph, x)) for x in node.outputs)
             continue
@@ -129,7 +131,7 @@ def propagate(graph: Graph) -> None:
         if isinstance(node, ops.Scatter):
             known = known[:1]
         elif isinstance(node, ops.Indexed | ops.Reshape):
-            known[0] = _moved(graph, node, known[0])
+            known[0] = _moved(graph, node, known[0])._replace(is_convolved=known[0].is_convolved)
         if node.role == "view":
             guides[node.output] = known[0]
             continue
@@ -139,13 +141,13 @@ def propagate(graph: Graph) -> None:
             node.order = None if order == tuple(range(len(order))) else order
             shape = node.inputs[0].shape
         known = [guide for guide in known if len(guide.strides) == len(shape)]
-        best = max(known, key=lambda guide: guide.weight, default=_Guide((0,) * len(shape), 0))
+        best = max(known, key=_rank, default=_Guide((0,) * len(shape), 0))
         order = layout.order_of(graph, best.strides, shape)
         if node.output.rank != len(order):  # a partial reduction's extra axis is its slowest
             order = (0, *(axis + 1 for axis in order))
         for x in node.outputs:
             x.strides = sizes.dense_strides(x.shape, order)
-            guide = _Guide(x.strides, min(best.weight, graph.estimate(x.numel)))
+            guide = _Guide(x.strides, min(best.weight, graph.estimate(x.numel)), best.is_convolved)
             guides[x] = _held(graph, x) if node.role == "root" else guide
     for store in graph.all(ops.Store):
         _keep_gaps(store.argument, store.value)
@@ -190,7 +192,13 @@ def _keep_gaps(argument: Value, value: Value) -> None:
 
 
 def _held(graph: Graph, x: Value) -> _Guide:
-    return _Guide(x.strides, graph.estimate(Layout.of(x).distinct))
+    return _Guide(
+        x.strides, graph.estimate(Layout.of(x).distinct), isinstance(x.node, ops.Convolve)
+    )
+
+
+def _rank(guide: _Guide) -> tuple[int, bool]:
+    return guide.weight, guide.is_convolved
 
 
 def _moved(graph: Graph, node: ops.Indexed | ops.Reshape, guide: _Guide) -> _Guide:

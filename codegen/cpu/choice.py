@@ -11,6 +11,7 @@ from ..nests.sweeps import Sweep
 from ..schedules import NestSchedule, choose_tiling, common
 from . import prefetch, schedule
 from .attention import schedule as attention_schedule
+from .convolutions import choice as convolution_choice
 from .kernel_schedule import CpuSchedule
 from .products import choice as product_choice
 from .schedule import MOST_LANES, SweepSchedule, Tiled, Vectorised
@@ -31,17 +32,15 @@ def choose(nests: Sequence[Nest], machine: Cpu) -> CpuSchedule:
 def _choose_nest(nest: Nest, machine: Cpu) -> NestSchedule:
     if nest.attention:
         return attention_schedule.choose(nest, machine)
-    width, tiling = _width(nest, machine), None if nest.products else choose_tiling(nest, machine)
+    width, tiling = _width(nest, machine), None if nest.factors else choose_tiling(nest, machine)
     rows_at_once = 1 if nest.axes[-1].role == "row" else width
     row_bytes = 4 * nest.estimate(nest.volume("row")) * rows_at_once
     keep = sweeps.choose_kept(nest, machine.worth_keeping, machine.kept_bytes // max(row_bytes, 1))
     plan = sweeps.plan_sweeps(nest, keep)
-    is_alone = nest.products is None  # or else it is an epilogue, which its product prefetches for
+    is_alone = not nest.factors  # or else it is an epilogue, which its product prefetches for
     prefetches = prefetch.prefetches(nest, plan, machine) if width > 1 and is_alone else {}
-    is_brief = (
-        nest.products is None or nest.estimate(nest.products.inner) < machine.shortest_unstreamed
-    )
-    may_stream = width > 1 and is_brief
+    is_brief = nest.products and nest.estimate(nest.products.inner) < machine.shortest_unstreamed
+    may_stream = width > 1 and (is_alone or is_brief)
     streaming = prefetch.streaming(nest, plan, machine, tiling is None) if may_stream else {}
     streamed = {store.buffer for store in streaming}
 
@@ -65,6 +64,8 @@ def _choose_nest(nest: Nest, machine: Cpu) -> NestSchedule:
     )
     if nest.products:
         return product_choice.choose(nest, machine, chosen)
+    if nest.convolution:
+        return convolution_choice.choose(nest, machine, chosen)
     if tiling is None:
         return chosen
     side = machine.tile_side
@@ -78,10 +79,9 @@ def _width(nest: Nest, machine: Cpu) -> int:
     last, native = nest.axes[-1], machine.lanes
     if (schedule.lanes_may_collide(nest) or last.extent == 1) and not nest.packs_bits:
         return 1
-    if nest.products:  # wider ones would not divide its tiles
-        return max(
-            native // 2 if nest.products.dtype is F64 else native, 8 if nest.packs_bits else 1
-        )
+    if nest.factors:  # wider ones would not divide its tiles
+        is_double = nest.factors[0].stores[0].value.dtype is F64
+        return max(native // 2 if is_double else native, 8 if nest.packs_bits else 1)
     scalars = [scalar for scalar in nest.scalars() if last.name in scalar.axes]
     cost = sum(scalar.cost for scalar in scalars)
     if any(reduction.kind == "softmax" for reduction in nest.reductions):
@@ -107,7 +107,7 @@ def _block(nest: Nest, machine: Cpu) -> int:
     longest = machine.block_elements
     if schedule.is_cascaded(nest):
         return min(longest, _LONGEST_SUM)
-    if nest.products:
+    if nest.factors:
         return 0
     extent = max(nest.estimate(nest.axes[-1].extent), 1)
     others = nest.estimate(nest.volume("parallel") * nest.parts) // extent
@@ -126,7 +126,7 @@ def _unroll(nest: Nest, machine: Cpu, sweep: Sweep, width: int, is_streaming: bo
         return 0  # the sweep takes one element at a time
     carried = [r for r in sweep.reductions if last.role == "split" or not r.partials]
     cost = sum(scalar.cost for scalar in walk(sweep.roots(nest), sweep.reloads))
-    if carried and cost <= machine.light_reduction and not nest.products:
+    if carried and cost <= machine.light_reduction and not nest.factors:
         return max(machine.reduction_registers * machine.lanes // width, 1)
     has_softmax = any(reduction.kind == "softmax" for reduction in carried)
     return 0 if machine.has_free_masks and not is_streaming and not has_softmax else 1

@@ -56,6 +56,18 @@ class Functions:
             if not results:
                 func.ReturnOp([])
 
+    @contextlib.contextmanager
+    def define_brief(
+        self, name: str, pointers: int, integers: int, results: Sequence[ir.Type] = ()
+    ) -> Iterator[tuple[list[Pointer], list[Lanes]]]:
+        """One that only passes arguments on, and is not worth the time of optimising."""
+        with self.define(name, pointers, integers, results) as parameters:
+            names = [ir.StringAttr.get(text) for text in ("optnone", "noinline")]
+            ir.InsertionPoint.current.block.owner.attributes["llvm.passthrough"] = ir.ArrayAttr.get(
+                names
+            )
+            yield parameters
+
     def call_routine(
         self,
         stem: str,
@@ -84,3 +96,8 @@ class Functions:
                 ]
                 build([address.view(U8) for address in addresses], known)
         control.call(self.routines[key], [*pointers, *varying])
+
+
+def varying(emit: Emitter, numbers: Sequence[Lanes | int]) -> list[Lanes]:
+    """Arguments of a routine that are not built into it, so that kernels of all sizes share it."""
+    return [emit.constant(n, I64) if isinstance(n, int) else n for n in numbers]

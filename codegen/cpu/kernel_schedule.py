@@ -8,6 +8,7 @@ from ...dialects.schema import Count, integer
 from ..schedules import KernelSchedule, NestSchedule
 from ..schedules.fields import FieldError, require
 from .attention.schedule import Attending
+from .convolutions.schedule import Convolving
 from .products.schedule import Blocked
 from .schedule import Tiled, Vectorised
 
@@ -23,6 +24,7 @@ class CpuSchedule(KernelSchedule):
         "transpose": Tiled,
         "product": Blocked,
         "attention": Attending,
+        "convolution": Convolving,
     }
 
     shares: Annotated[int, integer(1, 64)]  # for each thread; a free thread takes the next
@@ -32,7 +34,7 @@ class CpuSchedule(KernelSchedule):
         """What concerns the whole kernel or the machine. Each nest verifies the rest."""
         if self.general:
             raise FieldError("general", "is only for a GPU")
-        if any(isinstance(own, Blocked | Attending) for own in self.nests):
+        if any(isinstance(own, Blocked | Attending | Convolving) for own in self.nests):
             require(self.shares == 1, "shares", self.shares, "a product's threads steal instead")
             if len(self.nests) > 1:
                 raise FieldError("nests", "has others beside a product, which needs its own kernel")

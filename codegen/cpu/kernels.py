@@ -30,6 +30,10 @@ from . import twister
 from .attention import loops as attention_loops
 from .attention import workspace as attention_workspace
 from .attention.schedule import Attending
+from .convolutions import workspace as convolution_workspace
+from .convolutions.forward import Forward
+from .convolutions.gradient import FilterGradient
+from .convolutions.schedule import Convolving
 from .functions import Functions
 from .kernel_schedule import CpuSchedule
 from .loops import NestLoops
@@ -75,7 +79,7 @@ class CpuKernels:
             self._nest(f"{name}.nest{number}", nest, kernel.wirings[number].key, own)
             for number, (nest, own) in enumerate(zip(nests, schedule.nests, strict=True))
         ]
-        with self.functions.define(f"{name}.share", 1, 2) as ((frame,), team):
+        with self.functions.define_brief(f"{name}.share", 1, 2) as ((frame,), team):
             arguments = frame.at(_ARGUMENTS).follow(I64)
             for nest, wiring, function in zip(nests, kernel.wirings, functions, strict=True):
                 pointers = [arguments.at(1 + i).follow(U8) for i in wiring.operands]
@@ -120,6 +124,11 @@ class CpuKernels:
             team = share, shares
             if isinstance(schedule, Attending):
                 attention_loops.build(scope, schedule, self.functions, addresses[-1], team)
+            elif isinstance(schedule, Convolving):
+                loops = (
+                    FilterGradient if nest.convolution and nest.convolution.is_gradient else Forward
+                )
+                loops(scope, schedule, self.functions, addresses[-1], team).build()
             elif isinstance(schedule, Blocked):
                 ProductLoops(scope, schedule, self.functions, addresses[-1], team).build()
             else:
@@ -131,7 +140,7 @@ class CpuKernels:
 
         A core that wakes late, or that another process slows down, then holds up no other.
         """
-        with self.functions.define(f"{name}.team", 1, 0) as ((frame,), _):
+        with self.functions.define_brief(f"{name}.team", 1, 0) as ((frame,), _):
             emit, questions = frame.emit, ("omp_get_thread_num", "omp_get_num_threads")
             answers = (control.call(ask, [], self.functions.i32).result for ask in questions)
             thread, threads = (casts.cast(emit.wrap(x, I32), I64) for x in answers)
@@ -156,7 +165,7 @@ class CpuKernels:
         prepare: Callable[[Pointer, Lanes], None] | None = None,
     ) -> None:
         """Both read the arguments: to say if the work repays threads, and to set up for so many."""
-        with self.functions.define(name, 1, 0, [self.functions.i64]) as ((arguments,), _):
+        with self.functions.define_brief(name, 1, 0, [self.functions.i64]) as ((arguments,), _):
             emit = arguments.emit
             frame, zero, one = on_stack(emit, I64, 3), emit.constant(0, I64), emit.constant(1, I64)
             frame.write(zero)
@@ -181,6 +190,8 @@ def workspace_bytes(nest: Nest, schedule: NestSchedule, machine: Cpu) -> int:
     """What the launch lends each thread."""
     if isinstance(schedule, Attending):
         return attention_workspace.Workspace(nest, schedule, machine).size
+    if isinstance(schedule, Convolving):
+        return convolution_workspace.Workspace(nest, schedule, machine).size
     return Workspace(nest, schedule, machine).size if isinstance(schedule, Blocked) else 0
 
 
@@ -191,6 +202,11 @@ def _work(nest: Nest) -> sizes.Size:
     if nest.attention:
         depths = (lhs.axes[-1].extent for lhs, _ in nest.attention.scores)
         return nest.volume() * (each + sum(depths, start=0))  # its sums take about as long again
+    if own := nest.convolution:
+        positions = sizes.product(window.positions for window in own.windows)
+        terms = own.groups * own.columns * own.channels * own.taps
+        packing = sum(map(_work, own.factors), start=0)
+        return nest.volume() * each + (positions * terms + packing) // 4
     if nest.products is None:
         return nest.volume() * each
     each += len(nest.products.pairs) * nest.products.inner // 4  # nothing stalls a multiply-add

@@ -66,6 +66,7 @@ def transpose_rows(
         edge = None if has_masks else on_stack(emit, word, lanes * lanes)
 
         def square(first: Lanes, _: list[Lanes]) -> None:
+            first = control.opaque(first)
             place, mask = source.view(word).at(first).view(U8), tail_mask(first, length, lanes)
             steps = [emit.select(count > row, across, 0) for row in range(1, lanes + 1)]
             if edge is not None:

@@ -75,7 +75,7 @@ class Elements:
             case None:
                 offset, buffer = flatten(index, value.strides, self.ranges), self.buffers[value]
                 return self.scalar("load", dtype, exprs=(offset,), data=buffer, guard=guard)
-            case ops.Reduce() | ops.Contract():
+            case ops.Reduce() | ops.Bilinear():
                 return self.finished(value, index)
             case ops.Constant():
                 return self._constant(node.value, dtype)

@@ -13,9 +13,9 @@ from ...dialects.machines import Machine
 from ...dialects.sizes import Size
 from ...transforms.analysis import layout
 from ...transforms.analysis.iteration_space import Bands, IterationSpace, Refusal
-from . import attention, products
+from . import attention, convolutions, products
 from .builder import NestBuilder, finished
-from .nest import Axis, Nest, Role
+from .nest import FILTER_AXES, POSITIONS, Axis, Nest, Role
 
 
 def build_nests(body: Graph, in_place: Sequence[int]) -> list[Nest]:
@@ -28,7 +28,7 @@ def build_nests(body: Graph, in_place: Sequence[int]) -> list[Nest]:
     if None in nodes or len(set(body.outputs)) < len(body.outputs):
         raise Diagnostic("a fusion must compute each result that it yields, once", body.loc)
     _check_size_names(body)
-    looping = ops.Reduce, ops.Scatter, ops.Contract
+    looping = ops.Reduce, ops.Scatter, ops.Bilinear
     anchors = [node for node in body.nodes if node in nodes or isinstance(node, looping)]
     first = anchors[0]
     try:
@@ -45,6 +45,8 @@ def build_nests(body: Graph, in_place: Sequence[int]) -> list[Nest]:
         spaces = [IterationSpace.of(body, node, shape) for node, shape in shapes.items()]
         spaces.sort(key=lambda space: space.rows is None)
         space = functools.reduce(lambda a, b: a.join(body, b), spaces)
+        if body.all(ops.Windowed):
+            return [convolutions.build_nest(body, in_place, space, anchors)]
         if space.product:
             return [products.build_nest(body, in_place, space, anchors)]
         return [_refined(body, in_place, space, anchors, None)]
@@ -54,8 +56,9 @@ def build_nests(body: Graph, in_place: Sequence[int]) -> list[Nest]:
 
 def _check_size_names(body: Graph) -> None:
     """Only IR that is written by hand can have a size that would be mistaken for an index."""
-    has_tiles = body.all(ops.Contract) or body.all(ops.Attention)
-    taken = r"[vx]\d+|part|piece" + (r"|[mnkp]|b\d+" if has_tiles else "")
+    taken = r"[vx]\d+|part|piece"
+    if any(isinstance(node, ops.Bilinear | ops.Attention) for node in body.nodes):
+        taken = "|".join([taken, r"[mnkp]|b\d+", *POSITIONS, *FILTER_AXES])
     given = sizes.symbols(*(size for x in body.inputs for size in x.type_sizes))
     for name in sorted(given.union(*(node.symbols for node in body.nodes))):
         if re.fullmatch(taken, name):

@@ -9,6 +9,7 @@ The nest of a matrix product is its epilogue, whose last two axes are m and n. E
 product is a *factor*: a small nest of its own, whose last two are m and k, or n and k.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,11 +17,15 @@ from typing import Any, Literal
 
 from ...dialects import dtypes, sizes
 from ...dialects.dtypes import DType
+from ...dialects.ops.convolutions import Window
 from ...dialects.sizes import Size
 
 PART = "part"  # the index by which the offset of a partial result names its part
 ROW, COLUMN, INNER = "m", "n", "k"  # the axes of a product
 INNER_PART = "p"  # the first axis of a partial one
+CHANNEL = "channel"
+POSITIONS = "batch", "depth", "height", "width"  # of an image, whose last axis is the channel
+FILTER_AXES = "group", "column", CHANNEL, "tap"
 
 Role = Literal["parallel", "row", "split"]
 ScalarKind = Literal[
@@ -162,6 +167,37 @@ class Attention:
         return self.scores[0][0].stores[0].value.dtype.computed_in
 
 
+@dataclass(frozen=True)
+class Convolution:
+    """What `melt.convolve` or `melt.correlate` says. Columns and channels are those of one group.
+
+    A depthwise one counts as a single group. Its image has a further axis, for the columns, since
+    each of them has channels of its own.
+    """
+
+    factors: tuple["Nest", "Nest"]  # the image, and the filter or the gradient
+    windows: tuple[Window, ...]
+    groups: int
+    columns: int
+    channels: int
+    is_depthwise: bool
+    winograd: int
+    chain: int | None  # None for the gradient of a filter
+    parts: int
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.chain is None
+
+    @property
+    def taps(self) -> int:
+        return math.prod(window.taps for window in self.windows)
+
+    @property
+    def total(self) -> DType:
+        return self.factors[0].stores[0].value.dtype.computed_in
+
+
 @dataclass
 class Nest:
     """Axes are slowest first; most accesses are contiguous along the last.
@@ -180,11 +216,12 @@ class Nest:
     index: DType = dtypes.I64  # as its schedule says
     products: Products | None = None
     attention: Attention | None = None
+    convolution: Convolution | None = None
 
     @property
     def factors(self) -> tuple["Nest", ...]:
         """The operands that it multiplies in tiles, if any."""
-        owner = self.products or self.attention
+        owner = self.products or self.attention or self.convolution
         return owner.factors if owner else ()
 
     def estimate(self, size: Size) -> int:
@@ -246,7 +283,7 @@ class Nest:
     def kind(self) -> str:
         """What sort of work it is, whatever the machine."""
         if self.factors:
-            return "product" if self.products else "attention"
+            return "product" if self.products else "attention" if self.attention else "convolution"
         complete = [reduction for reduction in self.reductions if not reduction.partials]
         if complete and len(complete) < len(self.reductions):
             return "inner-outer"

@@ -13,7 +13,7 @@ from ...dialects.sizes import Shape
 from ...transforms.analysis import layout
 from ...transforms.analysis.iteration_space import IterationSpace, Refusal
 from .builder import NestBuilder, annotated
-from .elements import Elements
+from .elements import Elements, flatten
 from .nest import COLUMN, INNER, INNER_PART, ROW, Axis, Buffer, Nest, Products, Scalar, Store
 
 
@@ -28,7 +28,7 @@ def build_nest(
     parts = [Axis(INNER_PART, first.output.shape[0], "parallel")] if first.partial else []
     rows = Axis(ROW, first.extents[0], "split" if space.split else "parallel")
     columns = Axis(COLUMN, first.extents[2], "parallel" if space.rows is None else "row")
-    builder = _EpilogueBuilder(body, in_place, [*parts, *batch, rows, columns])
+    builder = EpilogueBuilder(body, in_place, [*parts, *batch, rows, columns])
     stored = [node for node in anchors if node not in contracts or node.output in body.outputs]
     nest = annotated(builder.results(space, stored, None))
 
@@ -60,15 +60,27 @@ def refuse(value: Value, index: Shape) -> Scalar:
 def factor_nest(
     nest: Nest, buffers: dict[Value, Buffer], operand: Value, axes: list[Axis], name: str
 ) -> Nest:
-    elements = Elements(buffers, {axis.name: axis.extent for axis in axes}, refuse)
     *outer, free, inner = point(axes)
     index = (*outer, free, inner) if axes[-2].name == ROW else (*outer, inner, free)
+    return operand_nest(nest, buffers, operand, axes, index, name)
+
+
+def operand_nest(
+    nest: Nest,
+    buffers: dict[Value, Buffer],
+    operand: Value,
+    axes: list[Axis],
+    index: Shape,
+    name: str,
+) -> Nest:
+    """Its one store has the operand's element at `index`."""
+    elements = Elements(buffers, {axis.name: axis.extent for axis in axes}, refuse)
     store = Store(Buffer(name, operand.dtype, 0), 0, elements.at(operand, index))
     own = Nest(axes, nest.buffers, [store], [], elements.lookups, 1, nest.hints, nest.extremes)
     return annotated(own)
 
 
-class _EpilogueBuilder(NestBuilder):
+class EpilogueBuilder(NestBuilder):
     def _index(self, node: Node, shape: Shape, per_row: bool) -> Shape:
         axes = [axis for axis in self.axes if not (per_row and axis.role == "row")]
         extents = tuple(axis.extent for axis in axes)
@@ -79,10 +91,14 @@ class _EpilogueBuilder(NestBuilder):
 
     def _finished(self, value: Value, index: Shape) -> Scalar:
         node = value.node
-        if not isinstance(node, ops.Contract):
+        if not isinstance(node, ops.Bilinear):
             return super()._finished(value, index)
-        if index != point(self.axes) and not self._agree(index, point(self.axes)):
+        own = point(self.axes)
+        if isinstance(node, ops.Windowed):  # whose axes the nest merges
+            index = (flatten(index, value.strides, self.ranges),)
+            own = (sizes.dot(own, sizes.row_major(node.matrix)),)
+        if index != own and not self._agree(index, own):
             raise Refusal("the consumer reads the producer's elements in another order")
-        number = self.body.all(ops.Contract).index(node)
+        number = self.body.all(ops.Bilinear).index(node)
         every_axis = tuple(sizes.symbol(axis.name) for axis in self.axes)
         return self.elements.scalar("product", value.dtype, exprs=every_axis, data=number)

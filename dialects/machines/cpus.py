@@ -4,7 +4,7 @@ Code is generated for the architecture's baseline plus exactly a CPU's `features
 tunes it. So the list that a bundle checks at load is complete by construction.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .common import Machine
@@ -20,6 +20,21 @@ class Core(NamedTuple):
     cache_kib: tuple[int, ...]  # the first level first; other cores may share the last
     bandwidths: tuple[float, ...]  # GB/s of reading from each level, and then from memory
     launch_us: float  # to start and join a parallel region whose threads are awake
+
+
+class ConvolutionCosts(NamedTuple):
+    """In multiply-adds of whole vectors. They are fitted to timed schedules on Zen 5."""
+
+    load: float = 0.2  # of a tile, though it is hidden
+    chain: float = 3  # in steps: adding a tile to sums that wait in memory
+    transform: float = 8  # of each vector that Winograd's method forms
+    patch_vector: float = 10  # packing one of an image ...
+    short_run_bytes: float = 32  # ... which takes twice as long from runs of memory this short
+    filter_vector: float = 14  # packing one, which is usually transposed
+    spilled_line: float = 3.5  # of the workspace, that the second cache cannot hold
+    block: float = 500  # starting on one of a box
+    idle_items: float = 0.5  # at the end, threads wait for one another about so long
+    most_bytes: int = 1 << 21  # a larger workspace must gain in proportion, since budgets count it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +127,15 @@ class Cpu(Machine):
     fewest_blocked_keys: int = 32  # ... and with fewer keys, than the queries
     attention_block: tuple[int, int] = (48, 288)  # queries by keys; more queries would skip less
     attention_item_queries: int = 384  # which repay transposing the keys
+
+    # Convolutions.
+    usual_channels: int = 64  # in a block, and columns likewise, before a schedule is chosen
+    narrow_groups: tuple[int, ...] = (1, 2, 4)  # channels; from 8 on, the library is faster
+    widest_window: int = 4096  # places; a vector for each, with its neighbours', must be packed ...
+    most_filter_steps: int = 4096  # ... and so must the filter for all taps of a few channels
+    most_skipped: int = 16  # places that a stride passes, for each that the window spans
+    convolution_bytes: int  # of workspace, which the second level holds beside what streams by
+    convolution: ConvolutionCosts = field(default_factory=ConvolutionCosts)
 
     @property
     def is_arm(self) -> bool:
@@ -251,6 +275,7 @@ def _cpu(name: str, features: tuple[str, ...], for_products: str, core: Core) ->
         streamed_bytes=last * 3 // 32,
         prefetch_level=1 if name == "znver5" else 2,  # 1 gains 4% there, and is untried elsewhere
         packed_bytes=min(second, 2 << 20) * 3 // 8,
+        convolution_bytes=min(second, 2 << 20) * 3 // 4,
         matrix_unit_types=tuple(dtype for unit in extras for dtype in _MATRIX_UNITS.get(unit, ())),
     )
 

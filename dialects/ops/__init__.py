@@ -16,9 +16,10 @@ from .collectives import (
     verify_pending,
     waits,
 )
+from .convolutions import Convolve, Correlate, Windowed
 from .elements import Bitcast, Cast, Constant, Elementwise, Iota, Random
 from .host import Call, Draw, Fusion, Launch, Size
 from .indexing import Concat, Gather, Indexed, Pad, Reshape, Scatter, View
 from .memory import Alias, Empty, Free, Global, HasLoopOrder, Place, Store
-from .products import Contract
+from .products import Bilinear, Contract
 from .reductions import PackBits, Reduce, UnpackBits

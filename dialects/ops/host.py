@@ -33,7 +33,7 @@ class Call(Node, name="call", role="host", results=None, takes_objects=True, rev
     writes: Positions = optional("it overwrites copies of these operands, which follow its results")
     effects: Effects | None = optional("it runs exactly once, in order with other effects")
     columns: Positive | None = optional("a product into `out` runs in blocks of so many columns")
-    reason: str = optional("why a product is the library's")
+    reason: str = optional("why a product or a convolution is the library's")
 
     @property
     def is_library(self) -> bool:

@@ -11,7 +11,39 @@ from .constraints import may_be_equal, require, same_dtype
 CHAIN_BYTES = 64  # a chain starts at a whole vector of any CPU
 
 
-class Contract(Node, name="contract", role="root", cost=1):
+class Bilinear(Node):
+    """An operation that sums products of its first two operands. A kernel's loops are its own."""
+
+    partial = False  # the result has an axis in front, whose parts add up to the whole
+
+    @property
+    def accumulator(self) -> DType:
+        dtype = self.inputs[0].dtype
+        return dtypes.I32 if dtype is dtypes.I8 else dtype.computed_in
+
+    @property
+    def matrix(self) -> sizes.Shape:
+        """The shape in which an epilogue sees the result: the last two are rows and columns."""
+        return self.output.shape
+
+    @property
+    def flops(self) -> sizes.Size:
+        raise NotImplementedError
+
+    def verify_parts(self) -> None:
+        if self.partial:
+            parts = self.output.shape[0]
+            require(isinstance(parts, int) and parts > 0, "needs a static number of parts")
+
+    def in_parts(self, r: Reference, total: Any) -> Any:
+        """Any division of the terms is valid: this one gives them all to the first part."""
+        if not self.partial:
+            return total
+        others = r.size(self.output.shape[0]) - 1
+        return r.torch.stack([total, *[r.torch.zeros_like(total)] * others])
+
+
+class Contract(Bilinear, name="contract", role="root", cost=1):
     """`alpha * lhs @ rhs + beta * addend`, where all but the last two axes are a batch.
 
     `lhs` is M x K and `rhs` is K x N, where K is the *inner* axis. They hold floats or i8. Sums are
@@ -30,10 +62,6 @@ class Contract(Node, name="contract", role="root", cost=1):
     dot: bool = optional("each lane of a vector sums every nth term of a chain")
     partial: bool = optional("the result has an axis in front, for parts of the inner axis")
     reason: str = optional("why it is no part of `melt.attention`, though a softmax follows")
-
-    @property
-    def accumulator(self) -> DType:
-        return dtypes.I32 if self.lhs.dtype is dtypes.I8 else self.lhs.dtype.computed_in
 
     @property
     def batch(self) -> sizes.Shape:
@@ -59,8 +87,7 @@ class Contract(Node, name="contract", role="root", cost=1):
         is_shaped = (result.shape[1:] if self.partial else result.shape) == shape
         is_row_major = result.strides == sizes.row_major(result.shape)
         require(is_shaped and is_row_major, f"needs a row-major result of shape {list(shape)}")
-        has_parts = not self.partial or (isinstance(result.shape[0], int) and result.shape[0] > 0)
-        require(has_parts, "needs a static number of parts")
+        self.verify_parts()
         is_narrowed = result.dtype is lhs.dtype and lhs.dtype.is_float and self.chain is None
         require(is_narrowed or result.dtype is self.accumulator, f"sums in {self.accumulator}")
         for x in self.addend:
@@ -82,9 +109,4 @@ class Contract(Node, name="contract", role="root", cost=1):
             total = total + self.beta * addend[0]
         if not self.output.dtype.is_float:
             total = total.long()
-        total = total.to(r.dtype(self.output))
-        if not self.partial:
-            return total
-        # Any division of the terms is valid: this one gives them all to the first part.
-        others = r.size(self.output.shape[0]) - 1
-        return r.torch.stack([total, *[r.torch.zeros_like(total)] * others])
+        return self.in_parts(r, total.to(r.dtype(self.output)))

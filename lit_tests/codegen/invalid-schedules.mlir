@@ -152,7 +152,7 @@ func.func @no_size(%x: !t, %y: !t) {
 
 !t = tensor<64x100xf32>
 func.func @unknown_kind(%x: !t, %y: !t) {
-  // expected-error @below {{schedule field 'nests[0].kind' is 'wavefront', but must be one of ['pointwise', 'scatter', 'reduction', 'persistent', 'inner-outer', 'transpose', 'product', 'attention']}}
+  // expected-error @below {{schedule field 'nests[0].kind' is 'wavefront', but must be one of ['pointwise', 'scatter', 'reduction', 'persistent', 'inner-outer', 'transpose', 'product', 'attention', 'convolution']}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()

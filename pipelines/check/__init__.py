@@ -119,7 +119,7 @@ def _compare(step: plan.Data, results: list[Tensor], expected: list[Interval]) -
     outputs = step["fusion"].body.outputs
     found = dict(zip(outputs, results, strict=True))
     makers = (y.node for y in outputs)
-    partial = {n for n in makers if isinstance(n, ops.Reduce | ops.Contract) and n.partial}
+    partial = {n for n in makers if isinstance(n, ops.Reduce | ops.Bilinear) and n.partial}
     for node in partial:
         kind = node.kind if isinstance(node, ops.Reduce) else "sum"
         whole = intervals.merged(kind, [found[y] for y in node.outputs])

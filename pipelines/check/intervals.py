@@ -18,7 +18,7 @@ from torch import Tensor
 from ...dialects import ops, table
 from ...dialects.graph import Graph, Node, Value
 from ...dialects.machines import Cpu, Machine
-from . import products, reference
+from . import convolutions, products, reference
 
 ULPS = 8  # of an approximated function; docs/numerics.md has the measured errors
 CHAIN = 1024  # the most additions in a row that a cascaded sum is taken to make
@@ -112,6 +112,9 @@ def _run(
         if isinstance(node, ops.Contract):
             assert isinstance(machine, Cpu)
             results = [_contract(node, products.bound(node, xs[0], xs[1], machine))]
+        elif isinstance(node, ops.Windowed):
+            shape = interpreter.shape(node.output.shape[node.partial :])
+            results = [_contract(node, convolutions.bound(node, xs[0], xs[1], shape))]
         elif isinstance(node, ops.Attention):
             assert isinstance(machine, Cpu)
             results = _attention(node, xs, interpreter, machine)
@@ -147,7 +150,7 @@ def _step(node: Node, xs: list[Interval], interpreter: reference.Interpreter) ->
     return [Interval(value, low, high).opened(_any([i.is_wide for i in indices]))]
 
 
-def _contract(node: ops.Contract, bound: products.Bound) -> Interval:
+def _contract(node: ops.Bilinear, bound: products.Bound) -> Interval:
     dtype = getattr(torch, node.output.dtype.torch)
     if bound.slack is None:
         result = Interval.point(bound.value.to(dtype))

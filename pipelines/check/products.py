@@ -28,7 +28,7 @@ class Bound(NamedTuple):
     doubt: Tensor  # where anything is right
 
 
-class _Factor(NamedTuple):
+class Factor(NamedTuple):
     """An operand in f64. Only `value` holds what is not finite; the others have 0 there."""
 
     value: Tensor
@@ -40,7 +40,7 @@ class _Factor(NamedTuple):
 def bound(node: ops.Contract, lhs: "Interval", rhs: "Interval", machine: Cpu) -> Bound:
     arithmetic = Arithmetic.of(node.lhs.dtype, machine)
     flushes = arithmetic.element is dtypes.BF16 and arithmetic.group > 1
-    a, b = _factor(lhs, flushes), _factor(rhs, flushes)
+    a, b = factor(lhs, flushes), factor(rhs, flushes)
     doubt = a.is_unbounded.any(-1, keepdim=True) | b.is_unbounded.any(-2, keepdim=True)
     spread = _spread(a, b)
     if not node.accumulator.is_float:  # f64 holds these sums exactly
@@ -67,7 +67,7 @@ def bound(node: ops.Contract, lhs: "Interval", rhs: "Interval", machine: Cpu) ->
     return Bound(value, slack, doubt)
 
 
-def _factor(x: "Interval", flushes: bool) -> _Factor:
+def factor(x: "Interval", flushes: bool) -> Factor:
     """With `flushes`, the instruction takes a denormal for zero."""
     value = x.value.double()
     size = value.abs().nan_to_num_(0, 0)
@@ -82,10 +82,10 @@ def _factor(x: "Interval", flushes: bool) -> _Factor:
         if (may_vanish := (least < tiny) & (most > 0)).any():
             lost = size * may_vanish
             radius = lost if radius is None else radius.maximum(lost)
-    return _Factor(value, size, radius, is_unbounded)
+    return Factor(value, size, radius, is_unbounded)
 
 
-def _spread(a: _Factor, b: _Factor) -> Tensor | None:
+def _spread(a: Factor, b: Factor) -> Tensor | None:
     """By how much the exact product may differ, for what the operands may."""
     if a.radius is None:
         return None if b.radius is None else a.size @ b.radius
@@ -116,7 +116,7 @@ def _roundings(node: ops.Contract, inner: int, lanes: int) -> int:
     return steps + chains + 2  # the multiplication may round, and so does merging the parts
 
 
-def _may_change_sign(x: _Factor) -> Tensor:
+def _may_change_sign(x: Factor) -> Tensor:
     if x.radius is None:
         return torch.zeros_like(x.value, dtype=torch.bool)
     return (x.radius > 0) & (x.radius >= x.size)

@@ -39,7 +39,7 @@ class CostModel:
     def time(self, node: Node) -> float:
         """Of a call or a product, or what an operation adds to a kernel that has its operands."""
         graph = self.graph
-        if isinstance(node, ops.Call | ops.Contract | ops.Attention):
+        if isinstance(node, ops.Call | ops.Bilinear | ops.Attention):
             unread = node.captured if isinstance(node, ops.Attention) else ()  # at their full size
             traffic = sum(graph.bytes(x) for x in (*node.inputs, *node.outputs) if x not in unread)
             return traffic + self.flops(node) * self.machine.flop_cost
@@ -49,7 +49,7 @@ class CostModel:
         instructions = graph.estimate(node.output.numel) * node.cost
         return instructions * self.machine.instruction_cost + lookups
 
-    def flops(self, call: ops.Call | ops.Contract | ops.Attention) -> int:
+    def flops(self, call: ops.Call | ops.Bilinear | ops.Attention) -> int:
         """Of a product, a convolution or attention."""
         if not isinstance(call, ops.Call):
             return self.graph.estimate(call.flops)
@@ -80,7 +80,7 @@ class CostModel:
         """How many bytes a kernel may copy without that showing in the time of the function."""
         heavy = (
             *self.graph.all(ops.Call),
-            *self.graph.all(ops.Contract),
+            *self.graph.all(ops.Bilinear),
             *self.graph.all(ops.Attention),
         )
         written = (x for node in heavy for x in node.outputs)

@@ -37,17 +37,20 @@ class Split(NamedTuple):
 
 
 class Product(NamedTuple):
-    """What the matrix products of one kernel must agree on."""
+    """What the matrix products of one kernel must agree on. A convolution is alone in its own."""
 
-    shape: Shape  # of the result
-    inner: Size
-    dtype: DType  # of the operands
-    order: tuple[int | None, bool, bool]  # of the additions: `chain`, `dot` and `partial`
+    op: str
+    shape: Shape  # of the result, as matrices
+    inner: Size = 0
+    dtype: DType | None = None  # of the operands
+    order: tuple[int | None, bool, bool] | None = None  # of additions: `chain`, `dot` and `partial`
 
     @staticmethod
-    def of(node: ops.Contract) -> "Product":
+    def of(node: ops.Bilinear) -> "Product":
+        if not isinstance(node, ops.Contract):
+            return Product(node.op, node.matrix)
         order = node.chain, node.dot, node.partial
-        return Product(node.output.shape, node.extents[1], node.lhs.dtype, order)
+        return Product(node.op, node.matrix, node.extents[1], node.lhs.dtype, order)
 
     @property
     def columns(self) -> Size:
@@ -72,7 +75,7 @@ class IterationSpace:
         extents = [shape[axis] for axis in order]
         cuts = frozenset[Size](itertools.accumulate(reversed(extents), operator.mul, initial=1))
         space = IterationSpace(sizes.product(extents), cuts)
-        if isinstance(node, ops.Contract):
+        if isinstance(node, ops.Bilinear):
             return replace(space, product=Product.of(node))
         if not isinstance(node, ops.Reduce):
             return replace(space, packs_bits=isinstance(node, ops.PackBits))
@@ -146,6 +149,10 @@ class IterationSpace:
         if self.product is None:
             return
         *batch, rows, columns = self.product.shape
+        if self.product.op != ops.Contract.op and self.rows is not None:
+            raise Refusal("a convolution's epilogue sees only some columns of a row")
+        if self.product.op == ops.Correlate.op and self.split:
+            raise Refusal("the epilogue of a filter's gradient does not reduce")
         bands = ((sizes.product(batch) * rows, False), (columns, True))
         if self.rows is not None and (
             columns == 1 or self.rows != tuple(b for b in bands if b[0] != 1)

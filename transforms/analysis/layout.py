@@ -100,6 +100,11 @@ class Layout(NamedTuple):
         return self.axes == Layout.of(value).axes
 
     @property
+    def contiguous_axes(self) -> tuple[bool, ...]:
+        """For each axis, whether neighbours along it are neighbours in memory."""
+        return tuple(bool(runs) and runs[-1][1] == 1 for runs in self.axes)
+
+    @property
     def distinct(self) -> Size:
         """How many different elements it reaches, if it does not overlap itself."""
         return sizes.product(n for runs in self.axes for n, stride in runs if stride != 0)

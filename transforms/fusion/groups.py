@@ -36,13 +36,14 @@ class Group:
     instructions: int = 0
     last_wait: int = -1  # the position of the last wait for a collective that it needs
     is_sent: bool = False  # it computes the operand of a collective
+    needs_tiles: bool = False  # its large operands disagree in layout
     stretch: int = 0  # how many calls and products the function has, up to its last node
     before: set["Group"] = field(default_factory=set)
     refusals: dict[str, None] = field(default_factory=dict)
 
     @property
     def has_product(self) -> bool:
-        return any(isinstance(node, ops.Contract) for node in self.nodes)
+        return any(isinstance(node, ops.Bilinear) for node in self.nodes)
 
     @property
     def sources(self) -> list[Value]:
@@ -81,7 +82,7 @@ class _Grouper:
             if node not in bound:
                 continue
             group = self.group_of[node] = Group([node], position, is_sent=node in sent)
-            if isinstance(node, ops.Call | ops.Contract | ops.Attention):
+            if isinstance(node, ops.Call | ops.Bilinear | ops.Attention):
                 stretch += 1
             group.stretch = stretch
             if node in self.recipes:
@@ -118,6 +119,7 @@ class _Grouper:
         for source, where in sorted(recipe.reads, key=lambda read: self.rank[read[0]]):
             reads.setdefault(source, set()).add(where and (where.flat(order), where.offset))
         group.members, group.instructions = [Member(node, space.numel, reads)], recipe.instructions
+        group.needs_tiles = materialised.needs_tiles(self.graph, node, recipe)
         if not stays_alone and space.numel != 0:
             group.space = space
 
@@ -164,6 +166,8 @@ class _Grouper:
         is_too_long = a.instructions + b.instructions > self.machine.most_nest_instructions
         if is_too_long or len({*a.sources, *b.sources}) > self.machine.most_nest_operands:
             raise Refusal("the kernel would be too large")
+        if (a.needs_tiles or b.needs_tiles) and (space.rows or space.split):
+            raise Refusal("a reduction would have to gather an operand")
         if space.product:
             self._check_product(space, a, b)
         for producers, consumers in ((a, b), (b, a)):
@@ -181,8 +185,7 @@ class _Grouper:
         )
         if any(other.stretch > host.stretch for other in guest.before - {host}):
             raise Refusal("the product would have to wait, and keep its operands meanwhile")
-        if any(isinstance(n, ops.Reduce) and n.partial and n.kind != "sum" for n in guest.nodes):
-            raise Refusal("an epilogue reduces columns only by sums")
+        products.check_reductions(space, guest.nodes)
         reads = (pair for member in guest.members for pair in member.reads.items())
         accesses = ((x, access[0]) for x, found in reads for access in found if access)
         products.check_epilogue(self.graph, space, accesses)
@@ -199,6 +202,7 @@ class _Grouper:
         kept.instructions += gone.instructions
         kept.last_wait = max(kept.last_wait, _last_wait(gone))
         kept.is_sent |= gone.is_sent
+        kept.needs_tiles |= gone.needs_tiles
         kept.refusals |= gone.refusals
         self.dag.merge(kept, gone)
 
@@ -212,7 +216,7 @@ def _check_edge(
 ) -> None:
     if not materialised.is_readable(graph, producer.node):
         raise Refusal("the producer's result is complete only when its kernel ends")
-    if isinstance(consumer.node, ops.Contract):
+    if isinstance(consumer.node, ops.Bilinear):
         raise Refusal("a product reads each element of its operands many times")
     is_row_value = isinstance(producer.node, ops.Reduce) or producer.numel != space.numel
     expected = layout.coalesce([(consumer.numel, 1)])

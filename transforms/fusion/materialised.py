@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ...dialects import ops, sizes
 from ...dialects.graph import Graph, Node, Value
+from ...dialects.machines import Cpu
 from ..analysis import aliases, layout
 from ..analysis.costs import CostModel
 from ..analysis.layout import Layout
@@ -52,7 +53,7 @@ def choose(graph: Graph) -> dict[Node, Recipe]:
         elif not _runs_in_kernel(node):
             in_memory.update(node.inputs)
     recipes = {value: Recipe.reading(value) for value in graph.inputs}
-    prologues = Prologues(graph)
+    prologues, reduced = Prologues(graph), _reduced(graph)
     chosen = {}
     for node in graph.nodes:
         if _runs_in_kernel(node):
@@ -62,6 +63,7 @@ def choose(graph: Graph) -> dict[Node, Recipe]:
                 and node.output not in in_memory
                 and node.output not in prologues.continuations
                 and not node.may_fail  # its readers might ask for only some elements, or too late
+                and not (node.output in reduced and needs_tiles(graph, node, recipe))
                 and prologues.suits(node.output, recipe.instructions, recipe.reads)
                 and _is_worth_inlining(costs, node, recipe, readers.get(node.output, []))
             ):
@@ -73,6 +75,25 @@ def choose(graph: Graph) -> dict[Node, Recipe]:
             prologues.note(node, recipe.reads)
         recipes.update((value, Recipe.reading(value)) for value in node.outputs)
     return chosen
+
+
+def _reduced(graph: Graph) -> set[Value]:
+    """What a reduction reads, through pointwise work and views."""
+    found = set[Value]()
+    for node in reversed(graph.nodes):
+        is_passed_on = (node.traits.is_pointwise or node.role == "view") and node.output in found
+        if is_passed_on or isinstance(node, ops.Reduce):
+            found.update(node.inputs)
+    return found
+
+
+def needs_tiles(graph: Graph, node: Node, recipe: Recipe) -> bool:
+    """Whether large operands disagree in layout. A CPU's nest that reduces would gather one."""
+    machine, numel = graph.target.machine, graph.estimate(node.output.numel)
+    if not (isinstance(machine, Cpu) and node.traits.is_pointwise and numel >= machine.small_nest):
+        return False
+    whole = (x for _, x in recipe.reads if x and graph.estimate(x.distinct) == numel)
+    return len({where.contiguous_axes for where in whole if any(where.contiguous_axes)}) > 1
 
 
 def _runs_in_kernel(node: Node) -> bool:
@@ -93,7 +114,7 @@ def _readers(graph: Graph) -> dict[Value, list[_Reader]]:
         for value in dict.fromkeys(node.inputs):
             if node.role == "view":
                 found = [_through(node, reader) for reader in readers.get(node.output, [])]
-            elif isinstance(node, ops.Contract | ops.Attention):  # `Prologues` speaks for it
+            elif isinstance(node, ops.Bilinear | ops.Attention):  # `Prologues` speaks for it
                 found = []
             else:
                 found = [_reader(graph, node, value)]
@@ -139,7 +160,7 @@ def _reads_in_step(node: Node) -> bool:
     """Whether its own nest visits each element of its operands once, in their order."""
     if node.role == "compute":
         return node.traits.is_pointwise or isinstance(node, ops.Concat)
-    return not isinstance(node, ops.Contract | ops.Attention)
+    return not isinstance(node, ops.Bilinear | ops.Attention)
 
 
 def _is_worth_inlining(

@@ -1,4 +1,4 @@
-"""What may share a kernel with a matrix product.
+"""What may share a kernel with a matrix product or a convolution.
 
 The *prologue* is the work that is inlined into an operand, and runs while that is packed. The
 *epilogue* is the rest of the nest, which runs on each block of the result as it is finished.
@@ -25,6 +25,8 @@ def shares_operand(a: ops.Contract, b: ops.Contract) -> bool:
 
 def check_siblings(graph: Graph, first: Sequence[Node], second: Sequence[Node]) -> None:
     """Two groups of products join only to read an operand once."""
+    if any(isinstance(node, ops.Windowed) for node in (*first, *second)):
+        raise Refusal("a convolution shares its kernel with no other")
     ours, theirs = ([n for n in side if isinstance(n, ops.Contract)] for side in (first, second))
     machine = graph.target.machine
     assert isinstance(machine, Cpu)
@@ -32,6 +34,15 @@ def check_siblings(graph: Graph, first: Sequence[Node], second: Sequence[Node]) 
         raise Refusal("their products share no operand")
     if len(ours) + len(theirs) > machine.most_products:
         raise Refusal("the kernel would be too large")
+
+
+def check_reductions(space: IterationSpace, nodes: Iterable[Node]) -> None:
+    """A convolution also gathers the statistics of a BatchNorm."""
+    assert space.product is not None
+    kinds = ("sum", "welford") if space.product.op == ops.Convolve.op else ("sum",)
+    named = "sums and variances" if "welford" in kinds else "sums"
+    if any(isinstance(n, ops.Reduce) and n.partial and n.kind not in kinds for n in nodes):
+        raise Refusal(f"an epilogue reduces columns only by {named}")
 
 
 def check_epilogue(

@@ -32,9 +32,9 @@ class Prologues:
         self.continuations = _continuations(graph)
         for node in graph.all(ops.Contract):
             self._add_uses(node)
-        self.captured: set[Value] = (
-            set()
-        )  # by attention; in memory, each would be as large as scores
+        for convolution in graph.all(ops.Windowed):
+            self._add_windowed_uses(convolution)
+        self.captured: set[Value] = set()  # by attention, in which each is as large as the scores
         for attention in graph.all(ops.Attention):
             self.captured.update(layout.under_views(x)[0] for x in attention.captured)
             for operand in (*(x for pair in attention.pairs for x in pair), *attention.rows):
@@ -54,10 +54,26 @@ class Prologues:
             is_direct = is_left and layout.fastest_axis(graph, operand) == inner_axis
             self.uses[layout.under_views(operand)[0]].append(_Use(passes, is_direct))
 
+    def _add_windowed_uses(self, node: ops.Windowed) -> None:
+        """An image is packed for each block of the columns, and a gradient for each of channels."""
+        machine, (_, columns, channels, *_) = self.machine, node.filter_shape
+        assert isinstance(machine, Cpu)
+        counts = (columns, channels if isinstance(node, ops.Correlate) else columns)
+        for operand, count in zip(node.inputs, counts, strict=True):
+            passes = -(-count // machine.usual_channels)
+            if (
+                node.is_depthwise and operand is node.image
+            ):  # each column has a copy of its channels
+                passes = columns
+            self.uses[layout.under_views(operand)[0]].append(_Use(passes, is_direct=False))
+
     def note(self, node: Node, reads: Iterable[Read]) -> None:
-        is_epilogue = node.traits.is_pointwise and any(x in self.finished for x, _ in reads)
-        if is_epilogue or isinstance(node, ops.Contract):
+        sources = [source for source, _ in reads]
+        is_epilogue = node.traits.is_pointwise and not self.finished.isdisjoint(sources)
+        if is_epilogue or isinstance(node, ops.Bilinear):
             self.finished.add(node.output)
+        if isinstance(node, ops.Reduce) and node.partial and node.kind == "welford":
+            self.finished.difference_update(sources)  # what normalises them needs a later kernel
 
     def suits(self, value: Value, instructions: int, reads: Iterable[Read]) -> bool:
         """Whether the products that read `value`, if any, had better compute it from `reads`."""
@@ -70,7 +86,7 @@ class Prologues:
         large = [(x, where) for x, where in reads if 4 * graph.estimate(x.numel) >= numel]
         if any(x in self.finished for x, _ in large):  # an epilogue has that at hand
             return False
-        if len({_contiguous_axes(where) for _, where in large if where}) > 1:
+        if len({where.contiguous_axes for _, where in large if where}) > 1:
             return False  # some would have to be gathered
         fetched = sum(map(graph.bytes, {x for x, _ in reads}))
         if 3 * fetched <= 2 * graph.bytes(value):  # quantised weights, say: a copy would dwarf them
@@ -84,10 +100,6 @@ class Prologues:
         return instructions <= machine.cheap_instructions and inlined <= stored
 
 
-def _contiguous_axes(where: Layout) -> tuple[bool, ...]:
-    return tuple(bool(runs) and runs[-1][1] == 1 for runs in where.axes)
-
-
 def _continuations(graph: Graph) -> set[Value]:
     """The results of products, and each value that is all that becomes of such a one.
 
@@ -95,9 +107,10 @@ def _continuations(graph: Graph) -> set[Value]:
     """
     users, found = graph.users(), set[Value]()
     for node in graph.nodes:
-        if isinstance(node, ops.Contract):
+        is_turned = isinstance(node, ops.View) and node.input.made_by(ops.Convolve)
+        if isinstance(node, ops.Bilinear):
             found.add(node.output)
-        elif node.traits.is_pointwise or isinstance(node, ops.Reshape):
+        elif node.traits.is_pointwise or isinstance(node, ops.Reshape) or is_turned:
             ending = (x for x in node.inputs if x in found and len(users[x]) == 1)
             if any(node.output.dtype.bytes <= x.dtype.bytes for x in ending):
                 found.add(node.output)

@@ -96,7 +96,7 @@ class CutCosts:
 
 def is_heavy(node: Node) -> bool:
     """Whether it is a call or a product, which no other kernel can compute in passing."""
-    return isinstance(node, ops.Call | ops.Contract | ops.Attention)
+    return isinstance(node, ops.Call | ops.Bilinear | ops.Attention)
 
 
 def takes_memory(node: Node) -> bool:

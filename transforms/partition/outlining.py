@@ -112,7 +112,7 @@ def _reason(costs: CutCosts, cut: Cut, value: Value) -> str:
         reason = "it is a result as well"
     elif isinstance(value.node, ops.Call):
         reason = "a library call is dear to repeat"
-    elif isinstance(value.node, ops.Contract | ops.Attention):
+    elif isinstance(value.node, ops.Bilinear | ops.Attention):
         reason = "a product is dear to repeat"
     else:
         reason = "cheaper than rebuilding"

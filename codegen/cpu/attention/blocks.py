@@ -45,30 +45,18 @@ class Blocks:
     ) -> None:
         machine = scope.emit.target.machine
         assert scope.nest.attention is not None and isinstance(machine, Cpu)
-        self.top, self.emit, self.nest, self.attention = (
-            scope,
-            scope.emit,
-            scope.nest,
-            scope.nest.attention,
-        )
-        self.schedule, self.functions, self.layout, self.memory = (
-            schedule,
-            functions,
-            layout,
-            memory,
-        )
-        self.total, self.lanes, self.word = (
-            self.attention.total,
-            layout.arithmetic.lanes,
-            layout.word,
-        )
+        self.top, self.emit = scope, scope.emit
+        self.nest, self.attention = scope.nest, scope.nest.attention
+        self.schedule, self.functions = schedule, functions
+        self.layout, self.memory = layout, memory
+        self.total = self.attention.total
+        self.lanes = layout.arithmetic.lanes
+        self.word = layout.word
         self.unroll = 0 if machine.has_free_masks else 1
         count, factors = 2 * len(self.attention.scores), []
         for number, nest in enumerate(self.attention.factors):
-            (packed, staging), tile = (
-                layout.packed[number],
-                schedule.score_tile if number < count else schedule.sum_tile,
-            )
+            (packed, staging) = layout.packed[number]
+            tile = schedule.score_tile if number < count else schedule.sum_tile
             slot = Slot(
                 packing=schedule.packing[number],
                 is_left=is_lhs(nest),
@@ -192,10 +180,8 @@ class Blocks:
         is_over_keys = self.attention.sums[number].axis == "keys"
         packed, steps, lines = (keys, seen, rows) if is_over_keys else (rows, rows, seen)
         factor.pack(own, features, packed, self.functions)
-        weights, height = (
-            self.row(area, self.size(0)).at(seen[0] - keys[0]).view(U8),
-            self.schedule.sum_tile[0],
-        )
+        weights = self.row(area, self.size(0)).at(seen[0] - keys[0]).view(U8)
+        height = self.schedule.sum_tile[0]
         assert isinstance(area.stride, int)
         across, step = (area.stride, self.word) if is_over_keys else (self.word, area.stride)
 
@@ -232,16 +218,12 @@ class Blocks:
 
         def tile(strip: Span, own: Span) -> None:
             offset = (strip[0] - rows[0]) * target.row_bytes + (own[0] - columns[0]) * self.word
-            sums, vectors = (
-                target._replace(start=target.start.at(offset)),
-                self.emit.ceildiv(own[1] - own[0], self.lanes),
-            )
+            sums = target._replace(start=target.start.at(offset))
+            vectors = self.emit.ceildiv(own[1] - own[0], self.lanes)
             for width in widths:
                 with control.when(vectors.eq(width) if len(widths) > 1 else None):
-                    variant, operands = (
-                        Tile(self.layout.arithmetic, shape[0], width),
-                        [left(strip[0]), right(own[0], width)],
-                    )
+                    variant = Tile(self.layout.arithmetic, shape[0], width)
+                    operands = [left(strip[0]), right(own[0], width)]
                     strided.multiply(
                         self.functions, variant, operands, [steps, self.size(_CHAIN)], sums
                     )

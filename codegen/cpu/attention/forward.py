@@ -24,12 +24,8 @@ class Forward:
     """Each query of an item has its peak so far, a vector that adds up to its total, and sums."""
 
     def __init__(self, blocks: Blocks) -> None:
-        self.blocks, self.emit, self.lanes, self.layout = (
-            blocks,
-            blocks.emit,
-            blocks.lanes,
-            blocks.layout,
-        )
+        self.blocks, self.emit = blocks, blocks.emit
+        self.lanes, self.layout = blocks.lanes, blocks.layout
         (self.sum,), (self.sums,) = blocks.attention.sums, blocks.layout.sums
         self.features = self.sum.rows.axes[-2].extent
         assert blocks.attention.logits is not None
@@ -66,10 +62,8 @@ class Forward:
             blocks.each_row(rows, lambda row: self._form_logits(scope.at(**{ROW: row}), spans))
             self._raise_peaks(rows[1] - rows[0], rows[0] - held[0])
             blocks.each_row(rows, lambda row: self._weigh(scope.at(**{ROW: row}), held, spans))
-            start, stride = (
-                blocks.row(self.sums, rows[0] - held[0]).view(U8),
-                blocks.size(self.sums.stride),
-            )
+            start = blocks.row(self.sums, rows[0] - held[0]).view(U8)
+            stride = blocks.size(self.sums.stride)
             target = Sums(start, stride, self.emit.constant(False, BOOL))
             blocks.add_sum(scope, 0, 0, spans, target)
 
@@ -114,10 +108,8 @@ class Forward:
         shift, scale = (
             self._array(x).at(row - spans.rows[0]).read() for x in (layout.shifts, layout.scales)
         )
-        totals, sums = (
-            self._array(layout.totals).at((row - held[0]) * lanes),
-            blocks.row(self.sums, row - held[0]),
-        )
+        totals = self._array(layout.totals).at((row - held[0]) * lanes)
+        sums = blocks.row(self.sums, row - held[0])
         factor = self.sum.weights
 
         def step(points: list[Scope], total: list[Lanes]) -> list[Lanes]:

@@ -23,11 +23,9 @@ def build(
     """`team` is the thread's number and the count of threads, each of which has a workspace."""
     emit, nest, machine = scope.emit, scope.nest, scope.emit.target.machine
     assert nest.attention is not None and isinstance(machine, Cpu)
-    layout, workspaces, batch = (
-        Workspace(nest, schedule, machine),
-        workspaces.view(U8),
-        nest.axes[:-2],
-    )
+    layout = Workspace(nest, schedule, machine)
+    workspaces = workspaces.view(U8)
+    batch = nest.axes[:-2]
     heads = scope.first(sizes.product(axis.extent for axis in batch), I64)
     queries = scope.first(nest.axes[-2].extent, I64)
     units, ranges = emit.ceildiv(queries, schedule.queries), emit.constant(1, I64)
@@ -53,4 +51,4 @@ def build(
                 scope.at(**{axis.name: i for axis, i in zip(batch, index, strict=True)}), span
             )
 
-        items.share_out(workspaces, layout.size, team, heads * ranges, item)
+        items.share_out(functions, workspaces, layout.size, team, heads * ranges, item)

@@ -27,11 +27,9 @@ class Workspace:
         assert attention is not None
         self.arithmetic = arithmetic = arithmetic_of(attention, machine)
         schedule.verify_blocks(attention, arithmetic)
-        self.word, lanes, is_forward = (
-            arithmetic.word.bytes,
-            arithmetic.lanes,
-            bool(attention.logits),
-        )
+        self.word = arithmetic.word.bytes
+        lanes = arithmetic.lanes
+        is_forward = bool(attention.logits)
         self.end: Size = LINE_BYTES  # the first line is for the count of `items.share_out`
         held = schedule.item_queries if is_forward else schedule.queries  # queries at a time
         lengths = {"keys": schedule.keys, "queries": schedule.queries}
@@ -50,11 +48,9 @@ class Workspace:
                 )
         self.sums: list[Area] = []
         for each in attention.sums:
-            size, width, length = (
-                each.rows.axes[-2].extent,
-                schedule.sum_tile[1],
-                lengths[each.axis],
-            )
+            size = each.rows.axes[-2].extent
+            width = schedule.sum_tile[1]
+            length = lengths[each.axis]
             panels = self._rows(sizes.ceildiv(size, width), length * width)
             self.packed.append((panels, self._rows(lanes, length)))
             count = held if each.axis == "keys" else schedule.keys

@@ -36,10 +36,8 @@ class _Chooser:
     def __init__(self, nest: Nest, machine: Cpu) -> None:
         assert nest.products is not None
         self.nest, self.machine, self.products = nest, machine, nest.products
-        self.arithmetic, self.is_dot = (
-            Arithmetic.of(nest.products.dtype, machine),
-            nest.products.is_dot,
-        )
+        self.arithmetic = Arithmetic.of(nest.products.dtype, machine)
+        self.is_dot = nest.products.is_dot
         self.inner = max(_ceildiv(nest.estimate(self.products.inner), self.products.parts), 1)
         self.swapped = self._is_swapped()
         self.lefts = [f for f in self.products.factors if is_lhs(f) != self.swapped]
@@ -159,10 +157,8 @@ class _Chooser:
     def _with_blocks(self, schedule: Blocked) -> Blocked:
         """The depth decides the other sides. Try those that cut the inner axis evenly."""
         machine, chain = self.machine, self.products.chain
-        units, is_static = (
-            Units(self.nest, schedule, self.arithmetic),
-            isinstance(self.products.inner, int),
-        )
+        units = Units(self.nest, schedule, self.arithmetic)
+        is_static = isinstance(self.products.inner, int)
         chains = _ceildiv(self.inner if is_static else max(self.inner, _DYNAMIC_DEPTH), chain)
         most = min(chains, max(machine.deepest_block // chain, 1))
         depths = sorted({_even(chains, n) * chain for n in range(1, most + 1)}, reverse=True)
@@ -184,10 +180,8 @@ class _Chooser:
         room, line = self._room(), depth * total // self.arithmetic.group  # in bytes
 
         def side(fitting: int, unit: int, factor: Nest) -> int:
-            most, extent = (
-                max(min(fitting, machine.widest_block) // unit, 1),
-                factor.axes[-2].extent,
-            )
+            most = max(min(fitting, machine.widest_block) // unit, 1)
+            extent = factor.axes[-2].extent
             if isinstance(extent, int):
                 most = _even(max(_ceildiv(extent, unit), 1), most)
             return most * unit

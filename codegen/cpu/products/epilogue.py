@@ -1,4 +1,4 @@
-"""Runs a product's nest on finished sums, as `NestLoops` runs any other on loaded elements."""
+"""Runs a product's nest on a strip of finished sums."""
 
 from ....dialects import sizes
 from ....dialects.dtypes import I64
@@ -8,14 +8,13 @@ from ...emitter.lanes import Lanes
 from ...emitter.pointers import Pointer
 from ...emitter.scope import Scope
 from ...nests.nest import COLUMN, PART, ROW
-from ...nests.sweeps import Sweep
-from ..loops import NestLoops
+from ..epilogue import RowEpilogue
 from ..memory import CpuMemory
 from ..vector_loops import Span, cover
 from .schedule import Blocked, contiguous_buffers
 
 
-class Epilogue(NestLoops):
+class Epilogue(RowEpilogue):
     """Rows and columns are the result's own here, whether or not the operands are swapped.
 
     If it sums columns, each part of those sums takes `part_rows` rows, which one item must have.
@@ -30,7 +29,6 @@ class Epilogue(NestLoops):
         if self.splits:
             units = sizes.ceildiv(self.splits[0].extent, self.nest.parts * row_unit)
             self.part_rows = sizes.maximum(units, 1) * row_unit
-        self.sums: list[Pointer] = []  # for each product, where column 0 of this row would lie
 
     def begin(self, scope: Scope, rows: Span, columns: Span) -> None:
         """Clear the column sums of an item's parts. The last item has those that get no rows."""
@@ -60,12 +58,7 @@ class Epilogue(NestLoops):
             at = scope.at(**{ROW: casts.cast(number, self.nest.index)})
             if self.splits:
                 at.indices[PART] = self.emit.udiv(number, scope.first(self.part_rows, I64))
-            self.sums = [x.at((number - rows[0]) * stride) for x in sums]
-            self.first_column = columns[0]
-            if self.rows:
-                self._row(at)
-            else:
-                self._block(at, self._narrow(columns))
+            self.row(at, columns, [x.at((number - rows[0]) * stride) for x in sums])
 
         control.loop(self.emit, I64, (*rows, 1), row)
 
@@ -79,14 +72,3 @@ class Epilogue(NestLoops):
 
         if self.prefetched:
             control.loop(self.emit, I64, (*rows, 1), row)
-
-    def _narrow(self, span: Span) -> Span:
-        return casts.cast(span[0], self.nest.index), casts.cast(span[1], self.nest.index)
-
-    def _prepare(self, point: Scope, sweep: Sweep) -> None:
-        column = casts.cast(point.indices[COLUMN], I64) - self.first_column
-        for scalar in self.nest.named_scalars.values():
-            if scalar.kind == "product":
-                sums = self.sums[scalar.data].view(scalar.dtype)
-                point.values[scalar] = sums.at(column).read(point.width)
-        super()._prepare(point, sweep)

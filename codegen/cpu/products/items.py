@@ -72,25 +72,50 @@ def clear_counts(workspaces: Pointer, size: int, threads: Lanes) -> None:
 
 
 def share_out(
-    workspaces: Pointer, size: int, team: Span, total: Lanes, run: Callable[[Lanes], None]
+    functions: Functions,
+    workspaces: Pointer,
+    size: int,
+    team: Span,
+    total: Lanes,
+    run: Callable[[Lanes], None],
 ) -> None:
     """Run those of `total` items that this thread gets. `team` is its number and their count."""
-    emit, (thread, threads) = total.emit, team
+    emit = total.emit
+    state = on_stack(emit, I64, 4)
+    state.write(emit.constant(0, I64, 4))
+
+    def take() -> list[Lanes]:
+        integers = [emit.constant(size, I64), *team, total]
+        functions.call_routine("next_item", (), _next_item, [workspaces, state], integers)
+        return [state.read()]
+
+    def turn(number: Lanes) -> list[Lanes]:
+        run(number)
+        return take()
+
+    control.repeat(take(), lambda number: number >= 0, turn)
+
+
+def _next_item(pointers: list[Pointer], integers: list[Lanes]) -> None:
+    """The state has the item or -1, the end of those taken with it, and whose these are."""
+    (workspaces, state), (size, thread, threads, total) = pointers, integers
+    emit, cells = total.emit, [state.view(I64).at(i) for i in range(3)]
     several = emit.udiv(total, threads * _TURNS) + 1
 
-    def visit(distance: Lanes, _: list[Lanes]) -> None:
+    def take(item: Lanes, end: Lanes, distance: Lanes) -> list[Lanes]:
         owner = emit.urem(thread + distance, threads)
         start, stop = (emit.udiv(total * n, threads) for n in (owner, owner + 1))
-        count = workspaces.at(owner * size).view(I64)
+        item = start + emit.wrap(workspaces.at(owner * size).view(I64).add_atomically(several), I64)
+        return [
+            item,
+            emit.imin(item + several, stop),
+            emit.select(item < stop, distance, distance + 1),
+        ]
 
-        def take() -> Lanes:
-            return start + emit.wrap(count.add_atomically(several), I64)
+    def is_wanting(item: Lanes, end: Lanes, distance: Lanes) -> Lanes:
+        return (item >= end) & (distance < threads)
 
-        def turn(first: Lanes) -> list[Lanes]:
-            last = emit.imin(first + several, stop)
-            control.loop(emit, I64, (first, last, 1), lambda number, _: run(number))
-            return [take()]
-
-        control.repeat([take()], lambda first: first < stop, turn)
-
-    control.loop(emit, I64, (0, threads, 1), visit)
+    item, end, distance = (cell.read() for cell in cells)
+    item, end, distance = control.repeat([item + 1, end, distance], is_wanting, take)
+    for cell, number in zip(cells, (emit.select(item < end, item, -1), end, distance), strict=True):
+        cell.write(number)

@@ -64,7 +64,9 @@ class ProductLoops:
 
         total = matrices * down * across * pieces
         with self.epilogue.scratch.allocated(scope, self.schedule.scratch == "stack"):
-            items.share_out(self.workspaces, self.layout.size, self.team, total, item)
+            items.share_out(
+                self.functions, self.workspaces, self.layout.size, self.team, total, item
+            )
         self.epilogue.memory.fence()
 
     def _size(self, size: Size) -> Lanes:

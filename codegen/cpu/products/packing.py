@@ -126,10 +126,8 @@ class Factor:
         return self.memory.pointers[self.value.data].at(offset).view(U8)
 
     def _in_panel(self, line: Lanes) -> Pointer:
-        panel, place = (
-            self.emit.udiv(line, self.slot.panel_lines),
-            self.emit.urem(line, self.slot.panel_lines),
-        )
+        panel = self.emit.udiv(line, self.slot.panel_lines)
+        place = self.emit.urem(line, self.slot.panel_lines)
         return self.slot.packed.at(panel * self.panel_bytes + place * self.word)
 
     def _narrow(self, span: Span) -> Span:
@@ -194,10 +192,8 @@ class Factor:
         def strip(line: Lanes, _: list[Lanes]) -> None:
             stop = emit.imin(line + arithmetic.lanes, lines[1])
             if found is not None and has_whole_words(self.nest, arithmetic):
-                start, across = (
-                    self._address(scope, line, steps[0]),
-                    self._bytes(scope, found.across),
-                )
+                start = self._address(scope, line, steps[0])
+                across = self._bytes(scope, found.across)
                 source = transposes.Rows(start, across, stop - line, count, self.ahead > 0)
             else:
                 self._pack_rows(scope, (line, stop), steps, self.slot.staging)

@@ -133,10 +133,8 @@ def across_lanes(vectors: Sequence[Lanes], add: Callable[[Lanes, Lanes], Lanes])
         low = [first + i for first in range(0, 2 * lanes, size) for i in range(half)]
         high = [lane + half for lane in low]
         pairs = zip(found[::2], [*found[1::2], found[-1]], strict=False)
-        found, size = (
-            [add(emit.shuffle(a, b, low), emit.shuffle(a, b, high)) for a, b in pairs],
-            half,
-        )
+        found = [add(emit.shuffle(a, b, low), emit.shuffle(a, b, high)) for a, b in pairs]
+        size = half
     return found
 
 

@@ -62,12 +62,8 @@ class Strips:
         scope = epilogue.top
         assert scope.nest.products is not None
         self.emit, self.products, self.epilogue = scope.emit, scope.nest.products, epilogue
-        self.schedule, self.layout, self.memory, self.functions = (
-            schedule,
-            layout,
-            memory,
-            functions,
-        )
+        self.schedule, self.layout = schedule, layout
+        self.memory, self.functions = memory, functions
         self.arithmetic, self.factors = layout.arithmetic, []
         for nest, packing, start in zip(
             self.products.factors, schedule.packing, layout.packed, strict=True
@@ -154,10 +150,8 @@ class Strips:
         """One tile of each product. At the right edge that is a variant with fewer vectors."""
         widths, columns = self._tile_widths(), sides[1].own
         vectors = self.emit.ceildiv(columns[1] - columns[0], self.arithmetic.lanes)
-        row_bytes, is_first = (
-            self._constant(self.layout.sums_row),
-            block.steps[0].eq(block.inner[0]),
-        )
+        row_bytes = self._constant(self.layout.sums_row)
+        is_first = block.steps[0].eq(block.inner[0])
         for width in widths:
             tile = Tile(self.arithmetic, self.schedule.tile[0], width, self.products.is_dot)
             with control.when(vectors.eq(width) if len(widths) > 1 else None):

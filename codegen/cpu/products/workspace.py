@@ -26,7 +26,7 @@ def padded(count: int) -> int: ...
 def padded(count: Size) -> Size: ...
 def padded(count: Size) -> Size:
     """Bytes in an odd number of cache lines, so that rows of them fall into different sets."""
-    return (sizes.ceildiv(count, LINE_BYTES) // 2 * 2 + 1) * LINE_BYTES
+    return ((count + LINE_BYTES - 1) // LINE_BYTES // 2 * 2 + 1) * LINE_BYTES
 
 
 class Units:
