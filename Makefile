@@ -6,9 +6,11 @@ BIN := $(abspath $(VENV))/bin
 READY := $(if $(filter $(OWN_VENV),$(VENV)),$(OWN_VENV)/.installed)
 SOURCE := tools frontend pipelines codegen transforms dialects runtime
 SWEEP := cd test && "$(BIN)/python" -m sweeps
-EXAMPLES ?= custom_pass.py finetune.py 'finetune.py --trainer' generate.py export_embedder.py
+EXAMPLES ?= custom_pass.py finetune.py 'finetune.py --trainer' finetune_resnet.py \
+	generate.py export_embedder.py
 
-.PHONY: test demo lint docs examples op-db random random-products random-attention random-collectives arm same-code every-torch large fuzz
+.PHONY: test demo lint docs examples op-db random random-products random-attention \
+	random-convolutions random-collectives arm same-code every-torch large fuzz
 
 # Each worker keeps two threads, so that kernels still run in parallel. An idle one must sleep:
 # by default it spins, on a core that another worker needs.
@@ -26,7 +28,7 @@ demo: $(READY)
 docs: $(READY)
 	"$(BIN)/python" docs/generate.py
 
-# Downloads 450 MB of weights from Hugging Face.
+# Downloads 550 MB of weights from Hugging Face.
 examples: $(READY)
 	for example in $(EXAMPLES); do echo "== $$example"; "$(BIN)/python" examples/$$example || exit; done
 
@@ -44,6 +46,9 @@ random-products: $(READY)
 
 random-attention: $(READY)
 	$(SWEEP).random_attention 0 500
+
+random-convolutions: $(READY)
+	$(SWEEP).random_convolutions 0 500
 
 random-collectives: $(READY)
 	$(SWEEP).random_collectives 0 200

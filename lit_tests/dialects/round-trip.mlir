@@ -135,3 +135,14 @@ func.func @attention(%x: tensor<4x4xf32>, %mask: tensor<4x4xi1>) {
     : (tensor<4x4xf32>, tensor<4x4xf32>, tensor<4x4xf32>, tensor<4x4xi1>) -> (tensor<4x4xf32>, tensor<4x1xf32>, tensor<4x1xf32>)
   return
 }
+
+// CHECK-LABEL: func.func @convolutions
+func.func @convolutions(%x: tensor<2x8x4xf32>, %filter: tensor<1x6x4x3xf32>) {
+  // CHECK: "melt.convolve"(%arg0, %arg1) {chain = 32 : i64, dilations = [1], padding = [1], strides = [2], transposed}
+  %y = "melt.convolve"(%x, %filter) {strides = [2], dilations = [1], padding = [1], chain = 32, transposed}
+    : (tensor<2x8x4xf32>, tensor<1x6x4x3xf32>) -> tensor<2x15x6xf32>
+  // CHECK: "melt.correlate"(%0, %arg0) {dilations = [1], padding = [1], partial, strides = [2]}
+  %parts = "melt.correlate"(%y, %x) {strides = [2], dilations = [1], padding = [1], partial}
+    : (tensor<2x15x6xf32>, tensor<2x8x4xf32>) -> tensor<2x1x4x6x3xf32>
+  return
+}

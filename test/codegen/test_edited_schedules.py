@@ -14,7 +14,7 @@ from remelt.codegen.gpu.schedule import GpuSchedule
 from remelt.codegen.schedules import NestSchedule, apply_all, fields
 from remelt.pipelines import compiler
 
-from support import guards, lanewise, products
+from support import convolutions, guards, lanewise, products
 from support.compiled import check, leaf
 
 CPU, GPU = "cpu:x86-64-v3", "emulate:sm_90"
@@ -62,6 +62,10 @@ PROGRAMS = {
     "in_place": lambda: (in_place, plain((11, 68), (68,))),
     "product": lambda: (lambda x, w, y: x @ w + y, plain((29, 300), (300, 40), (29, 40))),
     "attention": lambda: (F.scaled_dot_product_attention, plain(*[(2, 70, 16)] * 3)),
+    "convolution": lambda: (
+        F.conv2d,
+        [torch.randn(2, 9, 10, 40).movedim(3, 1), *plain((40, 40, 2, 3))],
+    ),
     "one": lambda: (lambda x: x.exp(), plain(())),
 }
 
@@ -152,6 +156,9 @@ BLOCKED = nest(
 ) | nest(swapped=False, steps_ahead=0, packing=[{"placement": "rows"}, {"placement": "panels"}])
 PANELS = BLOCKED | {"nests.0.packing.0.placement": "panels"}
 ATTENDING = nest(queries=24, keys=48, item_queries=48, score_tile=[4, 24], sum_tile=[4, 16])
+CONVOLVING = nest(tile=[4, 16], steps_ahead=0, box=[1, 4, 8], depth=40, columns=16) | nest(
+    loading=[{"along": "width"}, {"along": "tap"}]
+)
 
 # The field, its target and program, the edits that it is compared with, and its own.
 EDITS = [
@@ -192,6 +199,14 @@ EDITS = [
     ("item_queries", CPU, "attention", ATTENDING, nest(item_queries=24)),
     ("score_tile", CPU, "attention", ATTENDING, nest(score_tile=[2, 16])),
     ("sum_tile", CPU, "attention", ATTENDING, nest(sum_tile=[2, 8])),
+    ("tile of a convolution", CPU, "convolution", CONVOLVING, nest(tile=[3, 8])),
+    ("steps_ahead of a convolution", CPU, "convolution", CONVOLVING, nest(steps_ahead=2)),
+    ("box", CPU, "convolution", CONVOLVING, nest(box=[2, 3, 5])),
+    ("depth of a convolution", CPU, "convolution", CONVOLVING, nest(depth=32)),
+    ("columns of a convolution", CPU, "convolution", CONVOLVING, nest(columns=32)),
+    ("along", CPU, "convolution", CONVOLVING, {"nests.0.loading.0.along": "channel"}),
+    ("ahead of an image", CPU, "convolution", CONVOLVING, {"nests.0.loading.0.ahead": 2}),
+    ("planar", CPU, "convolution", CONVOLVING, nest(planar=True)),
     ("kind", GPU, "transpose", {}, UNTILED | nest(tile=DROPPED, width=1, unroll=2)),
     ("index_width", GPU, "pointwise", {}, nest(index_width=64)),
     ("loops", GPU, "pointwise", {}, nest(loops=SWAPPED)),
@@ -220,12 +235,16 @@ def test_each_field_is_obeyed(compiled_with, target, program, before, edits):
     assert edited != compiled_with(program, target, setting(before))
 
 
+SCRAMBLERS = {"product": products.scrambled, "convolution": convolutions.scrambled}
+
+
 def scramble(rng, data, kernel):
     """Try many random edits, and keep those that verify."""
     cls = CpuSchedule if "shares" in data else GpuSchedule
-    if kernel.nests[0].products:
+    if kernel.nests[0].kind in SCRAMBLERS:
         chosen, machine = fields.from_data(cls, frozen(data), cls.kinds), targets.host().machine
-        data.update(fields.to_data(products.scrambled(rng, chosen, kernel.nests[0], machine)))
+        scrambled = SCRAMBLERS[kernel.nests[0].kind](rng, chosen, kernel.nests[0], machine)
+        data.update(fields.to_data(scrambled))
         return
     if kernel.nests[0].attention:
         lanes = targets.host().machine.lanes

@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 
 from remelt.codegen import choose_schedules, targets
+from remelt.codegen.cpu.convolutions.schedule import Convolving
 from remelt.codegen.cpu.kernel_schedule import CpuSchedule
 from remelt.codegen.cpu.products.arithmetic import Arithmetic
 from remelt.codegen.cpu.products.schedule import PLACEMENTS, Blocked, contiguous_buffers
@@ -46,7 +47,7 @@ def assert_same(got, expected):
 class Generated(Compiled):
     """A function whose CPU kernels run between guard bytes, and a `fence` as in `support.guards`.
 
-    `edit(schedule, nest, machine)` gives the schedule that a kernel with products gets instead.
+    `edit(schedule, nest, machine)` gives the schedule for a product or a convolution instead.
     Set `threads` between calls: after `torch.set_num_threads`, Dynamo would compile again.
     """
 
@@ -56,14 +57,14 @@ class Generated(Compiled):
         self.launchers = arm.ArmKernels if arm.is_arm(target) else CpuKernels
         self.fence, self.edit, self.threads = fence, edit, 1
         self.modules = []  # what `compile_module` has returned
-        self.blocked = []  # the schedule of each distinct nest with products
+        self.blocked = []  # the schedule of each distinct nest with either
 
     def __call__(self, *args):
         choose, compile_module = choose_schedules.choose, compiler.compile_module
 
         def choosing(kernel, target, *rest):
             schedule = choose(kernel, target, *rest)
-            if isinstance(schedule.nests[0], Blocked):
+            if isinstance(schedule.nests[0], Blocked | Convolving):
                 if self.edit:
                     schedule = self.edit(schedule, kernel.nests[0], target.machine)
                 self.blocked.append(schedule.nests[0])

@@ -75,9 +75,7 @@ def test_a_recomputed_product_is_listed():
     ("dtype", "features"), [(dtypes.BF16, {"avx512bf16"}), (dtypes.I8, {"avx512vnni", "avxvnni"})]
 )
 def test_the_limit_is_that_of_the_types_instruction(dtype, features):
-    limit, has_dot = (
-        fma_limit.measure(dtype),
-        not features.isdisjoint(targets.features(targets.host())),
-    )
+    limit = fma_limit.measure(dtype)
+    has_dot = not features.isdisjoint(targets.features(targets.host()))
     assert (limit.name == f"{dtype.torch} dot products") == has_dot
     assert 1e7 < limit.rate / torch.get_num_threads() < 1e13  # or the loop was optimised away

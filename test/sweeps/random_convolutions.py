@@ -1,0 +1,54 @@
+"""Compare convolutions of drawn sizes and forms with the same in f64.
+
+python -m sweeps.random_convolutions FIRST_SEED COUNT [TARGET ...]
+"""
+
+import faulthandler
+import functools
+import random
+import sys
+import traceback
+from dataclasses import replace
+
+import torch
+
+from remelt.pipelines import compiler
+
+from support import convolutions
+from support.products import can_run, in_parallel
+
+TARGETS = ("cpu", "cpu", "cpu:znver3", "cpu:x86-64", "cpu:neoverse-n1")
+
+
+def check_seed(seed, targets):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    torch._dynamo.reset()
+    case, dynamic = convolutions.draw(rng), rng.random() < 0.3
+    others = [convolutions.resized(rng, replace(case, batch=rng.randint(2, 5)))] if dynamic else []
+    target, fence = rng.choice(targets), rng.choice(["before", "after"])
+    edit = rng.choice([in_parallel, functools.partial(convolutions.scrambled, rng)])
+    try:
+        convolutions.check_case(case, target, dynamic, fence, others, edit)
+    except Exception as error:
+        error.add_note(f"{case}, for {target}" + (f", and then {others}" if dynamic else ""))
+        raise
+
+
+def main(first, count, *targets):
+    compiler.VERIFY = True
+    faulthandler.enable()
+    targets, failures = targets or list(filter(can_run, TARGETS)), 0
+    for seed in range(int(first), int(first) + int(count)):
+        print(f"seed {seed}", end="\r", file=sys.stderr)  # in case it ends the process
+        try:
+            check_seed(seed, targets)
+        except Exception:
+            failures += 1
+            print(f"seed {seed}: {traceback.format_exc(-3)}", flush=True)
+    print(f"{failures} of {count} cases failed")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
