@@ -9,11 +9,9 @@ Both contenders are launch plans of the one product: ours generated, and torch's
 """
 
 import argparse
-import functools
 import math
 import random
 import statistics
-import threading
 import time
 from typing import NamedTuple
 
@@ -25,11 +23,11 @@ from torch_mlir import ir
 from remelt.dialects import dtypes, melt, ops, serialize
 from remelt.dialects.graph import Graph, Value
 from remelt.pipelines import compiler
+from remelt.tools import fma_limit
 from remelt.transforms.plan_products import PlanProducts
 
 LARGEST_SIDE, MOST_FLOPS, MOST_ELEMENTS = 8192, 3e10, 1 << 25
 SAMPLE_SECONDS = 5e-4  # quicker work is repeated until it fills so long
-CHAINS = 12
 
 
 class Problem(NamedTuple):
@@ -94,22 +92,6 @@ def compiled(operands, library=False):
         program = compiler.compile_module(module, machine.HOST, [PlanProducts(library)]).program
     run = program.load({}, torch.device("cpu"))["forward"]
     return lambda: run(list(operands))[0]
-
-
-@functools.cache
-def peak():
-    """A function that does some f32 multiply-adds from registers on all threads, and how many."""
-    loop, steps, count = machine.multiply_adds(CHAINS), 1 << 20, torch.get_num_threads()
-    memory = torch.zeros(count, 1024)
-
-    def run():
-        threads = [threading.Thread(target=loop, args=(x.data_ptr(), 0, steps)) for x in memory]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-
-    return run, 2 * CHAINS * machine.MODEL.lanes * steps * count
 
 
 def medians(runs, seconds, rounds=5):
@@ -201,8 +183,7 @@ def main():
     keep_freed_memory()
     rng = random.Random(options.seed)
     problems = [Problem.parse(text, options.dtype) for text in options.problems]
-    run, flops = peak()
-    limit, rows = flops / medians([run], 0.5)[0], []
+    limit, rows = fma_limit.measure(dtypes.F32).rate, []
     print("| problem | µs | GFLOP/s | speed / torch | error / torch's |\n|---|--:|--:|--:|--:|")
     for problem in problems or [draw(rng, options.dtype) for _ in range(options.count)]:
         rows.append(row := measure(problem, options.seconds))

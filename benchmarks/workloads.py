@@ -2,7 +2,7 @@
 
 BLOCKS are the memory-bound pieces of real networks; `shrink` divides their batch. MODELS are
 Hugging Face architectures at their published widths, with random weights and few enough layers
-for two cores. TINY ones are for checking results.
+for two cores, and MORE_MODELS are of other kinds. TINY ones are for checking results.
 """
 
 from functools import partial
@@ -186,6 +186,64 @@ def resnet18(side=224, **settings):
 
 
 MODELS = {build.__name__: build for build in (gpt2, minilm, llama, vit, resnet18)}
+
+
+class UNet(nn.Module):
+    """Three levels, which pool on the way down and have transposed convolutions on the way up."""
+
+    def __init__(self, widths=(32, 64, 128, 256)):
+        super().__init__()
+
+        def twice(inputs, width):
+            pairs = (inputs, width), (width, width)
+            parts = (
+                (nn.Conv2d(*x, 3, padding=1), nn.GroupNorm(8, width), nn.SiLU()) for x in pairs
+            )
+            return nn.Sequential(*(layer for part in parts for layer in part))
+
+        self.down = nn.ModuleList(map(twice, (3, *widths), widths))
+        self.rise = nn.ModuleList(nn.ConvTranspose2d(2 * n, n, 2, 2) for n in widths[-2::-1])
+        self.up = nn.ModuleList(twice(2 * n, n) for n in widths[-2::-1])
+        self.head = nn.Conv2d(widths[0], 3, 1)
+
+    def forward(self, image):
+        skips = [self.down[0](image)]
+        for level in self.down[1:]:
+            skips.append(level(F.max_pool2d(skips[-1], 2)))
+        x = skips.pop()
+        for rise, level in zip(self.rise, self.up, strict=True):
+            x = level(torch.cat([rise(x), skips.pop()], 1))
+        return F.mse_loss(self.head(x), image)
+
+
+def unet():
+    return UNet(), (torch.randn(4, 3, 128, 128),)
+
+
+def _classifier(architecture, **settings):
+    model = Loss(f"{architecture}ForImageClassification", num_labels=10, **settings)
+    return model, (torch.randn(8, 3, 224, 224), torch.randint(10, (8,)))
+
+
+def t5():
+    settings = {"num_layers": 3, "vocab_size": 32128, "decoder_start_token_id": 0}
+    return _language_model("T5ForConditionalGeneration", (4, 128), **settings)
+
+
+def whisper():
+    model = Loss(
+        "WhisperForConditionalGeneration", encoder_layers=2, decoder_layers=2, use_cache=False
+    )
+    return model, (torch.randn(2, 80, 3000), torch.randint(51865, (2, 64)))
+
+
+MORE_MODELS = {
+    "unet": unet,
+    "mobilenet": partial(_classifier, "MobileNetV2"),
+    "convnext": partial(_classifier, "ConvNext", depths=[1, 1, 3, 1]),
+    "t5": t5,
+    "whisper": whisper,
+}
 
 _NO_DROPOUT = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
 _SMALL_VOCABULARY = {"vocab_size": 211, "bos_token_id": 0, "eos_token_id": 0}
