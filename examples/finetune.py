@@ -18,7 +18,7 @@ STEPS, BATCH, LENGTH, RATE = 10, 2, 64, 1e-4
 
 
 def load_model() -> torch.nn.Module:
-    # Remelt's random numbers differ from eager's, so the curves can agree only without dropout.
+    # On a GPU, Remelt's random numbers differ from eager's, and so would the curves with dropout.
     no_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False, **no_dropout)
     model.loss_type = "ForCausalLM"  # else it logs a warning in its forward, which ends the graph
