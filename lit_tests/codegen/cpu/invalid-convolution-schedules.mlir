@@ -139,7 +139,7 @@ func.func @wide_depthwise_tile(%x: !x, %w: !w, %y: !x) attributes {melt.target =
     "melt.yield"(%r) : (!x) -> ()
   }) {schedule = {shares = 1, parallel_work = 0, nests = [{kind = "convolution", index_width = 64,
       loops = ["m: parallel 64", "n: parallel 32"], width = 8, block = 0, sweeps = [{unroll = 1}], tile = [4, 16], box = [1, 4, 4],
-      depth = 1, columns = 32, loading = [{along = "channel"}, {along = "tap"}]}]}}
+      depth = 1, columns = 32, loading = [{along = "column"}, {along = "tap"}]}]}}
     : (!x, !w, !x) -> !x
   return
 }
