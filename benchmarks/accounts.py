@@ -23,6 +23,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from remelt.dialects import dtypes
+from remelt.runtime.launchers import cpu
 from remelt.runtime.launchers.cpu import CpuKernels
 from remelt.tools import fma_limit
 
@@ -49,7 +50,10 @@ def operations(step):
 
 @contextlib.contextmanager
 def timed_launches():
-    """Kernels that are loaded meanwhile add the milliseconds of each launch to the counter."""
+    """Kernels that are loaded meanwhile add the milliseconds of each launch to the counter.
+
+    They are launched one by one, and not in runs.
+    """
     spent, launcher = Counter(), CpuKernels.launcher
 
     def timed(kernels, step):
@@ -60,7 +64,7 @@ def timed_launches():
 
         return run
 
-    with mock.patch.object(CpuKernels, "launcher", timed):
+    with mock.patch.object(CpuKernels, "launcher", timed), mock.patch.object(cpu, "_RUNNER", ""):
         yield spent
 
 

@@ -31,7 +31,7 @@ def usage(build, arch):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "block.remelt")
         remelt.export(step.fn, step.args, path, target=f"cuda:{arch}", training=bool(step.leaves))
-        kernels = ptx.assemble(bundle.read(path).sections["ptx"].decode(), arch)[1].values()
+        kernels = ptx.assemble(str(bundle.read(path).sections["ptx"], "ascii"), arch)[1].values()
     return max(k.registers for k in kernels), sum(k.spills for k in kernels)
 
 

@@ -41,7 +41,7 @@ class LowerKernels(Pass):
         names = {op.attributes["sym_name"].value for op in body if "sym_name" in op.attributes}
         for function in serialize.functions(module):
             graph = serialize.read(function)
-            target = graph.target
+            target, has_several = graph.target, len(graph.all(ops.Fusion)) > 1
             if target not in lowerings:
                 lowerings[target] = _Lowering(module, target, self.index_width, names)
             for position, node in enumerate(graph.nodes):
@@ -50,6 +50,10 @@ class LowerKernels(Pass):
                         graph.nodes[position] = lowerings[target].launch(graph, node)
                     elif isinstance(node, ops.Draw):
                         graph.nodes[position] = lowerings[target].draw(node)
+            kernels = lowerings[target].kernels
+            if isinstance(kernels, CpuKernels) and has_several:
+                with function.location:
+                    kernels.teams.add_runner()
             serialize.replace(function, graph)
 
 

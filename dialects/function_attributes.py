@@ -33,6 +33,13 @@ class FunctionAttributes(Declared):
         "joint: the caller may run the forward again, for a second derivative"
     )
 
+    frozen: Positions | None = optional("arguments that seldom change, until they are packed")
+    sources: Positions = optional("the arguments that `@prepare` takes")
+    derived: Count = optional("how many of its last arguments `@prepare` gives")
+    packings: tuple[Positions, ...] | None = optional(
+        "each argument that lies in panels, with their axis, width and group: see `pack-weights`"
+    )
+
     saved_count: Count = optional("forward: how many results are for the backward", key="saved")
     saved_reasons: tuple[str, ...] = optional("forward: why each tensor is saved", key="reasons")
     snapshots: Positions = optional("forward: which saved tensors are snapshots of arguments")
@@ -56,6 +63,13 @@ class FunctionAttributes(Declared):
         for key, count in (("forward_inputs", arguments), ("forward_outputs", results)):
             if self.attrs.get(key, 0) > count:
                 raise ValueError(f"'melt.{key}' must be between 0 and {count}")
+        if any(len(entry) != 4 or 0 in entry[2:] for entry in self.packings or ()):
+            raise ValueError(
+                "'melt.packings' needs a position, an axis, a width and a group in each"
+            )
+        packed = (entry[0] for entry in self.packings or ())
+        if any(i >= arguments for i in (*(self.frozen or ()), *self.sources, *packed)):
+            raise ValueError(f"the attributes of its weights must list positions below {arguments}")
         for key in ("overwrites", "weights", "exposed_arguments", "exposed_results"):
             count = (self.forward_outputs if key == "exposed_results" else self.forward_inputs) or 0
             if any(position >= count for position in self.attrs.get(f"forward_{key}", ())):

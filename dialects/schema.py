@@ -11,7 +11,9 @@ the parser and the verifier, and a row on the reference page. The data itself st
 """
 
 import difflib
+import functools
 import math
+import operator
 import re
 import typing
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -85,7 +87,8 @@ def type_of(annotation: Any) -> AttributeType:
     if container is Annotated:
         return cast(AttributeType, arguments[1])
     if NoneType in arguments:
-        return type_of(arguments[0])
+        others = (each for each in arguments if each is not NoneType)
+        return type_of(functools.reduce(operator.or_, others))
     if container not in (tuple, dict):
         return _TYPES[annotation]
     item = type_of(arguments[0] if container is tuple else arguments[1])

@@ -21,6 +21,9 @@ from .report import Report
 from .torch_internals import dynamo, modes
 from .torch_internals.fake_tensors import FakeTensor, unwrapped
 
+# Libraries pass these on. They all compile alike: nothing is tuned while compiling.
+_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
 
 @flex.trains_on_cpu
 def backend(
@@ -30,8 +33,8 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    if mode not in (None, "default"):
-        raise ValueError(f"mode={mode!r} belongs to Inductor; Remelt takes only `options`")
+    if mode is not None and mode not in _MODES:
+        raise ValueError(f"unknown mode {mode!r}; torch has {', '.join(map(repr, _MODES))}")
     return compile_dynamo_graph(gm, example_inputs, Options.parse(options), Report(), caches=True)
 
 

@@ -5,6 +5,7 @@ import gc
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import fx
@@ -18,6 +19,7 @@ from ..pipelines import check, compiler, plans, progress
 from ..pipelines.reproducers import InternalError
 from ..transforms.collectives import LowerCollectives, NumberCollectives, OverlapCollectives
 from ..transforms.form_convolutions import FormConvolutions
+from ..transforms.plan_runs import PlanRuns
 from . import capture, importer, report, reporting
 from .capture.tracer import device_of, tensors_of
 from .importer import wrapped_numbers
@@ -80,8 +82,12 @@ def compile_graph(
     options: Options,
     target: Target,
     stride_orders: Mapping[int, Sequence[int]] | None = None,
+    attributes: Mapping[str, Any] | None = None,
 ) -> Result:
-    """`forward_outputs` is None unless the graph is joint. `stride_orders` go by FX output."""
+    """`forward_outputs` is None unless the graph is joint. `stride_orders` go by FX output.
+
+    The function is given the further `attributes`.
+    """
     device = device_of(gm)
     _refuse_unsupported(gm, device)
     dump = options.new_dump_folder()
@@ -99,6 +105,8 @@ def compile_graph(
             _record_threads(imported)
         if stride_orders:
             _order_results(imported, stride_orders)
+        for name, attribute in serialize.prefixed(dict(attributes or {})).items():
+            imported.module.body.operations[-1].attributes[name] = attribute
         compiled = _run_pipelines(imported, target, options, dump)
         summary = reporting.describe(compiled)
         if options._is_explained:
@@ -130,6 +138,7 @@ def _run_pipelines(
         ScheduledPartition(budget, bucket=options.bucket_collectives),
         LowerCollectives(bucket=options.bucket_collectives),
         OverlapCollectives(enabled=options.overlap_collectives),
+        PlanRuns(exact=budget is not None),
         ChooseSchedules(options.index_width),
     ]
     try:

@@ -106,6 +106,9 @@ class _Planner:
         match node:
             case ops.Empty() if not node.reused:
                 return {"op": "empty", "out": self.define(node.output)}
+            case ops.Empty() if node.offset is not None:
+                place = {"arena": self.numbers[node.inputs[0]], "offset": plain(node.offset)}
+                return {"op": "empty", "out": self.define(node.output), **place}
             case ops.Empty():
                 return self._alias(node.inputs[0], node.output, 0)
             case ops.Alias():

@@ -10,7 +10,7 @@ from pathlib import Path
 FilePath = str | os.PathLike[str]
 
 
-def write(path: FilePath, chunks: Iterable[bytes]) -> None:
+def write(path: FilePath, chunks: Iterable[bytes | bytearray | memoryview]) -> None:
     """Whatever happens, `path` holds either its old contents or all of `chunks`.
 
     A file that is replaced keeps its permissions.

@@ -21,14 +21,22 @@ address = getattr(torch.Tensor, ADDRESS)
 _lock = forks.RenewedLock()
 
 
+def is_watched(x: torch.Tensor) -> bool:
+    """Whether torch sees each write. It marks the memory of NumPy, of a file or of a process."""
+    storage = x.untyped_storage()
+    return storage.resizable() and not (x.is_cpu and storage.is_shared())
+
+
+def can_share(x: torch.Tensor) -> bool:
+    """Whether a snapshot of it needs no copy yet. A write would copy all of its storage."""
+    return is_watched(x) and 0 < x.untyped_storage().nbytes() <= 2 * x.nbytes
+
+
 def take(x: torch.Tensor) -> torch.Tensor:
     """A tensor like `x`, which no write to `x` reaches. Nobody may write to it."""
     original = x.untyped_storage()
     size, offset = original.nbytes(), x.storage_offset()
-    # NumPy, a mapped file and another process write without asking torch, which marks such a
-    # storage as not resizable, or as shared. And a write would copy all of a storage.
-    is_watched = original.resizable() and not (x.is_cpu and original.is_shared())
-    if not (is_watched and 0 < size <= 2 * x.nbytes):
+    if not can_share(x):
         return copy(x, x.stride())
     try:
         lease = _Lease(x, original)
@@ -65,9 +73,16 @@ class _Lease:
                         original.data_ptr()
 
 
-def copy(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+def copy(
+    tensor: torch.Tensor, strides: Sequence[int], device: torch.device | None = None
+) -> torch.Tensor:
     """A copy with other strides, of which some may be 0."""
-    result = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
-    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
-    result[distinct].copy_(tensor[distinct])
+    device = device or tensor.device
+    result = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
+    copy_into(result, tensor)
     return result
+
+
+def copy_into(target: torch.Tensor, tensor: torch.Tensor) -> None:
+    distinct = tuple(slice(None) if stride else slice(1) for stride in target.stride())
+    target[distinct].copy_(tensor[distinct])

@@ -46,6 +46,21 @@ borrowed_storage = _C._construct_storage_from_data_pointer  # (address, device, 
 empty_strided_cpu = _C._dynamo.guards._empty_strided_cpu  # (shape, strides, dtype)
 reinterpret = _C._dynamo.guards._reinterpret_tensor  # (x, shape, strides, offset from x); no view
 
+
+def shares_storage(x: Tensor) -> bool:
+    """Whether another tensor has its storage. The storage's Python object is one of the users."""
+    storage = x.untyped_storage()
+    return bool(_C._storage_Use_Count(storage._cdata) > 2)
+
+
+def parts_of(x: Any, name: str) -> dict[str, Any]:
+    """The plain tensors in `x`, by their paths. A *wrapper* is a subclass that holds others."""
+    if not hasattr(x, "__tensor_flatten__"):
+        return {name: x}
+    inner = (parts_of(getattr(x, key), f"{name}.{key}") for key in x.__tensor_flatten__()[0])
+    return {path: part for parts in inner for path, part in parts.items()}
+
+
 # The thread's modes.
 
 set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled  # quicker than the public class
@@ -129,10 +144,11 @@ parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 children_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 transient_buffers_of: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+TABLES = "_parameters", "_buffers", "_modules"  # among its attributes
 
 
 def replace_tables(module: nn.Module, parameters: Any, buffers: Any, children: Any) -> None:
-    vars(module).update(_parameters=parameters, _buffers=buffers, _modules=children)
+    vars(module).update(zip(TABLES, (parameters, buffers, children), strict=True))
 
 
 # Process groups. A build of torch may have none.

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ..runtime.bundles import bundle, signature, structure
+from ..runtime.bundles import bundle, signature, structure, variants
 from ..runtime.files import FilePath
 from ..runtime.plans.plan import Data
 
@@ -41,15 +41,24 @@ def _lines(manifest: Data) -> Iterator[str]:
     for i, value in enumerate(inputs):
         if "paths" in value:
             yield f"  {value['role']} {' = '.join(value['paths'])}: {_type(value, i in written)}"
-    for name in sorted(manifest["plans"], reverse=True):
-        steps = manifest["plans"][name]["steps"]
-        kernels = [step["kernel"] for step in steps if step["op"] == "launch"]
-        calls = Counter(step["target"] for step in steps if step["op"] == "call")
-        yield f"{name.capitalize()}: {len(kernels)} launches of {len(set(kernels))} kernels"
-        yield from (f"  {count} x {target}" for target, count in calls.items())
+    ones: dict[int, list[str]] = {0: []}  # the sizes that each variant has fixed
+    for number, program in enumerate(variants.programs(manifest)):
+        for variant in program["signature"]["variants"]:
+            name = program["signature"]["inputs"][variant["input"]]["name"]
+            ones[variant["number"]] = [*ones[number], f"{name}.shape[{variant['axis']}] is 1"]
+        yield from _plans(program["plans"], f" if {' and '.join(ones[number])}" if number else "")
     yield f"Fallbacks to ATen: {', '.join(manifest['fallbacks']) or 'none'}"
     yield "Sections, all with the right checksums:"
     yield from (f"  {entry['name']}: {entry['bytes']:,} bytes" for entry in manifest["sections"])
+
+
+def _plans(plans: Data, case: str) -> Iterator[str]:
+    for name in sorted(plans, reverse=True):
+        steps = plans[name]["steps"]
+        kernels = [step["kernel"] for step in steps if step["op"] == "launch"]
+        calls = Counter(step["target"] for step in steps if step["op"] == "call")
+        yield f"{name.capitalize()}{case}: {len(kernels)} launches of {len(set(kernels))} kernels"
+        yield from (f"  {count} x {target}" for target, count in calls.items())
 
 
 def _leaves(tree: Data, name: str) -> Iterator[tuple[str, Data]]:
@@ -69,4 +78,6 @@ def _type(value: Data, is_written: bool) -> str:
     notes = ", differentiable" if value["requires_grad"] else ""
     if is_written:
         notes += ", overwritten"
+    if value.get("is_frozen"):
+        notes += ", packed" if "packing" in value else ", prepared"
     return f"{value['dtype']}{listed(value['shape'])}, strides {listed(value['strides'])}{notes}"

@@ -28,12 +28,15 @@ class GraphPass(Pass):
     """A pass that replaces each `melt` function by what `transform` makes of it."""
 
     only_with: ClassVar[type[Node] | None] = None  # without such an operation it has nothing to do
+    only_if: ClassVar[str] = ""  # likewise, an attribute of the function
 
     def transform(self, graph: Graph) -> Graph | Sequence[Graph]:
         raise NotImplementedError
 
     def run(self, module: ir.Operation) -> None:
         for function in serialize.functions(module):
+            if self.only_if and f"melt.{self.only_if}" not in function.attributes:
+                continue
             if self.only_with and not serialize.holds(function, self.only_with):
                 continue
             result = self.transform(serialize.read(function))

@@ -172,6 +172,24 @@ def _backward(b: Builder, call: ops.Call, layer: _Layer) -> list[Value]:
     return [b.cast(b.reshape(result(i, y), y.shape), y.dtype) for i, y in results]
 
 
+def _unpadded(image: Value, padding: tuple[int, ...]) -> tuple[Value, tuple[int, ...]]:
+    """Zeros that were put around an image are the convolution's own padding."""
+    pad = image.made_by(ops.Pad)
+    if pad is None or pad.value != 0 or pad.input.rank != image.rank:
+        return image, padding
+    names = sizes.dims(image.rank)
+    unit = {f"d{axis}": 0 for axis, size in enumerate(image.shape) if size == 1}
+    before = [sizes.substitute(d - entry, unit) for d, entry in zip(names, pad.map, strict=True)]
+    is_whole = all(
+        isinstance(n, int) and n >= 0 and sizes.is_nonnegative(padded - own - n)
+        for n, own, padded in zip(before, pad.input.shape, image.shape, strict=True)
+    )
+    if not is_whole or pad.input.shape[:2] != image.shape[:2]:
+        return image, padding
+    more = (sizes.estimate(n, {}) for n in before[2:])
+    return pad.input, tuple(own + n for own, n in zip(padding, more, strict=True))
+
+
 def _channels_last(b: Builder, x: Value) -> Value:
     return b.permute(x, [0, *range(2, x.rank), 1])
 
@@ -185,29 +203,36 @@ def _convolve(b: Builder, layer: _Layer, image: Value, like: Value, is_transpose
     taps = b.graph.estimate(sizes.product(filter_.shape[3:]))
     if is_transposed:  # the most that one output has
         taps = -(-taps // math.prod(layer.strides))
-    winograd = _winograd(b.graph, layer, like)
+    winograd, padding = _winograd(b.graph, layer, like), layer.padding
+    if not is_transposed:
+        image, padding = _unpadded(image, padding)
     node = ops.Convolve(
         [_channels_last(b, image), filter_],
         [result],
         strides=layer.strides,
         dilations=layer.dilations,
-        padding=layer.padding,
+        padding=padding,
         transposed=is_transposed,
-        chain=_WINOGRAD_CHAIN if winograd else 1 << (_CHAIN_TERMS // taps).bit_length(),
+        chain=_WINOGRAD_CHAIN if winograd else direct_chain(taps),
         winograd=winograd,
     )
     return b.permute(_add(b, node), [0, like.rank - 1, *range(1, like.rank - 1)])
 
 
+def direct_chain(taps: int) -> int:
+    return 1 << (_CHAIN_TERMS // taps).bit_length()
+
+
 def _correlate(b: Builder, layer: _Layer, image: Value, gradient: Value) -> Value:
     parts = _parts(b.graph, layer, gradient)
     shape = (parts, *layer.filter_shape) if parts > 1 else layer.filter_shape
+    image, padding = _unpadded(image, layer.padding)
     node = ops.Correlate(
         [_channels_last(b, image), _channels_last(b, gradient)],
         [Value(shape, image.dtype.computed_in)],
         strides=layer.strides,
         dilations=layer.dilations,
-        padding=layer.padding,
+        padding=padding,
         partial=parts > 1,
         winograd=_winograd(b.graph, layer, gradient),
     )
@@ -219,7 +244,8 @@ def _add(b: Builder, node: Windowed) -> Value:
     """Along an axis with one tap, a stride is a slice: the kernel need not pack what it skips."""
     strides = list(node.strides)
     for axis, window in enumerate(node.windows[1:], 1):
-        if window.taps == 1 and not (window.padding or window.is_transposed):
+        is_inside = not (window.is_transposed or window.may_reach_outside)
+        if window.taps == 1 and is_inside:
             node.inputs[0] = b.slice(node.image, axis, 0, window.outputs, window.stride)
             strides[axis - 1] = 1
     node.strides = tuple(strides)

@@ -47,7 +47,7 @@ class PlanProducts(GraphPass):
             if not isinstance(node, ops.Contract) or node.chain is not None:
                 return None
             product = node.clone(inputs)
-            if reason := "it was asked for" if self.library else _why_library(graph, product):
+            if reason := "it was asked for" if self.library else why_library(graph, product):
                 return [_call(b, product, reason)]
             return [_generate(b, product)]
 
@@ -55,7 +55,7 @@ class PlanProducts(GraphPass):
         return graph if is_planned else rewrite(graph, rule)
 
 
-def _why_library(graph: Graph, node: ops.Contract) -> str | None:
+def why_library(graph: Graph, node: ops.Contract) -> str | None:
     machine, dtype = graph.target.machine, node.lhs.dtype
     if not isinstance(machine, Cpu):
         return "a GPU's library is faster"
@@ -149,7 +149,9 @@ def _sums(b: Builder, lhs: Value, rhs: Value, total: DType, reason: str) -> Valu
 
 def _readable(b: Builder, x: Value, machine: Cpu) -> Value:
     """A copy, if a reshape has cut the operand's contiguous runs into less than whole vectors."""
-    _, where = layout.under_views(x)
+    tensor, where = layout.under_views(x)
+    if any(tensor is b.graph.inputs[position] for position, *_ in b.graph.packings or ()):
+        return x
     if where is not None:
         axis = layout.fastest_axis(b.graph, x)
         runs = where.axes[axis] if axis >= x.rank - 2 else ()

@@ -31,6 +31,7 @@ class Functions:
         pointer = pointer_type()
         for name, signature in {
             "GOMP_parallel": ([self.team_type, pointer, self.i32, self.i32], []),
+            "GOMP_barrier": ([], []),
             "omp_get_thread_num": ([], [self.i32]),
             "omp_get_num_threads": ([], [self.i32]),
             "aligned_alloc": ([self.i64, self.i64], [pointer]),
@@ -39,6 +40,12 @@ class Functions:
             if name not in self._names:
                 func.FuncOp(name, signature, visibility="private", ip=ir.InsertionPoint(self.body))
         return ir.InsertionPoint(self.body)
+
+    def claim(self, name: str) -> bool:
+        """Whether the module lacks this function, which the caller is then to define."""
+        is_new = name not in self._names
+        self._names.add(name)
+        return is_new
 
     @contextlib.contextmanager
     def define(
@@ -85,10 +92,9 @@ class Functions:
         varying = [casts.cast(n, I64) for n in integers if isinstance(n, Lanes)]
         if key not in self.routines:
             number = 0
-            while f"{stem}.{number}" in self._names:
+            while not self.claim(f"{stem}.{number}"):
                 number += 1
             name = self.routines[key] = f"{stem}.{number}"
-            self._names.add(name)
             with self.define(name, len(pointers), len(varying)) as (addresses, given):
                 emit, left = addresses[0].emit, iter(given)
                 known = [

@@ -1,12 +1,9 @@
-"""Builds the functions of a CPU kernel: its entry, its team of threads, and one for each nest.
+"""Builds the functions of a CPU kernel: its entry, a thread's share, and one for each nest.
 
-A kernel is `i64 kernel(i64 *arguments)`. The arguments are the number of threads, the address of
-each operand, and the sizes. It returns 0, or the code of a device error. One that draws also takes
-the addresses of the generator's state before and after, and one that multiplies matrices that of
-a workspace for all its threads.
-
-The threads have one *frame* of three words: the error flag, the address of the arguments, and a
-count of the shares that have been taken.
+A kernel is `i64 kernel(i64 *arguments, i64 *run)`. The arguments are the number of threads, the
+address of each operand, and the sizes. One that draws also takes the addresses of the generator's
+state before and after, and one that multiplies matrices that of a workspace for all its threads.
+`run` is null unless it is part of one: see `teams`. It returns 0, or the code of a device error.
 """
 
 from collections.abc import Callable
@@ -16,12 +13,11 @@ from torch_mlir import ir
 from torch_mlir.dialects import func
 
 from ...dialects import ops, sizes
-from ...dialects.dtypes import I32, I64, U8
+from ...dialects.dtypes import I64, U8
 from ...dialects.machines import Cpu
 from ...dialects.target import Target
-from ..emitter import casts, control
-from ..emitter.lanes import Lanes
-from ..emitter.pointers import Pointer, on_stack
+from ..emitter import control
+from ..emitter.pointers import Pointer
 from ..emitter.scope import Scope
 from ..nests.kernel import Kernel
 from ..nests.nest import Nest
@@ -38,12 +34,12 @@ from .functions import Functions
 from .kernel_schedule import CpuSchedule
 from .loops import NestLoops
 from .memory import CpuMemory
-from .products import items
 from .products.loops import ProductLoops
 from .products.memory import ShufflingMemory
 from .products.schedule import Blocked
 from .products.workspace import Workspace
 from .schedule import Tiled, Vectorised
+from .teams import ARGUMENTS, Teams, Work
 from .tiles import TiledLoops
 
 # What builds the code of each class of schedule.
@@ -51,7 +47,6 @@ _BUILDERS: dict[type[NestSchedule], Callable[[Scope, CpuMemory, Any], NestLoops]
     Vectorised: NestLoops,
     Tiled: TiledLoops,
 }
-_ARGUMENTS, _TAKEN = 1, 2  # their places in the frame
 
 
 class CpuKernels:
@@ -61,6 +56,7 @@ class CpuKernels:
 
     def __init__(self, module: ir.Operation, target: Target, machine: Cpu) -> None:
         self.machine, self.functions = machine, Functions(module, target)
+        self.teams = Teams(self.functions)
         self.nests: dict[tuple[Any, NestSchedule], str] = {}  # their functions, by their keys
 
     def add(self, launch: ops.Launch, kernel: Kernel, schedule: KernelSchedule) -> None:
@@ -80,35 +76,36 @@ class CpuKernels:
             for number, (nest, own) in enumerate(zip(nests, schedule.nests, strict=True))
         ]
         with self.functions.define_brief(f"{name}.share", 1, 2) as ((frame,), team):
-            arguments = frame.at(_ARGUMENTS).follow(I64)
+            arguments = frame.at(ARGUMENTS).follow(I64)
             for nest, wiring, function in zip(nests, kernel.wirings, functions, strict=True):
                 pointers = [arguments.at(1 + i).follow(U8) for i in wiring.operands]
                 known = [arguments.at(places[symbol]).read() for symbol in nest.symbols]
                 if nest.factors:
                     pointers.append(workspaces(arguments))
                 control.call(function, [frame, *pointers, *team, *known])
-        self._team(name, schedule.shares)
 
-        def is_large(arguments: Pointer) -> Lanes:
+        def work(arguments: Pointer) -> Work:
             known = {symbol: arguments.at(place).read() for symbol, place in places.items()}
             scope = Scope(arguments.emit, nests[0], CpuMemory({}, arguments), known)
-            return scope.first(sum(map(_work, nests), start=0), I64) >= schedule.parallel_work
+            is_large = scope.first(sum(map(_work, nests), start=0), I64) >= schedule.parallel_work
+            lent = workspaces(arguments) if launch.workspace else arguments
+            return Work(f"{name}.share", schedule.shares, is_large, lent, launch.workspace)
 
-        def prepare(arguments: Pointer, threads: Lanes) -> None:
-            items.clear_counts(workspaces(arguments), launch.workspace, threads)
-
-        self._entry(name, is_large, prepare if launch.workspace else None)
+        self._entry(name, work)
 
     def add_draw(self, name: str, is_mask: bool) -> None:
         """Build the kernel `name`. It takes its result, a count and, for a mask, a threshold."""
         with self.functions.define(f"{name}.share", 1, 2) as ((frame,), team):
-            arguments, states = frame.at(_ARGUMENTS).follow(I64), 4 if is_mask else 3
+            arguments, states = frame.at(ARGUMENTS).follow(I64), 4 if is_mask else 3
             out, before, after = (arguments.at(i).follow(U8) for i in (1, states, states + 1))
             count, threshold = arguments.at(2).read(), arguments.at(3).read() if is_mask else None
             twister.Twister(out, count, threshold).build(before, after, *team)
-        self._team(name, 1)
-        enough = self.machine.parallel_words
-        self._entry(name, lambda given: twister.words_for(given.at(2).read(), is_mask) >= enough)
+
+        def work(arguments: Pointer) -> Work:
+            words = twister.words_for(arguments.at(2).read(), is_mask)
+            return Work(f"{name}.share", 1, words >= self.machine.parallel_words, arguments, 0)
+
+        self._entry(name, work)
 
     def _nest(self, name: str, nest: Nest, key: Any, schedule: NestSchedule) -> str:
         """The name of a function that runs one share of the nest: `name`, if none does yet."""
@@ -135,55 +132,9 @@ class CpuKernels:
                 _BUILDERS[type(schedule)](scope, memory, schedule).build(share, shares)
         return name
 
-    def _team(self, name: str, shares: int) -> None:
-        """With several `shares` for each thread, whichever is free takes the next one.
-
-        A core that wakes late, or that another process slows down, then holds up no other.
-        """
-        with self.functions.define_brief(f"{name}.team", 1, 0) as ((frame,), _):
-            emit, questions = frame.emit, ("omp_get_thread_num", "omp_get_num_threads")
-            answers = (control.call(ask, [], self.functions.i32).result for ask in questions)
-            thread, threads = (casts.cast(emit.wrap(x, I32), I64) for x in answers)
-            if shares == 1:
-                control.call(f"{name}.share", [frame, thread, threads])
-                return
-            count, taken = threads * shares, frame.at(_TAKEN)
-
-            def run(number: Lanes) -> list[Lanes]:
-                control.call(f"{name}.share", [frame, number, count])
-                return [threads + emit.wrap(taken.add_atomically(emit.constant(1, I64)), I64)]
-
-            def turn(_: Lanes, state: list[Lanes]) -> list[Lanes]:
-                return emit.patch(state[0] < count, state, lambda: run(state[0]))
-
-            control.loop(emit, I64, (0, count, 1), turn, [thread])
-
-    def _entry(
-        self,
-        name: str,
-        is_large: Callable[[Pointer], Lanes],
-        prepare: Callable[[Pointer, Lanes], None] | None = None,
-    ) -> None:
-        """Both read the arguments: to say if the work repays threads, and to set up for so many."""
-        with self.functions.define_brief(name, 1, 0, [self.functions.i64]) as ((arguments,), _):
-            emit = arguments.emit
-            frame, zero, one = on_stack(emit, I64, 3), emit.constant(0, I64), emit.constant(1, I64)
-            frame.write(zero)
-            frame.at(_TAKEN).write(zero)
-            frame.at(_ARGUMENTS).store(arguments.ir, I64.bytes)
-            # All the threads or one: libgomp would end those that a smaller team leaves out.
-            is_parallel = (arguments.read() > 1) & is_large(arguments)
-            if prepare:
-                prepare(arguments, emit.select(is_parallel, arguments.read(), 1))
-            with control.when(is_parallel):
-                team = Pointer(
-                    emit, func.ConstantOp(self.functions.team_type, f"{name}.team").result
-                )
-                threads = casts.cast(arguments.read(), I32)
-                control.call("GOMP_parallel", [team, frame, threads, emit.constant(0, I32)])
-            with control.when(~is_parallel):
-                control.call(f"{name}.share", [frame, zero, one])
-            func.ReturnOp([frame.read().ir])
+    def _entry(self, name: str, work: Callable[[Pointer], Work]) -> None:
+        with self.functions.define_brief(name, 2, 0, [self.functions.i64]) as ((arguments, run), _):
+            func.ReturnOp([self.teams.launch(arguments, run, work(arguments))])
 
 
 def workspace_bytes(nest: Nest, schedule: NestSchedule, machine: Cpu) -> int:

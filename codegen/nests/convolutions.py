@@ -66,7 +66,12 @@ def build_nest(
         other = factor("filter", node.filter, ranges, in_filter)
     else:
         other = factor("gradient", node.features, _extents(node.features), lambda *index: index)
+    transformed = None
+    for planes in node.inputs[2:]:
+        extents = dict(zip(("plane", CHANNEL, "column"), planes.shape, strict=True))
+        transformed = factor("transformed", planes, extents, lambda *index: index)
     nest.convolution = Convolution(
+        transformed=transformed,
         factors=(image, other),
         windows=node.windows,
         groups=1 if node.is_depthwise else groups,

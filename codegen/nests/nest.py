@@ -184,6 +184,7 @@ class Convolution:
     winograd: int
     chain: int | None  # None for the gradient of a filter
     parts: int
+    transformed: "Nest | None" = None  # the filter's planes, over plane, channel and column
 
     @property
     def is_gradient(self) -> bool:

@@ -7,6 +7,7 @@ tunes it. So the list that a bundle checks at load is complete by construction.
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..dtypes import BF16, I8, DType
 from .common import Machine
 
 LINE_BYTES = 64  # of the caches; where lines are longer, this divides them
@@ -31,6 +32,7 @@ class ConvolutionCosts(NamedTuple):
     patch_vector: float = 10  # packing one of an image ...
     short_run_bytes: float = 32  # ... which takes twice as long from runs of memory this short
     filter_vector: float = 14  # packing one, which is usually transposed
+    panel_vector: float = 4  # reading one that was packed ahead
     spilled_line: float = 3.5  # of the workspace, that the second cache cannot hold
     block: float = 500  # starting on one of a box
     idle_items: float = 0.5  # at the end, threads wait for one another about so long
@@ -66,6 +68,10 @@ class Cpu(Machine):
     longest_item: int = 1 << 14  # elements of a row that is not worth cutting, if there are enough
     share_bytes: int  # a smaller kernel gives each thread one share, which may be cached
     most_shares: int = 8  # for each thread; each one starts with nothing prefetched
+
+    # Runs of kernels.
+    run_slack_bytes: int = 1 << 18  # by which they may raise the peak, as a small workspace does
+    most_arena_bytes: int = 1 << 24  # glibc would map one of twice that anew for each call
 
     # Vector loops.
     heavy_instructions: int = 16  # for each element, from which their latency limits a loop
@@ -122,9 +128,18 @@ class Cpu(Machine):
     shortest_product_part: int = 1024  # ... so long that adding them up does not show ...
     smallest_split_product: int = 1 << 24  # ... if so many multiply-adds hide another launch
 
+    # Weights that are packed ahead.
+    streamed_rows: int = 4  # for so few, dot tiles read a weight as it lies at the speed of memory
+    streamed_steps_ahead: int = 32  # of such a tile, which take as long as a read from memory
+    smallest_streamed_weight: int = 1 << 16  # elements, that repay a program for so few rows
+    streamed_bytes_ahead: int = 8192  # likewise, of a dot tile
+    streamed_columns: int = 96  # of an item, which repay starting on it
+    streaming_cost: float = 32  # of an element from memory, as multiply-adds
+
     # Attention.
-    fewest_blocked_queries: int = 16  # with fewer, scores take less memory than the keys do ...
+    fewest_blocked_queries: int = 16  # with fewer, saved scores take less than the keys do ...
     fewest_blocked_keys: int = 32  # ... and with fewer keys, than the queries
+    most_dot_queries: int = 8  # for which dot tiles are quicker than transposing the keys
     attention_block: tuple[int, int] = (48, 288)  # queries by keys; more queries would skip less
     attention_item_queries: int = 384  # which repay transposing the keys
 
@@ -149,6 +164,16 @@ class Cpu(Machine):
     @property
     def vector_registers(self) -> int:
         return 32 if self.is_arm or "avx512f" in self.features else 16
+
+    @property
+    def panel_vectors(self) -> tuple[int, ...]:
+        """The widths of the tiles that make the best use of its registers, the very best first."""
+        return (3, 4) if self.vector_registers == 32 else (2, 3)
+
+    def dot_group(self, dtype: DType) -> int:
+        """How many such elements one lane of its dot product takes. It is 1 if it has none."""
+        wanted = {BF16: {"avx512bf16"}, I8: {"avx512vnni", "avxvnni"}}.get(dtype, set())
+        return 1 if wanted.isdisjoint(self.features) else 4 // dtype.bytes
 
     @property
     def has_fma(self) -> bool:

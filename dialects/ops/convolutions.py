@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple
 
 from .. import sizes
 from ..graph import Reference, Value
-from ..schema import Operand, integer, optional, required
+from ..schema import Operand, Operands, integer, optional, required
 from .constraints import may_be_equal, require, same_dtype
 from .products import Bilinear
 
@@ -188,10 +188,14 @@ class Convolve(Windowed, name="convolve", role="root", cost=1):
     at `o * stride + t * dilation - padding` for each *tap* `t`, and the image is zero beyond its
     ends. Sums are formed in f32 or f64, which is the result's type.
 
+    With `winograd`, a third operand may have the filter's transform: planes x C x K, for one group.
+    Where a tile's results are not finite, the filter itself is used.
+
     The attributes fix the order of the additions, and with it every bit of the result.
     """
 
     filter = Operand()
+    transformed = Operands(most=1)
     transposed: bool = optional(
         "input `i` adds to the outputs `i * stride + t * dilation - padding`"
     )
@@ -218,6 +222,11 @@ class Convolve(Windowed, name="convolve", role="root", cost=1):
     def verify(self) -> None:
         self._verify_window(self.filter.shape)
         require(self.chain.bit_count() == 1, "needs a 'chain' that is a power of two")
+        for planes in self.transformed:
+            groups, columns, channels = self.filter_shape[:3]
+            shape = (self.winograd + 2) ** 2, channels, columns
+            fits = self.winograd and groups == 1 and planes.dtype is self.accumulator
+            require(fits and planes.shape == shape, f"cannot take {planes} for its transform")
 
     def multiply(self, torch: Any, image: Any, other: Any, shape: tuple[int, ...]) -> Any:
         zeros, groups = [0] * len(self.strides), other.shape[0]

@@ -77,10 +77,14 @@ class Empty(Node, name="empty", role="host", is_unique=True):
     """Memory for a result: new, or that of the operand, which nothing reads any more."""
 
     reused = Operands(most=1)
+    offset: Size | None = optional("the operand is an arena, and it starts so many bytes into that")
 
     @property
     def holders(self) -> list[Value]:
         return self.inputs
+
+    def verify(self) -> None:
+        require(self.offset is None or self.reused, "needs an arena beside its 'offset'")
 
 
 class Free(Node, name="free", role="host", results=0, has_effects=True, takes_objects=True):

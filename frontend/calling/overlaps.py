@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...runtime import overlap, snapshots
+from ...runtime import overlap
 from ...runtime.plans.plan import Data, Function
 from ...runtime.torch_internals import storage_identity
 from ..torch_internals import dynamo
@@ -25,25 +25,25 @@ def refuse_overlap(function: Function, plan: Data, later: Sequence[int]) -> Func
     """
     inputs = {i: value for i, value in enumerate(plan["inputs"]) if "dtype" in value}
     overwritten = {*plan["overwritten"], *later}
+    used = {*overwritten, *plan["outputs"]}
+    for step in plan["steps"]:
+        used.update(step.get("operands", ()), (step[key] for key in ("of", "base") if key in step))
+    inputs = {i: value for i, value in inputs.items() if i in used}
     written = {position for position, i in enumerate(inputs) if i in overwritten}
     if not written or len(inputs) < 2:
         return function
     sizes = (n for value in inputs.values() for n in (*value["shape"], *value["strides"]))
     is_static = all(type(n) is int for n in sizes)
     known: list[int] = []  # the spans, if they never change
-    passed: Any = None  # the last arguments that were found to be apart
+    watch = overlap.Watch(written)
 
     def guarded(arguments: list[Any]) -> list[Any]:
-        nonlocal known, passed
+        nonlocal known
         tensors = [arguments[i] for i in inputs]
-        places: list[Any] = list(map(snapshots.address, tensors))
-        if not is_static:
-            places += [(x.shape, x.stride()) for x in tensors]
-        if places != passed:
-            spans = known or list(map(overlap.span, tensors))
-            if overlap.find_clash(tensors, spans, written):
-                raise Overlap
-            known, passed = spans if is_static else [], places
+        spans = known or list(map(overlap.span, tensors))
+        if watch.find_clash(tensors, spans):
+            raise Overlap
+        known = spans if is_static else []
         del tensors
         return function(arguments)
 

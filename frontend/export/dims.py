@@ -28,7 +28,7 @@ class Free:
 
 
 def free_axes(
-    fn: Callable[..., Any], args: Sequence[Any], dynamic_shapes: Any
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> list[dict[int, Free]] | None:
     """The free axes of each of the arguments' leaves. An integer has the one axis 0."""
     if inspect.isbuiltin(fn):
@@ -37,12 +37,13 @@ def free_axes(
             dynamic_shapes = (tuple(dynamic_shapes),)
     if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
         collection: Any = dynamic_shapes
-        dynamic_shapes = collection.dynamic_shapes(fn, tuple(args), {})
+        dynamic_shapes = collection.dynamic_shapes(fn, tuple(args), kwargs)
     if not dynamic_shapes:
         return None
     signature = inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn)
-    specs = exporting.shapes_of_leaves(signature.bind(*args).arguments, dynamic_shapes)
-    pairs = zip(pytree.tree_leaves(args), specs, strict=True)
+    named = signature.bind_partial(*args).arguments | kwargs
+    specs = exporting.shapes_of_leaves(named, dynamic_shapes)
+    pairs = zip(pytree.tree_leaves((args, kwargs)), specs, strict=True)
     found = [_axes(example, spec) for example, spec in pairs]
     hints: dict[str, int] = {}
     for free in (free for axes in found for free in axes.values()):

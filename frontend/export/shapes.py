@@ -56,7 +56,13 @@ def _settle_squeezed(tensor: torch.Tensor, dim: int | Sequence[int] | None = Non
 
 
 class Shapes:
-    def __init__(self, subject: Subject, is_training: bool) -> None:
+    """Symbols are numbered as they are made. Those among `ones` are fixed at 1."""
+
+    def __init__(self, subject: Subject, is_training: bool, ones: frozenset[int]) -> None:
+        self.ones, self.from_one = ones, dict[Any, int]()  # the symbols that may be 1, by number
+        self.may_be_one: dict[
+            str, frozenset[int]
+        ] = {}  # those that a signature's symbol stands for
         program, count = subject.program, len(pytree.tree_leaves(subject.arguments))
         self.dims, self.is_training = subject.dims or [{}] * count, is_training
         self.env = ShapeEnv(specialize_zero_one=False, duck_shape=False, allow_scalar_outputs=True)
@@ -97,7 +103,8 @@ class Shapes:
         """The symbols that are not by themselves a size of `fakes`, as `n` in a size `2 * n`."""
         sizes = (n for fake in fakes for side in _fields(fake).values() for n in side)
         shown = {n.node.expr for n in sizes if isinstance(n, torch.SymInt)}
-        return [self._symint(symbol) for symbol in self.symbols.values() if symbol not in shown]
+        hidden = (x for x in self.symbols.values() if x not in shown and x.is_Symbol)
+        return list(map(self._symint, hidden))
 
     def _freed(self, example: Any, axes: dict[int, Free]) -> Any:
         if not isinstance(example, torch.Tensor):
@@ -153,7 +160,15 @@ class Shapes:
         return self._new_symbol(hint, low, bounds.upper)
 
     def _new_symbol(self, hint: int, low: int, high: Any) -> Any:
-        return fake_tensors.new_symbol(self.env, f"size{len(self.symbols)}", hint, low, high)
+        """An example of size 1 would take the program down its branches for that size alone."""
+        number = len(self.symbols)
+        if number in self.ones:
+            return sympy.Integer(1)
+        hint = 2 if hint == 1 and high >= 2 else hint
+        symbol = fake_tensors.new_symbol(self.env, f"size{number}", hint, low, high)
+        if low == 1:
+            self.from_one[symbol] = number
+        return symbol
 
     def signature(self, fakes: Sequence[Any], names: Sequence[str]) -> tuple[list[Data], Data]:
         """The geometry of each input, and the `symbols` and `conditions` of a signature.
@@ -187,6 +202,9 @@ class Shapes:
                 name = str(table.bind(self._symint(symbol)))
                 line = {"scale": int(scale), "offset": int(offset), "min": low, "max": high}
                 symbols.append({"name": name, **place, **line})
+                if place["field"] == "shape" and symbol == node.expr and symbol in self.from_one:
+                    equal = (n for x, n in self.from_one.items() if self.env.replace(x) == symbol)
+                    self.may_be_one[name] = frozenset(equal)
 
         def size(number: Any) -> Any:
             found = table.find(number)

@@ -55,12 +55,16 @@ class Trace:
     tangents: list[int] = field(default_factory=list)
     rewritten: list[tuple[int, int]] = field(default_factory=list)
     reach: Data = field(default_factory=dict)  # as `runtime.autograd.derivative` describes it
-    modes: set[bool] = field(default_factory=set)  # the modules' `training` flags that it read
+    modes: set[bool] | None = None  # the modules' `training` flags that it read, if that is known
+    asked_layouts: list[torch.Tensor] = field(default_factory=list)  # as by `x.is_contiguous()`
     detached: list[str] = field(default_factory=list)  # the state that eager leaves with a history
 
 
-def capture(subject: Subject, is_training: bool, is_portable: bool, orders: Orders) -> Trace:
-    program = _Program(subject, is_training, Tracer(is_portable=is_portable), orders)
+def capture(
+    subject: Subject, is_training: bool, is_portable: bool, orders: Orders, ones: frozenset[int]
+) -> Trace:
+    """`ones` are the numbers of the dynamic sizes that are to be 1."""
+    program = _Program(subject, is_training, Tracer(is_portable=is_portable), orders, ones)
     with (
         torch.inference_mode(False),
         torch.set_grad_enabled(is_training),
@@ -89,20 +93,33 @@ class _Interior(torch.autograd.Function):
         return leaf.new_empty_strided(leaf.shape, leaf.stride())
 
 
-class _NoAssignmentToData(torch.overrides.TorchFunctionMode):
-    """Tracing would go on with the tensor's old data."""
+class _Observer(torch.overrides.TorchFunctionMode):
+    """Notes whose layout the program asks for, and refuses what tracing would miss."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.asked: list[torch.Tensor] = []
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
             raise NotImplementedError("cannot export an assignment to `.data`: use `.data.copy_`")
+        if func in (torch.Tensor.stride, torch.Tensor.is_contiguous, torch.Tensor.dim_order):
+            self.asked.append(args[0])
         return func(*args, **(kwargs or {}))
 
 
 class _Program:
     """Presents the subject to the tracer as a function of flat inputs."""
 
-    def __init__(self, subject: Subject, is_training: bool, tracer: Tracer, orders: Orders) -> None:
-        self.subject, self.tracer, self.orders = subject, tracer, orders
+    def __init__(
+        self,
+        subject: Subject,
+        is_training: bool,
+        tracer: Tracer,
+        orders: Orders,
+        ones: frozenset[int],
+    ) -> None:
+        self.subject, self.tracer, self.orders, self.ones = subject, tracer, orders, ones
         self.is_training = is_training
         self.reassigned: set[str] = set()  # as in `self.n = self.n + 1`, by their first paths
         self.modes: set[bool] = set()
@@ -134,7 +151,7 @@ class _Program:
     def _make_inputs(self) -> None:
         subject, inputs = self.subject, self.trace.inputs
         with_paths, spec = pytree.tree_flatten_with_path(subject.arguments)
-        self.trace.shapes = shapes = Shapes(subject, self.is_training)
+        self.trace.shapes = shapes = Shapes(subject, self.is_training, self.ones)
         fakes = []
         for i, (path, example) in enumerate(with_paths):
             if isinstance(example, torch.Tensor):
@@ -156,7 +173,8 @@ class _Program:
             tree = trees.tree_of(argument, name, leaf)
             self.trace.arguments.append({"name": name, "tree": tree})
         inputs += (Input("", size) for size in shapes.hidden([each.fake for each in inputs]))
-        for state in subject.state():
+        states, self.wrappers = subject.state()
+        for state in states:
             inputs.append(Input(state.paths[0], shapes.tensor(state.tensor), state))
 
     def _joint(self) -> list[Any]:
@@ -209,10 +227,14 @@ class _Program:
         for state, fake in given.items():
             for table, name in state.homes:
                 table[name] = fake
+        for wrapper in self.wrappers:
+            wrapper.rebuild()
         self.modes.clear()  # torch too looks at them, before and after
-        with exporting.SymbolicIndexing(), _NoAssignmentToData():
+        with exporting.SymbolicIndexing(), _Observer() as observer:
             result = self.subject.call(self.arguments)
-        self.trace.modes = set(self.modes)
+        if not self.subject.program:  # which has looked at the modes already
+            self.trace.modes = set(self.modes)
+        self.trace.asked_layouts = observer.asked
         known = len(self.reassigned)
         for state, fake, node in held:
             found = (table.get(name) for table, name in state.homes)

@@ -23,9 +23,9 @@
 // EDITED: arith.mulf {{.*}} vector<16xf32>
 
 // WIDE-NOT: limits
-// KERNELS-NOT: melt.launch
+// KERNELS-NOT: "melt.launch"
 // KERNELS: func.func @pointwise_0(
-// KERNELS-NOT: melt.launch
+// KERNELS-NOT: "melt.launch"
 // NARROW: error: index width 32 is too narrow for a tensor that spans 3000000000 elements
 // ODD: error: index width is 16, not 32 or 64
 // UNPLANNED: error: a fusion has no destinations: run 'plan-memory' first

@@ -90,3 +90,17 @@ func.func @too_many_inputs(%x: tensor<4xf32>) attributes {melt.forward_inputs = 
 func.func @weights(%x: tensor<4xf32>) attributes {melt.forward_inputs = 1, melt.forward_weights = [1]} {
   return
 }
+
+// -----
+
+// expected-error @+1 {{the attributes of its weights must list positions below 1}}
+func.func @frozen(%x: tensor<4xf32>) attributes {melt.frozen = [1]} {
+  return
+}
+
+// -----
+
+// expected-error @+1 {{'melt.packings' needs a position, an axis, a width and a group in each}}
+func.func @packings(%x: tensor<4xf32>) attributes {melt.packings = [[0, 0, 16]]} {
+  return
+}

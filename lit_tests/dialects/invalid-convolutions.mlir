@@ -98,3 +98,12 @@ func.func @no_parts(%x: tensor<1x4x4x16xf32>, %w: tensor<1x2x2x16xf32>) {
     : (tensor<1x4x4x16xf32>, tensor<1x2x2x16xf32>) -> tensor<0x1x16x16x3x3xf32>
   return
 }
+
+// -----
+
+func.func @other_planes(%x: tensor<1x4x4x16xf32>, %w: tensor<1x16x16x3x3xf32>, %u: tensor<36x16x16xf32>) {
+  // expected-error @+1 {{cannot take f32[36, 16, 16] for its transform}}
+  %y = "melt.convolve"(%x, %w, %u) {strides = [1, 1], dilations = [1, 1], padding = [0, 0], chain = 16, winograd = 2}
+    : (tensor<1x4x4x16xf32>, tensor<1x16x16x3x3xf32>, tensor<36x16x16xf32>) -> tensor<1x2x2x16xf32>
+  return
+}

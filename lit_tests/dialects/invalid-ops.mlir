@@ -439,3 +439,11 @@ func.func @out_is_no_operand(%x: tensor<4x4xf32>) {
   %0 = "melt.call"(%x) {target = "aten.mm.out", args = [{torch.operand = 0}, {torch.operand = 0}], kwargs = {out = 1}} : (tensor<4x4xf32>) -> tensor<4x4xf32>
   return
 }
+
+// -----
+
+func.func @offset_alone() {
+  // expected-error @+1 {{needs an arena beside its 'offset'}}
+  %0 = "melt.empty"() {offset = 64} : () -> tensor<4xf32>
+  return
+}

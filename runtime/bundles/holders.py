@@ -4,12 +4,13 @@ A bundle records its tensors' paths but not its modules' classes, so it cannot t
 module computes the same. The refusals come where the change is made, and so cost a call nothing.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from torch import nn
 
 from .. import torch_internals
+from .frozen import Weight, lock
 
 _ADVICE = (
     "a bundle's code is fixed, and only the tensors that it has can be replaced, as by "
@@ -29,12 +30,39 @@ class _Table(dict[str, Any]):
 
 
 class Tensors(_Table):
-    """A module's parameters or its buffers. It takes no new name."""
+    """A module's parameters or its buffers. It takes no new name, and lends out frozen weights."""
+
+    items, values = Mapping.items, Mapping.values  # type: ignore[assignment]
+
+    def __iter__(self) -> Iterator[str]:
+        """With this, `dict` does not copy the entries past `__getitem__`."""
+        return super().__iter__()
+
+    def __getitem__(self, name: str) -> Any:
+        while type(entry := super().__getitem__(name)) is Weight:
+            entry.lend()
+        return entry
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
 
     def __setitem__(self, name: str, tensor: Any) -> None:
         if name not in self.names:
             raise RuntimeError(f"cannot add '{self.prefix}{name}': {_ADVICE}")
-        super().__setitem__(name, tensor)
+        with lock.current:
+            self.get(name)  # a frozen weight is followed while it is on loan
+            super().__setitem__(name, tensor)
+
+    def __delitem__(self, name: str) -> None:
+        self.pop(name)
+
+    def pop(self, name: str, *default: Any) -> Any:
+        with lock.current:
+            self.get(name)
+            return super().pop(name, *default)
 
     def __missing__(self, name: str) -> NoReturn:
         raise RuntimeError(f"'{self.prefix}{name}' has been removed, but {_ADVICE}")

@@ -2,22 +2,31 @@
 
 import logging
 import platform
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
 
-from .. import floats, torch_internals
-from ..autograd import gradients, missing_tangents
+from .. import floats, snapshots, torch_internals
 from ..files import FilePath
 from ..launchers import driver, native
-from ..plans.plan import Data, Function, refuse_tracing
-from ..plans.program import Program
-from . import bundle, holders, signature
+from ..plans.plan import Data, refuse_tracing
+from . import bundle, holders, storage, variants
 from .bundle import BundleError
+from .frozen import Frozen, Weight
 
 log = logging.getLogger("remelt")
+
+
+class _Recipe(NamedTuple):
+    """All of a bundle but its state."""
+
+    manifest: Data
+    code: dict[str, bytes]  # the sections
+    emulate: bool
+    path: str  # for messages
+    version: int  # of the format that the manifest is in
 
 
 @floats.default_mode()
@@ -30,36 +39,55 @@ def load(path: FilePath, *, emulate: bool = False) -> nn.Module:
     """
     refuse_tracing()
     contents = bundle.read(path)
-    manifest = contents.manifest
+    manifest, sections = contents.manifest, contents.sections
     with bundle.interpreting(path), torch.inference_mode(False):
-        device, code = _place(contents, emulate, path)
-        weights = bundle.unpack_weights(manifest["weights"], contents.sections["weights"], device)
-        weights |= {name: weights[name].cpu() for name in manifest["on_host"]}
-        constants = {key: weights[name] for key, name in manifest["constants"].items()}
-        plans, interface = manifest["plans"], manifest["signature"]
-        functions = Program(manifest["target"], code, plans).load(constants, device)
-        run = _joined(functions, plans, interface, device)
-        forward = signature.build(interface, run, set(plans["forward"]["overwritten"]), device)
-        module: _Loaded = type("Bundle", (_Loaded,), {"forward": forward})()
-        module._adopt(interface["inputs"], weights)
-        module._target = manifest["target"]
-        module._modes = tuple(interface.get("modes", ["backward" in plans]))
-        nn.Module.train(module, "backward" in plans)
+        code = {name: bytes(data) for name, data in sections.items() if name != "weights"}
+        recipe = _Recipe(manifest, code, emulate, str(path), bundle.FORMAT)
+        device = _place(recipe)[0]
+        tensors = storage.tensors(manifest["weights"], memoryview(sections["weights"]))
+        # Training writes to them all, and saves them by copy-on-write, which needs torch's memory.
+        if device.type != "cpu" or "backward" in manifest["plans"]:
+            for name, tensor in tensors.items():
+                own = torch.device("cpu") if name in manifest["on_host"] else device
+                tensors[name] = snapshots.copy(tensor, tensor.stride(), own)
+        return _module(recipe, tensors, contents.release)
+
+
+def _module(
+    recipe: _Recipe, tensors: dict[str, torch.Tensor], release: Callable[[torch.Tensor], None]
+) -> "_Loaded":
+    """`tensors` are in the form in which the file has them."""
+    manifest, (device, kind), frozen = recipe.manifest, _place(recipe), Frozen(release)
+    state = [value for value in manifest["signature"]["inputs"] if "paths" in value]
+    for value in state:
+        if value.get("is_frozen"):
+            kinds = value["role"] == "parameter", bool(value["requires_grad"])
+            frozen.weights[value["name"]] = Weight(frozen, value, tensors[value["name"]], *kinds)
+    constants = {name: x for name, x in tensors.items() if name.startswith(".")}
+    forward = variants.build(manifest, recipe.code, kind, constants, frozen, device)
+    module: _Loaded = type("Bundle", (_Loaded,), {"forward": forward})()
+    module._adopt(state, tensors, frozen)
+    module._recipe, module._constants = recipe, constants
+    module._modes = tuple(manifest["signature"].get("modes", ["backward" in manifest["plans"]]))
+    nn.Module.train(module, "backward" in manifest["plans"])
+    module.register_load_state_dict_pre_hook(_unwrap)  # type: ignore[no-untyped-call]
+    frozen.inputs(0)
     return module
 
 
 class _Loaded(nn.Module):
     """Its children only hold state. Each call reads that afresh, so tensors may be replaced."""
 
-    _target = ""
+    _recipe: _Recipe
+    _constants: dict[str, torch.Tensor]
     _modes: tuple[bool, ...] = ()
 
-    def _adopt(self, inputs: list[Data], weights: Mapping[str, torch.Tensor]) -> None:
-        places = []
-        for value in inputs:
-            if "paths" not in value:
-                continue
-            tensor, table_of = weights[value["paths"][0]], torch_internals.buffers_of
+    def _adopt(
+        self, state: list[Data], tensors: Mapping[str, torch.Tensor], frozen: Frozen
+    ) -> None:
+        places = {}
+        for value in state:
+            tensor, table_of = tensors[value["paths"][0]], torch_internals.buffers_of
             if value["role"] == "parameter":
                 tensor = nn.Parameter(tensor, requires_grad=bool(value["requires_grad"]))
                 table_of = torch_internals.parameters_of
@@ -69,11 +97,15 @@ class _Loaded(nn.Module):
                 for parent in parents:
                     owner = torch_internals.children_of(owner).setdefault(parent, holders.Holder())
                 table_of(owner)[name] = tensor
-                places.append((table_of, owner))
+                places[path] = table_of, owner
                 if path in value["transient"]:
                     torch_internals.transient_buffers_of(owner).add(name)
         holders.seal(self)  # which replaces the tables
-        self._tables = [table_of(owner) for table_of, owner in places]
+        self._tables = {path: table_of(owner) for path, (table_of, owner) in places.items()}
+        self._frozen = frozen
+        for weight in frozen.weights.values():
+            weight.homes = [(self._tables[x], x.rpartition(".")[2]) for x in weight.value["paths"]]
+            weight.put(weight)
 
     def train(self, mode: bool = True) -> Self:
         """Trainers call this on whatever they are given, so it only warns, and once."""
@@ -86,59 +118,59 @@ class _Loaded(nn.Module):
         return super().train(mode)
 
     def extra_repr(self) -> str:
-        return self._target
+        return str(self._recipe.manifest["target"])
+
+    def __copy__(self) -> Self:
+        """As for any module, it shares the tables."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It holds the code and the present state, and so does not need the file."""
+        self._frozen.follow()
+        weights = self._frozen.weights
+        stored = self._constants | {name: weight.stored for name, weight in weights.items()}
+        frozen_paths = {path for weight in weights.values() for path in weight.value["paths"]}
+        state = {
+            path: table[path.rpartition(".")[2]]
+            for path, table in self._tables.items()
+            if path not in frozen_paths
+        }
+        rebuilt = {*torch_internals.TABLES, "_tables", "_frozen", "_recipe", "_constants"}
+        others = {name: value for name, value in vars(self).items() if name not in rebuilt}
+        return _restore, (self._recipe, stored, state, self.training), others
 
 
-def _joined(
-    functions: dict[str, Function], plans: Data, interface: Data, device: torch.device
-) -> Function:
-    """The forward, with the backward behind it under autograd if the bundle has one."""
-    if "forward" not in plans or ("backward" in plans) != ("backward" in interface):
-        raise ValueError("a launch plan is missing")
-    forward = _untracked(functions["forward"], plans["forward"])
-    if "backward" not in plans:
-        return forward
-    backward, layout = _untracked(functions["backward"], plans["backward"]), interface["backward"]
-    if layout["results"] > len(plans["forward"]["outputs"]):
-        raise ValueError("its signature has more results than its plan")
-    if reach := layout.get("reach"):
-        backward = missing_tangents.gated(backward, plans["backward"], reach, device)
-    backward = gradients.spread(backward, layout["gradients"], plans["backward"])
-    backward = gradients.unbatched(backward, len(layout["tangents"]))
-    run = gradients.differentiable(forward, backward, layout)
-    return _with_views_of_arguments(run, layout["rewritten"]) if layout["rewritten"] else run
+def _unwrap(module: _Loaded, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Before `load_state_dict`: a tensor that wraps others, as a quantised one does, is those."""
+    for name in [name for name in state if name.startswith(prefix)]:
+        if name.removeprefix(prefix) not in module._tables:
+            state.update(torch_internals.parts_of(state.pop(name), name))
 
 
-def _untracked(function: Function, plan: Data) -> Function:
-    """Only a step that calls ATen has to be kept from autograd."""
-    has_calls = any(step["op"] in ("call", "view") for step in plan["steps"])
-    return gradients.untracked(function) if has_calls else function
+@floats.default_mode()
+def _restore(
+    recipe: _Recipe, stored: dict[str, torch.Tensor], state: dict[str, Any], is_training: bool
+) -> _Loaded:
+    if recipe.version != bundle.FORMAT:
+        raise BundleError(
+            f"this copy of '{recipe.path}' was pickled in format {recipe.version}, and this Remelt "
+            f"has format {bundle.FORMAT}: load the bundle's own file"
+        )
+    with torch.inference_mode(False):
+        stand_ins = {path: torch.empty(0, device="cpu") for path in state}
+        module = _module(recipe, stand_ins | stored, lambda tensor: None)
+    for path, tensor in state.items():
+        module._tables[path][path.rpartition(".")[2]] = tensor
+    nn.Module.train(module, is_training)
+    return module
 
 
-def _with_views_of_arguments(function: Function, rewritten: list[list[int]]) -> Function:
-    """Under autograd the plan overwrites a copy of an argument. Move its views to the argument."""
-
-    def run(arguments: list[Any]) -> list[Any]:
-        if not torch.is_grad_enabled():
-            return function(arguments)
-        originals = [arguments[i] for i, _ in rewritten]
-        results = list(function(arguments))
-        for original, (_, position) in zip(originals, rewritten, strict=True):
-            copy = results[position]
-            for i, x in enumerate(results):
-                is_view = isinstance(x, torch.Tensor) and torch_internals.is_alias_of(x, copy)
-                if is_view and x.dtype is copy.dtype:
-                    base = original if x.requires_grad else original.detach()
-                    offset = base.storage_offset() + x.storage_offset() - copy.storage_offset()
-                    results[i] = base.as_strided(x.shape, x.stride(), offset)
-        return results
-
-    return run
-
-
-def _place(contents: bundle.Bundle, emulate: bool, path: FilePath) -> tuple[torch.device, bytes]:
-    """Where the bundle runs, and which of its code."""
-    manifest, sections, target = contents.manifest, contents.sections, contents.manifest["target"]
+def _place(recipe: _Recipe) -> tuple[torch.device, str]:
+    """Where the bundle runs, and which kind of its code."""
+    manifest, code, emulate, path, _ = recipe
+    target = manifest["target"]
     kind, arch = target.split(":")
     if kind == "cpu":
         if emulate:
@@ -149,11 +181,11 @@ def _place(contents: bundle.Bundle, emulate: bool, path: FilePath) -> tuple[torc
                 f"'{path}' {problem}: export it on this machine, or for a portable target such as "
                 f"'cpu:{portable}'"
             )
-        return torch.device("cpu"), sections["object"]
+        return torch.device("cpu"), "object"
     if kind != "cuda":
         raise ValueError(f"unknown target {target!r}")
     if emulate:
-        return torch.device("cpu"), sections["ptx"]
+        return torch.device("cpu"), "ptx"
     if not torch.cuda.is_available():
         raise driver.DriverError(
             f"'{path}' is for {target}, but PyTorch finds no GPU: it needs a CUDA build of torch "
@@ -161,7 +193,7 @@ def _place(contents: bundle.Bundle, emulate: bool, path: FilePath) -> tuple[torc
         )
     device = torch.device("cuda", torch.cuda.current_device())
     major, minor = torch.cuda.get_device_capability(device)
-    return device, sections[gpu_code(arch, 10 * major + minor, "cubin" in sections, path)]
+    return device, gpu_code(arch, 10 * major + minor, "cubin" in code, path)
 
 
 def gpu_code(arch: str, capability: int, has_cubin: bool, path: FilePath) -> str:

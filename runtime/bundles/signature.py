@@ -5,19 +5,24 @@
     symbols     the dynamic sizes: `scale * name + offset` is the `field` and `axis` of an `input`
     conditions  comparisons of sizes that tracing relied on
     modes       the values of `training` that the program read from its modules, if that is known
+    variants    each runs instead if the `axis` of an `input` has the size 1
+    sources     the inputs that the plan `prepare` takes
+    derived     the packing, or None, of each of its results; the forward takes them last
+    reads_strides   whether other strides of an argument could change what the program does
     result      a tree, whose leaves are the forward's results or (`input`) its arguments
 
+State that `is_frozen`, and perhaps has a `packing`, comes from `frozen`, which looks after it.
 The function tests the usual case itself, and leaves any other to `validation`. As in a plan, no
 text reaches its code but validated size expressions.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from .. import snapshots, torch_internals
+from .. import overlap, snapshots, torch_internals
 from ..plans import calls
 from ..plans.expressions import python, python_tuple
 from ..plans.plan import Data, Function, refuse_tracing
@@ -34,10 +39,18 @@ _NO_GRADIENT = (
 
 
 def build(
-    signature: Data, run: Function, written: set[int], device: torch.device
+    signature: Data,
+    number: int,
+    plan: Data,
+    run: Function,
+    variants: Mapping[int, Callable[..., Any]],
+    device: torch.device,
 ) -> Callable[..., Any]:
-    """A `forward` method for a module whose `_tables` hold its state, one for each path."""
-    writer = _Writer(signature, device)
+    """A `forward` method for a module whose `_tables` hold its state, one for each path.
+
+    This is variant `number`, and `plan` is its forward's.
+    """
+    writer, written = _Writer(signature, device), set(plan["overwritten"])
     # Dynamo must not trace through the addresses that kernels are given.
     is_traced = writer.known(torch.compiler.is_dynamo_compiling)
     hide = writer.known(torch.compiler.disable)
@@ -46,15 +59,25 @@ def build(
     is_jit = writer.call(torch_internals.is_jit_tracing)
     writer.line(f"if {has_modes} or {is_jit}: {writer.call(refuse_tracing)}")
     writer.arguments()
-    writer.state(written)
+    writer.variants(variants)
+    writer.state(number, written)
     writer.sizes()
-    writer.tensors()
+    writer.tensors(shared_inputs(signature, plan))
     writer.tangents()
     writer.writes(written)
-    inputs = ", ".join(f"x{i}" for i in range(len(signature["inputs"])))
+    inputs = ", ".join(f"x{i}" for i in range(len(signature["inputs"]) + len(signature["derived"])))
     writer.line(f"results = {writer.known(run)}([{inputs}])")
     writer.line(f"return {writer.result(signature['result'])}")
     return writer.define("forward", "self, /, *args, **kwargs", "signature")
+
+
+def shared_inputs(signature: Data, plan: Data) -> set[int]:
+    """Those that the forward overwrites, or whose memory a result may share."""
+    found = set(plan["outputs"][: signature.get("backward", {}).get("results")])
+    for step in reversed(plan["steps"]):
+        if "of" in step and step["out"]["id"] in found:
+            found.add(step["of"])
+    return {*plan["overwritten"], *(i for i in found if i < len(signature["inputs"]))}
 
 
 def condition_text(condition: Data, spell: Callable[[Any], str] = str) -> str:
@@ -87,6 +110,8 @@ class _Writer(Script):
         super().__init__()
         self.signature, self.device = signature, device
         self.inputs: list[Data] = signature["inputs"]
+        self.validated = {i: x for i, x in enumerate(self.inputs) if not x.get("is_frozen")}
+        self.originals: set[int] = set()  # those that may be copies; `given3` is that of `x3`
 
     def arguments(self) -> None:
         arguments = self.signature["arguments"]
@@ -94,12 +119,24 @@ class _Writer(Script):
         self.line(f"if kwargs or len(args) != {len(arguments)}: args = {bind}")
         self.unpack("args", [(each["tree"], each["name"]) for each in arguments])
 
-    def state(self, written: set[int]) -> None:
-        paths = [(i, path) for i, x in enumerate(self.inputs) for path in x.get("paths", ())]
+    def variants(self, forwards: Mapping[int, Callable[..., Any]]) -> None:
+        for variant in self.signature["variants"]:
+            x, axis = f"x{variant['input']:d}", f"{variant['axis']:d}"
+            is_plain = f"type({x}) in {self.known(_PLAIN)} and not {x}.is_nested"
+            is_one = f"{is_plain} and {x}.dim() > {axis} and {x}.size({axis}) == 1"
+            self.line(f"if {is_one}: return {self.known(forwards[variant['number']])}(self, *args)")
+
+    def state(self, number: int, written: set[int]) -> None:
+        frozen = [i for i, value in enumerate(self.inputs) if value.get("is_frozen")]
+        frozen += range(len(self.inputs), len(self.inputs) + len(self.signature["derived"]))
+        if frozen:
+            self.line(f"[{', '.join(f'x{i}' for i in frozen)}] = self._frozen.inputs({number:d})")
+        paths = [(i, path) for i, x in self.validated.items() for path in x.get("paths", ())]
         if paths:
             self.line("tables = self._tables")
-        for table, (i, path) in enumerate(paths):
-            read = f"tables[{table}][{self.known(path.rpartition('.')[2])}]"
+        for i, path in paths:
+            table, name = f"tables[{self.known(path)}]", path.rpartition(".")[2]
+            read = self.call(dict.__getitem__, table, name)
             first = self.inputs[i]["paths"][0]
             if path == first:
                 self.line(f"x{i} = {read}")
@@ -166,17 +203,21 @@ class _Writer(Script):
             test = f"not ({condition_text(condition, python)})"
             self.refuse(test, ValueError, message, self.known(text), *map(python, used))
 
-    def tensors(self) -> None:
-        for i, value in enumerate(self.inputs):
+    def tensors(self, shared: set[int]) -> None:
+        """Whether eager would write to a `shared` one, or view it, may depend on its strides."""
+        for i, value in self.validated.items():
             if "dtype" in value:
-                self.tensor(f"x{i}", value)
+                if not (i in shared or "paths" in value or self.signature["reads_strides"]):
+                    self.originals.add(i)
+                    self.line(f"given{i} = x{i}")
+                self.tensor(f"x{i}", value, may_copy=i in self.originals)
             elif not value["name"]:
                 self.line(f"x{i} = {python(value['size'])}")
             else:
                 name, size = self.known(value["name"]), python(value["size"])
                 self.refuse(f"x{i} != {size}", ValueError, _OTHER_SIZE, name, f"x{i}", size)
 
-    def tensor(self, x: str, value: Data) -> None:
+    def tensor(self, x: str, value: Data, may_copy: bool) -> None:
         shape, strides = python_tuple(value["shape"]), python_tuple(value["strides"])
         dtype = calls.named("dtype", value["dtype"])
         device = torch.device("cpu") if value["is_on_host"] else self.device
@@ -192,17 +233,18 @@ class _Writer(Script):
         if dtype.is_complex:
             tests.append(f"{x}.is_conj()")
         facts = dtype, device, value["name"]
-        call = self.call(validation.require_tensor, f"{x}, {shape}, {strides}", *facts)
+        validate = validation.conformed if may_copy else validation.require_tensor
+        call = self.call(validate, f"{x}, {shape}, {strides}", *facts)
         self.line(f"try: is_amiss = {' or '.join(tests)}")
         self.line("except RuntimeError: is_amiss = True")  # it has no strides or no storage
-        self.line(f"if is_amiss: {call}")
+        self.line(f"if is_amiss: {x} = {call}" if may_copy else f"if is_amiss: {call}")
         can_have_gradient = dtype.is_floating_point or dtype.is_complex
         if "backward" in self.signature and can_have_gradient and not value["requires_grad"]:
             test = f"{x}.requires_grad and {self.call(torch.is_grad_enabled)}"
             self.refuse(test, ValueError, _NO_GRADIENT, self.known(value["name"]))
 
     def tangents(self) -> None:
-        names = {f"x{i}, ": x["name"] for i, x in enumerate(self.inputs) if "dtype" in x}
+        names = {f"{self.given(i)}, ": x["name"] for i, x in self.validated.items() if "dtype" in x}
         call = self.call(validation.require_no_tangents, f"({''.join(names)})", [*names.values()])
         self.line(f"if {self.known(torch_internals.dual_level)}() >= 0: {call}")
 
@@ -215,21 +257,28 @@ class _Writer(Script):
             call = self.call(validation.require_writable, f"x{i}", name, i in followed)
             # State keeps no history, so only inference mode can stand in the way.
             self.line(f"if x{i}.is_inference(): {call}" if is_state else call)
-        tensors = {i: value for i, value in enumerate(self.inputs) if "dtype" in value}
-        spans = []
-        for value in tensors.values():
+        tensors = {i: value for i, value in self.validated.items() if "dtype" in value}
+        given, spans = [], []
+        for i, value in tensors.items():
             pairs = zip(value["shape"], value["strides"], strict=True)
             last = "".join(f" + ({python(n)} - 1) * {python(stride)}" for n, stride in pairs)
-            spans.append(f"{calls.named('dtype', value['dtype']).itemsize} * (1{last}), ")
-        code = f"({''.join(f'x{i}, ' for i in tensors)}), ({''.join(spans)})"
+            span = f"{calls.named('dtype', value['dtype']).itemsize} * (1{last})"
+            given.append(f"{self.given(i)}, ")
+            spans.append(
+                f"{self.call(overlap.span, f'given{i}') if i in self.originals else span}, "
+            )
+        code = f"({''.join(given)}), ({''.join(spans)})"
         names = [value["name"] for value in tensors.values()]
         positions = {position for position, i in enumerate(tensors) if i in written}
-        self.line(self.call(validation.require_apart, code, names, positions))
+        self.line(self.call(validation.require_apart, code, names, overlap.Watch(positions)))
+
+    def given(self, i: int) -> str:
+        return f"given{i:d}" if i in self.originals else f"x{i:d}"
 
     def result(self, tree: Data) -> str:
         kind = tree["kind"]
         if kind == "leaf":
-            return f"x{tree['input']:d}" if "input" in tree else f"results[{tree['index']:d}]"
+            return self.given(tree["input"]) if "input" in tree else f"results[{tree['index']:d}]"
         if kind == "constant":
             return self.known(structure.decode_constant(tree["value"]))
         items, keys = [self.result(item) for item in tree["items"]], structure.keys(tree)

@@ -28,6 +28,35 @@ def require_rank(value: Any, wanted: int, name: str) -> None:
         )
 
 
+def conformed(
+    value: Any, shape: Sizes, strides: Sizes, dtype: torch.dtype, device: torch.device, name: str
+) -> Any:
+    """An argument as kernels read it: itself, or a copy with those strides."""
+    require_rank(value, len(shape), name)
+    is_alike = (value.dtype, value.device, value.shape) == (dtype, device, shape)
+    if is_alike and value.numel() and value.untyped_storage().nbytes():
+        differs = value.is_neg() or value.is_conj() or _has_other_strides(value, strides)
+        if differs and _are_distinct(shape, strides):
+            value = snapshots.copy(value, strides)
+    require_tensor(value, shape, strides, dtype, device, name)
+    return value
+
+
+def _has_other_strides(value: torch.Tensor, strides: Sizes) -> bool:
+    axes = zip(value.shape, value.stride(), strides, strict=True)
+    return any(n > 1 and a != b for n, a, b in axes)
+
+
+def _are_distinct(shape: Sizes, strides: Sizes) -> bool:
+    """Whether each element has a place of its own."""
+    reach = 0
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return False
+        reach += (size - 1) * stride
+    return True
+
+
 def require_tensor(
     value: Any, shape: Sizes, strides: Sizes, dtype: torch.dtype, device: torch.device, name: str
 ) -> None:
@@ -42,7 +71,7 @@ def require_tensor(
         )
     if 0 in shape:
         return
-    if any(n > 1 and a != b for n, a, b in zip(shape, value.stride(), strides, strict=True)):
+    if _has_other_strides(value, strides):
         raise ValueError(
             f"'{name}' has the strides {list(value.stride())}, but the bundle takes "
             f"{list(strides)}: lay it out like the example that was exported"
@@ -92,9 +121,12 @@ def require_writable(value: torch.Tensor, name: str, is_differentiated: bool) ->
 
 
 def require_apart(
-    tensors: Sequence[torch.Tensor], spans: Sequence[int], names: Sequence[str], written: set[int]
+    tensors: Sequence[torch.Tensor],
+    spans: Sequence[int],
+    names: Sequence[str],
+    watch: overlap.Watch,
 ) -> None:
-    if pair := overlap.find_clash(tensors, spans, written):
+    if pair := watch.find_clash(tensors, spans):
         raise ValueError(
             f"the bundle overwrites '{names[pair[0]]}', which shares memory with "
             f"'{names[pair[1]]}': clone one of them"

@@ -31,14 +31,17 @@ class Library:
         self._addresses: dict[str, int] = {name: code[name] for name in names}
         weakref.finalize(self, _unload, code).atexit = False
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._addresses
+
     def address(self, name: str) -> int:
         return self._addresses[name]
 
 
-def load(object_code: bytes, names: Iterable[str]) -> Library:
-    """Link an ELF object against libc, libm and torch's OpenMP runtime, and look up `names`."""
-    names = list(names)
+def load(object_code: bytes, names: Iterable[str], optional: Iterable[str] = ()) -> Library:
+    """Link an ELF object against libc, libm and torch's OpenMP runtime, and look up the names."""
     defined, undefined = _symbols(object_code)
+    names = [*names, *defined.intersection(optional)]
     if missing := [name for name in names if name not in defined]:
         raise LookupError(f"the object code does not define {', '.join(missing)}")
     builder = llvm.JITLibraryBuilder().add_object_img(object_code)

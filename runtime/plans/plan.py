@@ -5,7 +5,7 @@ inputs that it lists as `unversioned`. Values are numbered. A tensor is describe
 `shape` and `strides`, and any other value by `id` and perhaps `size`. A size that is a symbol not
 seen before is read from the value that it describes.
 
-    empty    `out`, in new memory
+    empty    `out`, in new memory; within a run, that may be the `arena` from `offset` bytes on
     alias    `out`, in the memory of `of` from `offset` elements on
     view     `out` is the tensor `of`, made a view of `base` for autograd to see
     global   `out` is the constant `key`
@@ -16,6 +16,8 @@ seen before is read from the value that it describes.
              a matrix product to be made in blocks; with `only_for`, a collective that is left out
              if those tangents are missing
     free     forget `values`
+
+On a CPU, launches with no other work between them are one native call: see `runs`.
 
 A call's result with other strides is copied. One that is missing, or has another type or shape, is
 an error, unless its `mismatch` says otherwise:
@@ -39,8 +41,9 @@ from typing import Any, Protocol
 import torch
 
 from .. import collectives, snapshots, torch_internals
+from ..launchers.cpu import CpuKernels
 from ..torch_internals import without_autocast
-from . import calls, expressions, pages
+from . import calls, expressions, pages, runs
 from .expressions import python, python_tuple
 from .script import Script
 
@@ -100,8 +103,11 @@ def build(plan: Data, kernels: Kernels, constants: Constants, functions: Branche
         for number in overwritten:  # a snapshot that shares its memory must stop doing so
             writer.line(f"{_name(number)}.data_ptr()")
     with writer.draining_collectives(plan["steps"]):
-        for step in plan["steps"]:
-            getattr(writer, f"write_{step['op']}")(step)
+        if isinstance(kernels, CpuKernels) and kernels.takes_runs:
+            writer.write_with_runs(kernels, plan)
+        else:
+            for step in plan["steps"]:
+                writer.write(step)
     writer.line(f"return [{', '.join(map(_name, plan['outputs']))}]")
     return writer.define("run", "arguments", "launch plan")
 
@@ -130,6 +136,7 @@ class _Writer(Script):
         self.kernels, self.constants, self.functions = kernels, constants, functions
         self.bound: set[str] = set()
         self.limits: set[str] = set()
+        self.unnamed: set[int] = set()  # the values that only a run has used, by their addresses
 
     def dtype(self, value: Data) -> str:
         return self.known(calls.named("dtype", value["dtype"]))
@@ -179,6 +186,56 @@ class _Writer(Script):
             self.line(f"{self.known(collectives.drain)}(pending.values())")
             self.line("raise")
 
+    def write(self, step: Data) -> None:
+        getattr(self, f"write_{step['op']}")(step)
+
+    def write_with_runs(self, kernels: CpuKernels, plan: Data) -> None:
+        items = list(runs.grouped(plan["steps"]))
+        needed = runs.needed_after(items, plan["outputs"])
+        for item in items:
+            if isinstance(item, runs.Run):
+                self.run(kernels, item, needed[item])
+            else:
+                self.write(item)
+
+    def run(self, kernels: CpuKernels, run: runs.Run, needed: set[int]) -> None:
+        for step in run.steps:
+            if step["op"] in ("global", "size"):
+                self.write(step)
+        given: dict[str, int] = {}  # Python for each word, and its position
+
+        def operand(number: int) -> tuple[int | None, int]:
+            base, known, varying = run.place(number)
+            text = f"{_name(base)}.{snapshots.ADDRESS}(){varying}"
+            return given.setdefault(text, len(given)), known
+
+        def size(number: expressions.Expression) -> tuple[int | None, int]:
+            if type(number) is int:
+                return None, number
+            return given.setdefault(python(number), len(given)), 0
+
+        arguments = []
+        for step in run.launches:
+            self.check_limits(step)
+            arguments.append([*map(operand, step["operands"]), *map(size, step["sizes"])])
+        runner = kernels.runner(run.launches, arguments, len(given))
+        self.line(f"{self.known(runner)}({', '.join(['context', *given])})")
+        self.unnamed.update(run.places)
+        for step in run.steps_for(needed):
+            self.unnamed.remove(step["out"]["id"])
+            if step["op"] == "alias":
+                self.write_alias(step)
+            else:
+                self.in_arena(step)
+        for step in run.steps:
+            if step["op"] == "free":
+                self.write(step)
+
+    def in_arena(self, step: Data) -> None:
+        out = step["out"]
+        memory = f"{_name(step['arena'])}[{python(step['offset'])}:].view({self.dtype(out)})"
+        self.assign(out, self.call(torch_internals.reinterpret, f"{memory}, {_geometry(out)}, 0"))
+
     def write_empty(self, step: Data) -> None:
         out, device = step["out"], self.kernels.device
         if device.type == "cpu":
@@ -208,14 +265,18 @@ class _Writer(Script):
         self.assign(step["out"], python(step["out"]["size"]))
 
     def write_free(self, step: Data) -> None:
-        self.line(f"del {', '.join(map(_name, step['values']))}")
+        if values := [number for number in step["values"] if number not in self.unnamed]:
+            self.line(f"del {', '.join(map(_name, values))}")
 
-    def write_launch(self, step: Data) -> None:
+    def check_limits(self, step: Data) -> None:
         for limit in step.get("limits", ()):
             if limit not in self.limits:
                 self.limits.add(limit)
                 test = f"{python(limit)} >= {2**31}"
                 self.refuse(test, RuntimeError, _TOO_LARGE, self.known(step["kernel"]))
+
+    def write_launch(self, step: Data) -> None:
+        self.check_limits(step)
         suffix = "" if self.kernels.takes_tensors else f".{snapshots.ADDRESS}()"
         operands = [_name(number) + suffix for number in step["operands"]]
         arguments = ", ".join(["context", *operands, *map(python, step["sizes"])])

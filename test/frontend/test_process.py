@@ -341,14 +341,13 @@ def test_export_names_the_state_that_loses_its_history(export, caplog, is_in_pla
     assert re.findall("from one call to the next through '(.*)'", caplog.text) == ["hidden"]
 
 
-def test_a_dynamic_axis_that_eager_would_squeeze_is_refused(export):
+def test_a_dynamic_axis_is_squeezed_as_in_eager(export):
     def fn(x):
         return x.sum(1, keepdim=True).squeeze()
 
     loaded, x = export(fn, torch.ones(3, 4), dynamic_shapes=({0: Dim("n")},)), torch.ones(2, 4)
     assert_close(loaded(x), fn(x))
-    with pytest.raises(ValueError, match=r"is 1"):
-        loaded(x[:1])
+    assert_close(loaded(x[:1]), fn(x[:1]))
     program = torch.export.export(fx.symbolic_trace(fn), (x,), dynamic_shapes=({0: Dim("n")},))
     assert export(program)(x[:1]).tolist() == [4]
 

@@ -13,14 +13,13 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 import pytest
-import safetensors.torch
 import torch
 from torch.testing import assert_close
 
 import remelt
 from remelt.codegen.emission import ptx
 from remelt.runtime import BundleError, load
-from remelt.runtime.bundles import bundle, loaded
+from remelt.runtime.bundles import bundle, loaded, storage
 from remelt.runtime.launchers import cpu
 from remelt.runtime.launchers.driver import DriverError
 from remelt.runtime.plans import attention
@@ -100,9 +99,14 @@ def test_the_bytes_are_reproducible(made, path, tmp_path):
     assert path.read_bytes() == made.read_bytes()
 
 
-def test_weights_are_safetensors(made):
-    weights = safetensors.torch.load(bundle.read(made).sections["weights"])
-    assert_close(weights["weight"], Model().weight)
+@on_x86
+def test_a_served_bundle_of_format_4_still_runs():
+    """It has a packed weight, a derived one, a cache of zeros and a variant."""
+    module, model = load(FIXTURES / "v4-served.remelt"), REBUILD["Served"]()
+    for length in (3, 1):
+        x = torch.linspace(-1, 1, 16 * length).view(length, 16)
+        assert_close(module(x), model(x))
+    assert_close(module.state_dict(), model.state_dict())
 
 
 def test_weights_keep_their_strides():
@@ -115,8 +119,19 @@ def test_weights_keep_their_strides():
         "flag": torch.tensor(True),
         "empty": torch.zeros(0, 2),
     }
-    found = bundle.unpack_weights(*bundle.pack_weights(tensors), torch.device("cpu"))
+    table, section = storage.store(tensors | {"zeros": torch.zeros(1 << 20)})
+    found = storage.tensors(table, memoryview(section))
+    assert len(section) < 2000 and not found.pop("zeros").any()
     assert_close(found, tensors, rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.parametrize("edit", [{"offset": 1 << 20}, {"offset": -64}, {"strides": [1, -1]}])
+def test_a_weight_must_lie_in_its_section(made, path, edit):
+    contents = bundle.read(made)
+    contents.manifest["weights"]["weight"] |= edit
+    bundle.write(path, contents)
+    with pytest.raises(BundleError, match=r"'weight' (does not lie in|cannot have the layout)"):
+        load(path)
 
 
 def test_a_failed_write_leaves_the_old_file(made, path, monkeypatch):
@@ -158,9 +173,9 @@ def test_other_files_are_named_as_such(made, path, monkeypatch):
             load(other)
     contents = bundle.read(made)
     with monkeypatch.context() as patch:
-        patch.setattr(bundle, "FORMAT", 4)
+        patch.setattr(bundle, "FORMAT", 5)
         bundle.write(path, contents)
-    with pytest.raises(BundleError, match=r"in bundle format 4, .* only up to format 3"):
+    with pytest.raises(BundleError, match=r"in bundle format 5, .* only up to format 4"):
         load(path)
 
 
@@ -211,7 +226,7 @@ def test_a_bundle_needs_its_own_kind_of_device(made, monkeypatch):
 @pytest.mark.skipif(ptx.find_ptxas() is None, reason="ptxas is not installed")
 def test_a_cubin_comes_with_the_ptx(path):
     remelt.export(torch.relu, (torch.ones(40),), path, target="cuda:sm_86")
-    sections = bundle.read(path).sections
+    sections = {name: bytes(data) for name, data in bundle.read(path).sections.items()}
     assert sections["cubin"].startswith(b"\x7fELF") and b".target sm_86" in sections["ptx"]
 
 
@@ -239,11 +254,8 @@ BAD_ARGUMENTS = [
     (lambda: torch.ones(3, 4, 1), ValueError, "but the bundle takes 2 axes"),
     (lambda: torch.ones(65, 4), ValueError, r"x.shape\[0\] is 65, but the bundle takes 1 to 64"),
     (lambda: torch.ones(3, 4).double(), TypeError, "dtype torch.float64, but .* torch.float32"),
-    (lambda: torch.ones(4, 3).t(), ValueError, r"strides \[1, 3\], but the bundle takes \[4, 1\]"),
-    (lambda: torch.ones(4).expand(3, 4), ValueError, r"strides \[0, 1\]"),
     (lambda: torch.ones(3, 4, device="meta"), ValueError, "on the device meta, but must be on cpu"),
     (lambda: torch.ones(3, 4).to_sparse(), TypeError, "'x' is sparse"),
-    (lambda: torch.ones(3, 4)._neg_view(), ValueError, "lazily negated"),
     (lambda: torch.ones(3, 4).numpy(), TypeError, "is a ndarray, but the bundle takes a tensor"),
     (freed, ValueError, "has no memory behind it"),
     (fake, TypeError, "a FakeTensor, which kernels cannot read"),
@@ -265,6 +277,52 @@ def test_arguments_are_counted_and_named(made):
             module(*args, **kwargs)
     with pytest.raises(TypeError, match=r"torch\.func transform"):
         torch.vmap(module)(x.expand(2, 3, 4))
+
+
+OTHER_LAYOUTS = [
+    lambda: torch.randn(4, 3).t(),
+    lambda: torch.randn(4).expand(3, 4),
+    lambda: torch.randn(3, 9)[:, 1::2],
+    lambda: torch.randn(3, 4)._neg_view(),
+]
+
+
+@pytest.mark.parametrize("make", OTHER_LAYOUTS)
+def test_an_argument_may_have_other_strides(made, make):
+    x = make().requires_grad_()
+    results = [module(x)["y"] for module in (load(made), Model())]
+    assert_close(*[(y, torch.autograd.grad(y.square().sum(), x)) for y in results])
+
+
+DEPENDING_ON_STRIDES = {
+    "written": lambda x: x.contiguous().add_(1) * 2,
+    "written after a reshape": lambda x: x.reshape(-1).add_(1) * 2,
+    "as_strided": lambda x: x.as_strided([2], [1]) + 1,
+    "asked": lambda x: x * (2 if x[1:].is_contiguous() else 3),
+}
+
+
+@pytest.mark.parametrize("name", DEPENDING_ON_STRIDES)
+def test_strides_that_could_change_what_the_program_does_are_refused(path, name):
+    layouts = torch.ones(3, 4), torch.ones(4, 3).t()
+    for example, given in (layouts, layouts[::-1]):
+        remelt.export(DEPENDING_ON_STRIDES[name], (example,), path)
+        with pytest.raises(ValueError, match="lay it out like the example"):
+            load(path)(given)
+
+
+def test_an_argument_that_a_result_views_keeps_its_strides(path):
+    remelt.export(lambda x: x.reshape(-1), (torch.ones(3, 4),), path)
+    with pytest.raises(ValueError, match=r"strides \[1, 3\], but the bundle takes \[4, 1\]"):
+        load(path)(torch.ones(4, 3).t())
+
+
+def test_an_argument_that_is_copied_is_still_returned_as_itself_and_kept_apart(path):
+    remelt.export(lambda x, y: (x, y.add_(x)), (torch.ones(3, 3), torch.ones(3, 3)), path)
+    module, x, y = load(path), torch.randn(3, 3).t(), torch.zeros(3, 3)
+    assert module(x, y)[0] is x and y.equal(x)
+    with pytest.raises(ValueError, match="overwrites 'y', which shares memory with 'x'"):
+        module(y.t(), y)
 
 
 def test_strides_that_do_not_matter_may_differ(made):

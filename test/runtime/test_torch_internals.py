@@ -14,6 +14,7 @@ from torch import distributed, nn
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from remelt.runtime import torch_internals
@@ -86,6 +87,20 @@ def test_a_storage_has_an_identity_even_without_memory(mode):
         x, other = torch.zeros(0), torch.zeros(0)
         own, views, others = map(torch_internals.storage_identity, (x, x[1:], other))
     assert own == views != others
+
+
+def test_whether_another_tensor_has_the_storage():
+    x = torch.zeros(2)
+    view, storage = x[1:], x.untyped_storage()
+    assert torch_internals.shares_storage(x)
+    del view
+    assert not torch_internals.shares_storage(x) and storage is x.untyped_storage()
+
+
+def test_the_parts_of_a_wrapper():
+    a, b = torch.zeros(2), torch.ones(2)
+    assert torch_internals.parts_of(a, "x") == {"x": a}
+    assert torch_internals.parts_of(TwoTensor(a, b), "x") == {"x.a": a, "x.b": b}
 
 
 def test_tensors_without_memory():
@@ -280,6 +295,7 @@ def test_a_module_reads_and_writes_its_tables():
         {"kept": torch.ones(1), "transient": torch.ones(1)},
         {"child": child},
     )
+    assert vars(module).keys() >= set(torch_internals.TABLES)
     torch_internals.replace_tables(module, *tables)
     torch_internals.transient_buffers_of(module).add("transient")
     assert list(module.state_dict()) == ["weight", "kept"]

@@ -194,7 +194,7 @@ def test_manifests(path, name, data):
 
 
 @fuzz
-@given(damaged(st.just(BUNDLES["gpu"].sections["weights"]), st.binary(max_size=4)))
+@given(damaged(st.just(bytes(BUNDLES["gpu"].sections["weights"])), st.binary(max_size=4)))
 def test_weights(path, weights):
     contents = BUNDLES["gpu"]
     load_or_refuse(path, "gpu", contents.manifest, contents.sections | {"weights": weights})
@@ -210,7 +210,9 @@ def test_bundle_files(path, data):
 
 
 @fuzz
-@given(damaged(st.just(bundle.read(FIXTURES / "v1-cpu.remelt").sections["object"]), st.binary()))
+@given(
+    damaged(st.just(bytes(bundle.read(FIXTURES / "v1-cpu.remelt").sections["object"])), st.binary())
+)
 def test_symbol_tables(code):
     try:
         native._symbols(code)

@@ -49,7 +49,7 @@ def test_each_call_has_a_reason_and_is_timed():
 
 
 def test_a_call_of_the_library_is_compared_with_the_limit(monkeypatch):
-    monkeypatch.setattr("remelt.transforms.plan_products._why_library", lambda *_: "it is faster")
+    monkeypatch.setattr("remelt.transforms.plan_products.why_library", lambda *_: "it is faster")
     report = remelt.explain(torch.bmm, *torch.ones(2, 3, 8, 8).double())
     (product,), (speed,) = report.products, report.speeds()
     assert (product.type, product.reason) == ("float64 3x8x8x8", "it is faster")

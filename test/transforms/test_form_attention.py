@@ -48,7 +48,8 @@ def test_few_queries_of_a_group_read_their_key_once():
     case = Case(heads=4, group=2, queries=1, keys=200, mask="padding")
     with torch.no_grad():
         compiled = check(case.__call__, *(x.detach() for x in case.arguments()))
-    assert compiled.report.products[0].shape == (2, 2, 2, 24, 200)
+    (attention,) = compiled.report.attention
+    assert attention.kernel and attention.shape == (2, 2, 2, 200)
 
 
 def test_a_scaled_product_with_an_addend_and_a_second_one_are_scores():

@@ -42,6 +42,8 @@ def timeline(*functions: Graph) -> list[list[int]]:
     for graph in functions:
         if graph.branch:
             curves.append(branches[graph.name])
+        elif graph.name == "prepare":  # it is no part of a step
+            curves.append([0] * (len(graph.nodes) + 1))
         else:
             live = Liveness(graph)
             curves.append(_curve(live, _left_by(forward, live) if forward else [], branches))

@@ -187,7 +187,9 @@ class Chains:
         machine, first = self.graph.target.machine, chain.scores[0]
         assert isinstance(machine, Cpu)
         queries, _, keys = first.extents
-        fewest = machine.fewest_blocked_queries, machine.fewest_blocked_keys
+        # Without a backward, a few queries skip the part of a cache that is not filled.
+        is_served = not any(each.node.output in self.late for each in chain.sums)
+        fewest = 1 if is_served else machine.fewest_blocked_queries, machine.fewest_blocked_keys
         if any(
             isinstance(n, int) and n < least
             for n, least in zip((queries, keys), fewest, strict=True)

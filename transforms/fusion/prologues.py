@@ -59,7 +59,7 @@ class Prologues:
         machine, (_, columns, channels, *_) = self.machine, node.filter_shape
         assert isinstance(machine, Cpu)
         counts = (columns, channels if isinstance(node, ops.Correlate) else columns)
-        for operand, count in zip(node.inputs, counts, strict=True):
+        for operand, count in zip(node.inputs, counts, strict=False):
             passes = -(-count // machine.usual_channels)
             if (
                 node.is_depthwise and operand is node.image

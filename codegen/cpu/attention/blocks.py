@@ -1,6 +1,7 @@
 """What the forward and the backward both do with one block of queries by keys."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -45,7 +46,7 @@ class Blocks:
     ) -> None:
         machine = scope.emit.target.machine
         assert scope.nest.attention is not None and isinstance(machine, Cpu)
-        self.top, self.emit = scope, scope.emit
+        self.top, self.emit, self.machine = scope, scope.emit, machine
         self.nest, self.attention = scope.nest, scope.nest.attention
         self.schedule, self.functions = schedule, functions
         self.layout, self.memory = layout, memory
@@ -60,6 +61,7 @@ class Blocks:
             slot = Slot(
                 packing=schedule.packing[number],
                 is_left=is_lhs(nest),
+                is_dot=number < count and schedule.packing[number | 1].placement == "direct",
                 packed=self.at(packed.start),
                 staging=self.at(staging.start),
                 row_bytes=staging.stride,
@@ -171,7 +173,34 @@ class Blocks:
 
         start = self.row(area, self.size(0)).at(seen[0] - keys[0]).view(U8)
         target = Sums(start, self.size(area.stride), self.emit.constant(True, BOOL))
-        self._multiply(tile, (rows, seen), rhs.free.extent, left, right, steps[1], target)
+        if rhs.slot.is_dot:
+            self._dots((rows, seen), left, right, steps[1], target)
+        else:
+            self._multiply(tile, (rows, seen), rhs.free.extent, left, right, steps[1], target)
+
+    def _dots(
+        self,
+        spans: tuple[Span, Span],
+        left: Callable[[Lanes], Strided],
+        right: Callable[[Lanes, int], Strided],
+        steps: Lanes,
+        target: Sums,
+    ) -> None:
+        """Scores from keys that are read where they lie, a few at a time."""
+        (rows, keys), (height, width) = spans, self.schedule.score_tile
+        most = self.machine.vector_registers // 4 // max(height // 2, 1)
+        variant = Tile(self.layout.arithmetic, height, math.gcd(width, most), is_dot=True)
+
+        def tile(strip: Span, own: Span) -> None:
+            offset = (strip[0] - rows[0]) * target.row_bytes + (own[0] - keys[0]) * self.word
+            sums = target._replace(start=target.start.at(offset))
+            operands = [left(strip[0]), right(own[0], variant.columns)]
+            strided.multiply(self.functions, variant, operands, [steps, self.size(_CHAIN)], sums)
+
+        def strips(own: Span) -> None:
+            in_pieces(rows, height, lambda strip: tile(strip, own))
+
+        in_pieces(keys, variant.columns, strips)
 
     def add_sum(self, scope: Scope, number: int, block: int, spans: Spans, target: Sums) -> None:
         """Add one weighted sum to `target`, which starts at the first row or the first seen key."""

@@ -11,7 +11,7 @@ from ...nests.nest import Attention, Nest
 from ...schedules import NestSchedule, common
 from ...schedules.fields import inside, require, require_among, require_length
 from ..products.arithmetic import Arithmetic
-from ..products.factors import is_along_inner, is_lhs, placements
+from ..products.factors import is_along_inner, is_lhs, placements, strides_of
 from ..products.schedule import Packing
 
 Side = Annotated[int, integer(1, 4096)]
@@ -56,7 +56,14 @@ class Attending(NestSchedule):
             require(side % unit == 0, name, side, f"must be a multiple of {unit}")
         for number, (factor, own) in enumerate(zip(attention.factors, self.packing, strict=True)):
             with inside(f"packing[{number}]"):
-                require_among("placement", own.placement, _placements(factor, arithmetic))
+                allowed = _placements(attention, factor, arithmetic)
+                require_among("placement", own.placement, allowed)
+        for number, (lhs, _) in enumerate(attention.scores):
+            both, strides = self.packing[2 * number : 2 * number + 2], strides_of(lhs)
+            is_dot = all(own.placement == "direct" for own in both)
+            with inside(f"packing[{2 * number}]"):
+                is_along = not is_dot or (strides is not None and strides.along == 1)
+                require(is_along, "placement", "direct", "dot tiles need contiguous queries")
 
 
 def sorted_batch(attention: Attention) -> list[str]:
@@ -68,19 +75,27 @@ def arithmetic_of(attention: Attention, machine: Cpu) -> Arithmetic:
     return Arithmetic.of(attention.total, machine)
 
 
-def _placements(factor: Nest, arithmetic: Arithmetic) -> list[str]:
-    found = placements(factor, is_lhs(factor), False, arithmetic)
-    return [each for each in found if each != ("panels" if is_lhs(factor) else "direct")]
+def _placements(attention: Attention, factor: Nest, arithmetic: Arithmetic) -> list[str]:
+    """Keys that are read where they lie are for dot tiles."""
+    if is_lhs(factor):
+        return [x for x in placements(factor, True, False, arithmetic) if x != "panels"]
+    is_keys, strides = any(factor is rhs for _, rhs in attention.scores), strides_of(factor)
+    is_direct = strides and (strides.along if is_keys else strides.across) == 1
+    is_forward = attention.logits is not None
+    return [*(["direct"] if is_direct and is_forward else []), "panels", "transposed"]
 
 
 def choose(nest: Nest, machine: Cpu) -> Attending:
     attention = nest.attention
     assert attention is not None
     arithmetic = arithmetic_of(attention, machine)
-    lanes = arithmetic.lanes
+    lanes, (rows, columns) = arithmetic.lanes, (axis.extent for axis in nest.axes[-2:])
+    # A few queries would not repay packing the keys and the values.
+    are_few = isinstance(rows, int) and rows <= machine.most_dot_queries
+    tallest = 1 << (nest.estimate(rows) - 1).bit_length() if are_few else _MOST_ROWS
 
     def most_rows(vectors: int, dividing: int) -> int:
-        fitting = (n for n in range(1, _MOST_ROWS + 1) if dividing % n == 0)
+        fitting = (n for n in range(1, tallest + 1) if dividing % n == 0)
         return max(
             n for n in fitting if arithmetic.registers(n, vectors) <= machine.vector_registers
         )
@@ -108,12 +123,15 @@ def choose(nest: Nest, machine: Cpu) -> Attending:
 
     def packing(factor: Nest) -> Packing:
         is_along, ahead = is_along_inner(factor), machine.lines_ahead
+        may_be_direct = "direct" in _placements(attention, factor, arithmetic)
         if not is_lhs(factor):
+            if are_few and may_be_direct:
+                return Packing(placement="direct", ahead=ahead)
             return Packing(placement="transposed" if is_along else "panels", ahead=ahead)
-        is_direct = is_along and "direct" in _placements(factor, arithmetic)
+        strides = strides_of(factor)
+        is_direct = may_be_direct and strides is not None and strides.along == 1
         return Packing(placement="direct") if is_direct else Packing(placement="rows", ahead=ahead)
 
-    rows, columns = (axis.extent for axis in nest.axes[-2:])
     block = machine.attention_block
     queries = side(block[0], math.lcm(score_tile[0], sum_tile[0], lanes), rows)
     return Attending(

@@ -15,6 +15,7 @@ from ...emitter.scope import Scope, unflatten
 from ..functions import Functions
 from ..memory import CpuMemory
 from ..products import items
+from ..products.panels import Later
 from ..products.register_tiles import Sums, Tile, edge_widths
 from ..products.strips import in_pieces
 from ..vector_loops import Span
@@ -68,7 +69,7 @@ class Blocks:
                 self.own.factors, (layout.patch, layout.right), schedule.loading, strict=True
             )
         )
-        self.sums = self.memory.at(layout.sums)
+        self.sums, self.left = self.memory.at(layout.sums), self.patch.start
         self.rows, self.steps = (Table(self.memory.at(n)) for n in (layout.rows, layout.steps))
         self.transforms = Transforms(functions, layout.arithmetic, self.own.winograd, self.memory)
         self.needs_attempt = on_stack(self.emit, BOOL, 1)
@@ -82,15 +83,19 @@ class Blocks:
         return self.top.first(size, I64)
 
     def share_out(self, count: Lanes, item: Callable[[Share, Lanes], None]) -> None:
-        """Each block of the columns has `count` items, which follow one another."""
+        """Each block of the columns has `count` items."""
         emit, own, width = self.emit, self.own, self.schedule.columns
         blocks = -(-own.columns // width)
 
         def run(number: Lanes) -> None:
-            group, block = unflatten(self.top, emit.udiv(number, count), [own.groups, blocks])
+            share, item_number = emit.udiv(number, count), emit.urem(number, count)
+            if self.schedule.by_boxes:
+                shares = own.groups * blocks
+                share, item_number = emit.urem(number, shares), emit.udiv(number, shares)
+            group, block = unflatten(self.top, share, [own.groups, blocks])
             start = control.opaque(block * width) if blocks > 1 else self.size(0)
             stop = emit.imin(start + width, own.columns) if blocks > 1 else self.size(own.columns)
-            item(Share(group, (start, stop)), emit.urem(number, count))
+            item(Share(group, (start, stop)), item_number)
 
         with self.epilogue.scratch.allocated(self.top, self.schedule.scratch == "stack"):
             total = count * (own.groups * blocks)
@@ -130,7 +135,10 @@ class Blocks:
             first = start * window.step + window.offsets.start
             spans.append((first, first + (count - 1) * window.step + len(window.offsets)))
         spans.append(self.in_group(share, channels, self.own.channels))
-        self.patch.pack([*spans, share.columns] if self.own.is_depthwise else spans)
+        if self.schedule.in_place:
+            self.left = self.patch.in_memory([start for start, _ in spans])
+        else:
+            self.patch.pack([*spans, share.columns] if self.own.is_depthwise else spans)
 
     def position_strides(self) -> list[int]:
         """In the patch."""
@@ -175,19 +183,46 @@ class Blocks:
         return self.emit.ceildiv(span[1] - span[0], self.layout.lanes)
 
     def multiply(
-        self, columns: Span, steps: Table, counts: tuple[Lanes, Lanes, Lanes], sums: Sums
+        self,
+        share: Share,
+        channels: Span,
+        steps: Table,
+        counts: tuple[Lanes, Lanes, Lanes],
+        sums: Sums,
     ) -> None:
         """By the direct method. `counts` are those of the rows, the steps and a chain's steps."""
-        is_depthwise = self.own.is_depthwise
+        is_depthwise, layout = self.own.is_depthwise, self.layout
 
         def body(tile: Tile, offset: Lanes) -> None:
-            left = self.patch.start.at(offset if is_depthwise else 0)
-            given = tables.Indexed(left, self.right.start.at(offset), self.rows, steps, *counts)
+            left = self.left.at(offset if is_depthwise else 0)
+            right, later = self.right.start.at(offset), None
+            if layout.panels and not self.own.winograd:
+                column = share.columns[0] + self.emit.udiv(offset, layout.word)
+                right = layout.panels.address(self.top, share.group, column, channels[0])
+                later = self._later(share, channels, column, counts[0])
+            given = tables.Indexed(left, right, self.rows, steps, *counts, later)
             own = sums._replace(start=sums.start.at(offset))
             ahead = self.schedule.steps_ahead
             tables.multiply(self.functions, tile, given, own, is_depthwise, ahead)
 
-        self._over_tiles(columns, body)
+        self._over_tiles(share.columns, body)
+
+    def _later(self, share: Share, channels: Span, column: Lanes, rows: Lanes) -> Later | None:
+        """The panel that the next tile will read: across, or else further down."""
+        emit, panels, (height, width) = self.emit, self.layout.panels, self.schedule.tile
+        if not (panels and self.schedule.lookahead):
+            return None
+        goes_down = (column + width >= share.columns[1]) & (channels[1] < self.own.channels)
+        channel = emit.select(column + width < share.columns[1], channels[0], 0)
+        start = panels.address(
+            self.top,
+            share.group,
+            emit.select(goes_down, share.columns[0], column + width),
+            emit.select(goes_down, channels[1], channel),
+        )
+        strips = emit.imax(emit.ceildiv(rows, height), 1)
+        rate = emit.ceildiv(self.size(self.layout.right_row), strips)
+        return Later(start, rate, self.schedule.lookahead)
 
     def transform_patch(self, box: Box, channels: Span) -> Lanes:
         """Gives the number of its tiles."""
@@ -213,12 +248,23 @@ class Blocks:
         table.fill(self.functions, LEFT, [count], [9 * row], 8 * row if is_flipped else 0)
         return Grids(start, table, LEFT, 3 * step, step, count, self.vectors(columns))
 
-    def multiply_planes(self, columns: Span, tiles: Lanes, channels: Span, is_first: Lanes) -> None:
+    def multiply_planes(self, share: Share, tiles: Lanes, channels: Span, is_first: Lanes) -> None:
         """A filter's gradient sums over the tiles, and has a row for each channel."""
         layout, depth, row = self.layout, channels[1] - channels[0], self.layout.left_planes.row
         counts, strides = (tiles, depth), (row, layout.word)
         if self.own.is_gradient:
             counts, strides = (depth, tiles), (layout.word, row)
         chain = self.own.chain or CHAIN_STEPS
-        given = planes.Products(*counts, *strides, chain, self.vectors(columns), is_first)
-        planes.multiply(self.functions, layout, self.memory, given)
+        given = planes.Products(*counts, *strides, chain, self.vectors(share.columns), is_first)
+        if layout.panels is None:
+            planes.multiply(self.functions, layout, self.memory, given)
+            return
+
+        def panel(columns: Span) -> None:
+            assert layout.panels is not None
+            start = layout.panels.address(self.top, share.group, columns[0], channels[0])
+            own = given._replace(vectors=self.vectors(columns))
+            offset = (columns[0] - share.columns[0]) * layout.word
+            planes.multiply(self.functions, layout, self.memory, own, (start, offset))
+
+        in_pieces(share.columns, self.schedule.tile[1], panel)

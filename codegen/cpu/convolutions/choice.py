@@ -6,6 +6,7 @@ Only the convolution's shapes decide those, and not what is fused with it.
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,12 +17,15 @@ from ....dialects.machines.cpus import LINE_BYTES
 from ....dialects.ops.convolutions import Window
 from ...nests.nest import Nest
 from ..products.arithmetic import Arithmetic
+from ..products.panels import Later
 from ..schedule import Vectorised
 from .blocks import CHAIN_STEPS
-from .schedule import Convolving, Loading, depth_unit, loadable_axes
+from .filters import Panels
+from .schedule import Convolving, Loading, depth_unit, image_strides, loadable_axes
 
 _MOST_ROWS, _MOST_DEPTHWISE_ROWS = 8, 9  # of a tile: each takes a general register for its address
 _MOST_VECTORS = 6
+_MOST_SPAN = 1 << 27  # bytes of an image that is read in place; offsets in a box have 32 bits
 _TILES_TRIED = 5
 _BOX_POSITIONS = 32, 64, 96, 128, 192, 256, 512, 1024
 _BLOCK_SIDES = 16, 32, 64, 128, 256, 512
@@ -57,6 +61,7 @@ class _Chooser:
         self.arithmetic = Arithmetic.of(self.own.total, machine)
         self.lanes = self.arithmetic.lanes
         self.vectors = _ceildiv(self.own.columns, self.lanes)
+        self.panels = Panels.of(self.own, self.lanes)
         self.planes = (self.own.winograd + 2) ** 2 if self.own.winograd else self.own.taps
         self.transform = self.planes * machine.convolution.transform if self.own.winograd else 0
         self.extents = [max(nest.estimate(window.positions), 1) for window in self.own.windows]
@@ -77,6 +82,9 @@ class _Chooser:
             depth=depths[len(depths) // 2],
             columns=1,
             loading=loading,
+            direct=self.panels is not None,
+            in_place=self._reads_in_place(),
+            by_boxes=self._goes_by_boxes(),
             planar=has_few and loading[0].along == "width",
         )
 
@@ -89,7 +97,25 @@ class _Chooser:
             return min((replace(best, box=x) for x in boxes), key=time)
 
         time = functools.cache(self._time)
-        return min(map(best_with, self._tiles()), key=time)
+        best = min(map(best_with, self._tiles()), key=time)
+        if not self.panels or own.is_depthwise:
+            return best
+        strips = _ceildiv(math.prod(best.box) // max(own.winograd**2, 1), best.tile[0])
+        return replace(best, lookahead=Later.lines_for(best.tile[1] * own.total.bytes, strips))
+
+    def _reads_in_place(self) -> bool:
+        """If each place is used once and its channels lie side by side, packing is only a copy."""
+        strides, own = image_strides(self.own), self.own
+        if strides is None or own.taps > 1 or strides[-1] != own.total.bytes:
+            return False
+        sides = (*map(Window.reach, own.windows, self.extents), own.channels)
+        return sum(map(operator.mul, sides, strides)) < _MOST_SPAN
+
+    def _goes_by_boxes(self) -> bool:
+        """Each thread then reads the part of the image that it wrote, and all of a small filter."""
+        own = self.own
+        is_small = own.is_depthwise or own.columns * self.planes <= 2 * math.prod(self.extents)
+        return self.panels is not None and is_small
 
     def _loading(self, factor: Nest) -> Loading:
         """Along the axis on which its largest load is contiguous, if vectors may lie so."""
@@ -115,6 +141,7 @@ class _Chooser:
             for rows in range(2, _MOST_ROWS + 1)
             for vectors in range(1, min(_MOST_VECTORS, self.vectors) + 1)
             if self.arithmetic.registers(rows, vectors) <= self.machine.vector_registers
+            and not (self.panels and self.panels.width % (vectors * self.lanes))
         ]
         return sorted(fitting, key=lambda tile: self._step_time(tile) / tile[0])[:_TILES_TRIED]
 
@@ -164,6 +191,8 @@ class _Chooser:
             each += self._forward_time(schedule, box, down)
             packings = math.prod(grid) if down > 1 else 1
             each_vector = own.taps * costs.filter_vector + self.transform
+            if self.panels:  # which come from a further cache each time, unless they stay
+                each_vector = self.planes * costs.panel_vector
             total = math.prod(grid) * each + packings * own.channels * self.vectors * each_vector
             items = math.prod(grid) * across
         total *= max(size / costs.most_bytes, 1)
@@ -202,6 +231,12 @@ class _Chooser:
     def _patch_time(self, schedule: Convolving, box: _Box) -> float:
         """For all channels, and one block of the columns."""
         own = self.own
+        if schedule.in_place:
+            return (
+                box.patch
+                * _ceildiv(own.channels, self.lanes)
+                * self.machine.convolution.panel_vector
+            )
         if own.is_depthwise:
             vectors = own.channels * self.vectors / _ceildiv(own.columns, schedule.columns)
             return vectors * box.patch * self._packing(schedule.columns, own.columns)

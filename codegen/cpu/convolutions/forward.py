@@ -37,6 +37,7 @@ class Forward(Blocks):
         self.held = on_stack(emit, I64, 1)  # the first column of the filter's block that is packed
         self.held.write(self.size(-1))
         self.is_integer = on_stack(emit, BOOL, 1)  # that block
+        self.is_integer.write(emit.constant(False, BOOL))
         self._over_phases(self._fill_steps)
 
         def item(share: Share, number: Lanes) -> None:
@@ -80,8 +81,8 @@ class Forward(Blocks):
         layout, windows = self.layout, self.own.windows[1:]
         counts = [self.size(self.schedule.depth), *phase.taps]
         channel, places = self.tap_strides()
-        taps = dense(tuple(window.taps for window in windows), layout.row)
-        left, right = [channel], [self.own.taps * layout.row]
+        taps = dense(tuple(window.taps for window in windows), layout.right_row)
+        left, right = [channel], [self.own.taps * layout.right_row]
         first_left = first_right = self.size(0)
         for axis, window in enumerate(windows):
             left.append(window.offset_step * places[axis])
@@ -98,14 +99,17 @@ class Forward(Blocks):
 
         def attempt(is_fast: Lanes | None) -> None:
             def block(channels: Span) -> None:
-                self._pack_filter(share, channels, columns[0])
+                if not self.layout.panels:
+                    self._pack_filter(share, channels, columns[0])
                 self.pack_patch(box, share, channels)
                 with control.when(None if is_fast is None else ~is_fast):
+                    if self.layout.panels and self.own.winograd:
+                        self._pack_filter(share, channels, columns[0])
                     self._directly(box, share, channels)
                 if is_fast is not None:
                     with control.when(is_fast):
                         tiles = self.transform_patch(box, channels)
-                        self.multiply_planes(share.columns, tiles, channels, channels[0].eq(0))
+                        self.multiply_planes(share, tiles, channels, channels[0].eq(0))
 
             self._over_channels(block)
             if is_fast is not None:
@@ -136,7 +140,7 @@ class Forward(Blocks):
             self.held.write(first_column)
             group = (share.group, share.group + 1) if own.groups > 1 else one
             self.right.pack([group, share.columns, channels, (self.size(0), self.size(own.taps))])
-            if own.winograd:
+            if own.winograd and not self.layout.panels:
                 is_flipped = own.windows[-1].is_transposed
                 grids = self.filters(self.right.start, channels, share.columns, is_flipped)
                 self.transforms.to_planes(
@@ -152,9 +156,8 @@ class Forward(Blocks):
         def multiply(phase: _Phase) -> None:
             taps = math.prod(phase.taps[1:], start=phase.taps[0])
             counts = rows, (channels[1] - channels[0]) * taps, self.emit.imax(taps, 1) * chain
-            self.multiply(
-                share.columns, phase.steps, counts, Sums(phase.sums, row, channels[0].eq(0))
-            )
+            sums = Sums(phase.sums, row, channels[0].eq(0))
+            self.multiply(share, channels, phase.steps, counts, sums)
 
         self._over_phases(multiply)
 

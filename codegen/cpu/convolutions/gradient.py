@@ -73,7 +73,7 @@ class FilterGradient(Blocks):
         def chain(span: Span) -> None:
             counts = rows, emit.imin(span[1], total) - span[0], length
             sums = Sums(self.sums, self.size(layout.row), is_first & span[0].eq(0))
-            self.multiply(share.columns, self.steps.from_entry(span[0]), counts, sums)
+            self.multiply(share, channels, self.steps.from_entry(span[0]), counts, sums)
 
         in_pieces((self.size(0), some), length, chain)
 
@@ -81,7 +81,7 @@ class FilterGradient(Blocks):
         count, strides = self.transform_patch(box, channels), self.layout.right.strides[:3]
         grids = self.tiles(box, self.right.start, RIGHT, strides, share.columns)
         self.transforms.to_planes("result", grids, self.layout.right_planes)
-        self.multiply_planes(share.columns, count, channels, is_first)
+        self.multiply_planes(share, count, channels, is_first)
 
     def _finish(self, part: Lanes, share: Share, channels: Span) -> None:
         emit, layout, taps = self.emit, self.layout, self.own.taps

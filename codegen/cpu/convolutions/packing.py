@@ -92,6 +92,11 @@ class Packer:
             start = start.at((inside[axis][0] - given[axis][0]) * self.strides[axis])
         loops(self.outer, self.scope, start)
 
+    def in_memory(self, index: list[Lanes]) -> Pointer:
+        """The address of an element, if the operand is one load."""
+        point = self.scope.at(**{axis.name: i for axis, i in zip(self.axes, index, strict=True)})
+        return self.pointers[self.value.data].at(point.first(self.value.exprs[0], I64)).view(U8)
+
     def _clipped(self, axis: Axis, span: Span) -> Span:
         """The part that the tensor has. The rest of the block is cleared."""
         if axis not in self.padded:

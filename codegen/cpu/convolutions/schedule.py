@@ -30,6 +30,10 @@ class Convolving(Vectorised):
     depth: Side  # the channels of a block
     columns: Side  # of a block
     loading: tuple[Loading, ...]  # for the image, and for the filter or the gradient
+    direct: Flag = False  # tiles read the filter's panels, or its transform's, where they lie
+    lookahead: Annotated[int, integer(0, 8)] = 0  # lines of the next such panel, in each step
+    in_place: Flag = False  # tiles read the image where it lies, and no patch is packed
+    by_boxes: Flag = False  # a thread's items go through a box's columns before the next box
     planar: Flag = False  # the patch has a plane for each channel, and is not channels-last
 
     @property
@@ -57,6 +61,9 @@ class Convolving(Vectorised):
                 own.winograd or own.is_depthwise
             )
             require(is_possible, "planar", True, "the patch's vectors must lie along its channels")
+        if self.in_place:
+            problem = "it needs an image in memory, which no window leaves"
+            require(image_strides(own) is not None, "in_place", True, problem)
         unit = depth_unit(own)
         is_cut = self.depth < own.channels and self.depth % unit == 0
         problem = f"must be all {own.channels} channels, or fewer that are a multiple of {unit}"
@@ -65,6 +72,19 @@ class Convolving(Vectorised):
 
 def depth_unit(own: Convolution) -> int:
     return max(own.chain or 1, GROUP_UNIT)
+
+
+def image_strides(own: Convolution) -> tuple[int, ...] | None:
+    """In bytes, for each axis of an image that tiles could read where it lies."""
+    image, load = own.factors[0], own.factors[0].stores[0].value
+    if own.is_gradient or own.is_depthwise or own.winograd or load.dtype is not own.total:
+        return None
+    is_inside = not any(x.is_transposed or x.may_reach_outside for x in own.windows)
+    if load.kind != "load" or load.needs or not is_inside:
+        return None
+    slopes = (0 if x.extent == 1 else sizes.slope(load.exprs[0], x.name) for x in image.axes)
+    strides = tuple(n * load.dtype.bytes for n in slopes if isinstance(n, int) and n >= 0)
+    return strides if len(strides) == len(image.axes) else None
 
 
 def vector_axis(own: Convolution, factor: Nest) -> Axis:

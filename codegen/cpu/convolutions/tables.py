@@ -14,6 +14,7 @@ from ...emitter import casts, control
 from ...emitter.lanes import Lanes
 from ...emitter.pointers import Pointer
 from ..functions import Functions, varying
+from ..products.panels import Later
 from ..products.register_tiles import Sums, Tile
 
 LEFT, RIGHT = 0, 1  # an entry has an offset for each operand
@@ -78,6 +79,7 @@ class Indexed(NamedTuple):
     row_count: Lanes
     step_count: Lanes
     chain: Lanes
+    later: Later | None = None
 
 
 def multiply(
@@ -86,17 +88,19 @@ def multiply(
     """Call the module's routine, which runs the tile down all the rows."""
 
     def build(pointers: list[Pointer], integers: list[Lanes]) -> None:
-        (left, right, rows, steps, target) = pointers
-        row_count, step_count, chain, row_bytes, is_first = integers
+        left, right, rows, steps, target = pointers[:5]
+        row_count, step_count, chain, row_bytes, is_first = integers[:5]
 
         def strip(row: Lanes, _: list[Lanes]) -> None:
             own = Table(rows).from_entry(row)
             starts = [left.at(own.offset(line, LEFT)) for line in range(tile.rows)]
             width = tile.arithmetic.lanes * tile.arithmetic.word.bytes
             columns = [right.at(column * width) for column in range(tile.columns)]
+            later = given.later and Later(pointers[5], integers[5], given.later.lines)
+            later = later and later.of_strip(row.emit.udiv(row, tile.rows), step_count)
             tile.multiply(
                 _Reader(tile, starts, Table(steps), LEFT, is_broadcast=not is_depthwise),
-                _Reader(tile, columns, Table(steps), RIGHT, ahead=ahead),
+                _Reader(tile, columns, Table(steps), RIGHT, ahead=ahead, later=later),
                 step_count,
                 chain,
                 Sums(target.at(row * row_bytes), row_bytes, is_first.ne(0)),
@@ -108,7 +112,12 @@ def multiply(
     pointers = [given.left, given.right, given.rows.start, given.steps.start, sums.start]
     integers = [given.row_count, given.step_count, given.chain, sums.row_bytes, sums.is_first]
     stem = f"{kind}.{tile.arithmetic.name}.{tile.rows}x{width}"
-    functions.call_routine(stem, ahead, build, pointers, integers)
+    if given.later:
+        pointers.append(given.later.start)
+        integers.append(given.later.rate)
+    functions.call_routine(
+        stem, (ahead, given.later and given.later.lines), build, pointers, integers
+    )
 
 
 class _Reader(NamedTuple):
@@ -120,6 +129,7 @@ class _Reader(NamedTuple):
     side: int
     is_broadcast: bool = False
     ahead: int = 0
+    later: Later | None = None
 
     def read(self, line: int, step: Lanes, mask: Lanes | None) -> Lanes:
         arithmetic = self.tile.arithmetic
@@ -129,6 +139,8 @@ class _Reader(NamedTuple):
         return pointer.read(arithmetic.lanes)
 
     def prefetch(self, step: Lanes) -> None:
+        if self.later:
+            self.later.prefetch(step)
         if self.ahead:
             start = self.starts[0].at(self.steps.offset(step + self.ahead, self.side))
             for offset in range(

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+from ....dialects.cook_toom import Matrix, matrix
 from ....dialects.dtypes import BOOL, I64, U8
 from ...emitter import control
 from ...emitter.lanes import Lanes
 from ...emitter.pointers import Pointer
 from ..functions import Functions, varying
 from ..products.arithmetic import Arithmetic
-from .cook_toom import Matrix, matrix
 from .tables import Table
 from .workspace import Planes
 

@@ -1,6 +1,7 @@
 """Where things lie in a thread's workspace, for a convolution."""
 
 import math
+import operator
 from typing import NamedTuple
 
 from ....dialects.machines import Cpu
@@ -9,7 +10,8 @@ from ...nests.nest import Nest
 from ...schedules.fields import require
 from ..products.arithmetic import Arithmetic
 from ..products.workspace import padded, round_up
-from .schedule import Convolving
+from .filters import Panels
+from .schedule import Convolving, image_strides
 from .tables import ENTRY_BYTES, SPARE_ENTRIES
 
 _MOST_BYTES = 1 << 26
@@ -46,6 +48,7 @@ class Workspace:
         self.own, self.schedule, self.machine = own, schedule, machine
         self.arithmetic = Arithmetic.of(own.total, machine)
         self.lanes, self.word = self.arithmetic.lanes, own.total.bytes
+        self.panels = Panels.of(own, self.lanes) if schedule.direct else None
         self._verify()
         self.size = LINE_BYTES  # the first line is for the count of `items.share_out`
         depth, positions = schedule.depth, math.prod(schedule.box)
@@ -54,7 +57,9 @@ class Workspace:
             self.row = padded(self.row)
         padded_axes = (w.may_reach_outside or bool(own.winograd) for w in own.windows[1:])
         self.patch = self._patch()._replace(is_padded=(False, *padded_axes))
-        self.right = self._right()
+        self.right, self.right_row = self._right(), self.row
+        if self.panels and not own.winograd:
+            self.right_row = self.panels.width * self.word
         if own.winograd and own.is_gradient:  # whose tiles reach past the edges
             self.right = self.right._replace(is_padded=(False, True, True))
         longest = max(*self.patch.sides, *self.right.sides, depth * own.taps)
@@ -84,7 +89,7 @@ class Workspace:
         depth = self.schedule.depth
         height, steps = self._rows_and_steps(tiles, depth)
         self.left_planes = self._planes(tiles, self._channels(depth))
-        self.right_planes = self._planes(steps, self.row)
+        self.right_planes = self._planes(0 if self.panels else steps, self.row)
         self.sum_planes = self._planes(round_up(height, self.schedule.tile[0]), self.row)
         self.tiles = self._take((tiles + SPARE_ENTRIES) * ENTRY_BYTES)
         self.filters = self._take((depth + SPARE_ENTRIES) * ENTRY_BYTES)
@@ -101,6 +106,10 @@ class Workspace:
         own, schedule = self.own, self.schedule
         sides = tuple(w.reach(n) for w, n in zip(own.windows, schedule.box, strict=True))
         channels = schedule.depth
+        if schedule.in_place and (in_memory := image_strides(own)):
+            reach = sum(map(operator.mul, (*sides, channels), in_memory))
+            require(reach < 2**31, "in_place", True, "a box would span 2 GiB")
+            return Block(0, (*sides, channels), in_memory)
         if own.is_depthwise:
             line = self._channels(schedule.columns)
             strides = (*dense((*sides, channels), line), self.word)
@@ -119,7 +128,7 @@ class Workspace:
         if own.is_gradient:
             strides = (*dense(schedule.box, self.row), word)
             return self._block((*schedule.box, schedule.columns), strides, self.row)
-        depth = schedule.depth
+        depth = 0 if self.panels and not own.winograd else schedule.depth
         if schedule.loading[1].along == "channel":  # it is transposed in whole squares
             depth = round_up(depth, self.lanes)
         strides = 0, word, own.taps * self.row, self.row
@@ -141,6 +150,12 @@ class Workspace:
         require(is_small, "tile", schedule.tile, f"that is over {SPARE_ENTRIES} rows or 64 sums")
         is_single = columns == lanes or not self.own.is_depthwise
         require(is_single, "tile", schedule.tile, "a depthwise tile is one vector wide")
+        if schedule.direct:
+            require(self.panels is not None, "direct", True, "the filter does not lie in panels")
+            assert self.panels is not None
+            is_single = self.panels.width >= self.own.columns
+            problem = f"must divide the panels of {self.panels.width} columns"
+            require(is_single or self.panels.width % columns == 0, "tile", schedule.tile, problem)
         unit = math.lcm(columns, schedule.trip)
         problem = f"must be a multiple of {unit}"
         require(schedule.columns % unit == 0, "columns", schedule.columns, problem)

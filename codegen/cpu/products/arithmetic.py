@@ -30,8 +30,7 @@ class Arithmetic:
     @staticmethod
     def of(element: DType, machine: Cpu) -> "Arithmetic":
         total = I32 if element is I8 else element.computed_in
-        wanted = {BF16: {"avx512bf16"}, I8: {"avx512vnni", "avxvnni"}}.get(element, set())
-        group = 1 if wanted.isdisjoint(machine.features) else total.bytes // element.bytes
+        group = machine.dot_group(element)
         return Arithmetic(element, total, group, machine.vector_bits // total.bits, machine.has_fma)
 
     @property

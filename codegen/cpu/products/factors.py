@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ....dialects import sizes
 from ....dialects.sizes import Size
 from ...nests.nest import INNER, ROW, Nest, Scalar
+from . import panels
 from .arithmetic import Arithmetic
 
 
@@ -42,18 +43,29 @@ def has_whole_words(factor: Nest, arithmetic: Arithmetic) -> bool:
     return strides is not None and strides.along == 1 and is_whole and is_word
 
 
+def panel_width(factor: Nest, arithmetic: Arithmetic) -> int | None:
+    """Of the panels of whole vectors in which memory has it, if it does."""
+    width = panels.width_of(factor, factor.axes[-2].name, {INNER: 1}, arithmetic.group)
+    is_whole = sizes.exact_div(factor.axes[-1].extent, arithmetic.group) is not None
+    return width if width and width % arithmetic.lanes == 0 and is_whole else None
+
+
 def placements(factor: Nest, is_left: bool, is_dot: bool, arithmetic: Arithmetic) -> list[str]:
     """Those that give right code: see `schedule.Packing`."""
     if is_dot:
         found = ["rows", "inline"]
+    elif is_left:
+        found = ["rows", "panels"]
+    elif panel_width(factor, arithmetic):
+        return ["direct", "panels", "transposed"]
     else:
-        found = ["rows", "panels"] if is_left else ["panels", "transposed"]
+        found = ["panels", "transposed", *(["inline"] if arithmetic.group == 1 else [])]
     if (strides := strides_of(factor)) is None:
         return found
-    if is_dot:  # whose tiles widen what they load
-        is_direct = strides.along == 1 and arithmetic.group == 1
+    if is_dot or not is_left:  # tiles widen the vectors that they load
+        is_direct = (strides.along if is_dot else strides.across) == 1 and arithmetic.group == 1
     else:
-        is_direct = element_of(factor).dtype is arithmetic.word and (is_left or strides.across == 1)
+        is_direct = element_of(factor).dtype is arithmetic.word
     if is_direct or ((is_dot or is_left) and has_whole_words(factor, arithmetic)):
         found.insert(0, "direct")
     return found

@@ -62,7 +62,7 @@ def _search(pointers: list[Pointer], integers: list[Lanes]) -> None:
     found.view(I64).at(1).write(across)
 
 
-def clear_counts(workspaces: Pointer, size: int, threads: Lanes) -> None:
+def clear_counts(workspaces: Pointer, size: Lanes, threads: Lanes) -> None:
     """Each thread's workspace starts with the count of its items that have been taken."""
 
     def clear(thread: Lanes, _: list[Lanes]) -> None:

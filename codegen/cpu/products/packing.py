@@ -18,7 +18,7 @@ from ..functions import Functions
 from ..memory import CpuMemory
 from ..vector_loops import Span, cover, tail_mask
 from .arithmetic import Arithmetic
-from .factors import element_of, has_whole_words, large_loads, strides_of
+from .factors import element_of, has_whole_words, large_loads, panel_width, strides_of
 from .schedule import Packing
 from .strided import Strided
 
@@ -91,12 +91,15 @@ class Factor:
         if is_vectors and sizes.exact_div(self.free.extent, lanes) is not None:
             left = count * lanes
         if self.placement == "direct":
+            stored = self.value.dtype if self.arithmetic.group == 1 else word
+            start = self.address(scope, line, steps[0])
+            if is_vectors and (width := panel_width(self.nest, self.arithmetic)):
+                vector, row = lanes * stored.bytes, width * stored.bytes
+                return Strided(start, vector, row, left, stored, self.ahead)
             found = strides_of(self.nest)
             assert found is not None
-            stored = self.value.dtype if self.arithmetic.group == 1 else word
-            across = lanes * self.word if is_vectors else self._bytes(scope, found.across)
+            across = lanes * stored.bytes if is_vectors else self._bytes(scope, found.across)
             step = stored.bytes if found.along == 1 else self._bytes(scope, found.along)
-            start = self._address(scope, line, steps[0])
             ahead = self.ahead if is_vectors or found.along == 1 else 0
             return Strided(start, across, step, left, stored, ahead)
         offset = line - lines[0]
@@ -121,7 +124,7 @@ class Factor:
     def _bytes(self, scope: Scope, elements: Size) -> Lanes:
         return scope.first(elements * self.value.dtype.bytes, I64)
 
-    def _address(self, scope: Scope, line: Lanes, step: Lanes) -> Pointer:
+    def address(self, scope: Scope, line: Lanes, step: Lanes) -> Pointer:
         offset = scope.at(**{self.free.name: line, INNER: step}).first(self.value.exprs[0], I64)
         return self.memory.pointers[self.value.data].at(offset).view(U8)
 
@@ -192,7 +195,7 @@ class Factor:
         def strip(line: Lanes, _: list[Lanes]) -> None:
             stop = emit.imin(line + arithmetic.lanes, lines[1])
             if found is not None and has_whole_words(self.nest, arithmetic):
-                start = self._address(scope, line, steps[0])
+                start = self.address(scope, line, steps[0])
                 across = self._bytes(scope, found.across)
                 source = transposes.Rows(start, across, stop - line, count, self.ahead > 0)
             else:
@@ -204,27 +207,3 @@ class Factor:
             transposes.transpose_rows(functions, source, target, stride, self.word)
 
         control.loop(emit, I64, (*lines, arithmetic.lanes), strip)
-
-
-class Inlined:
-    """A `register_tiles.Source` that computes a factor's words for a dot tile."""
-
-    def __init__(self, factor: Factor, scope: Scope, lines: Span, steps: Span, count: int) -> None:
-        self.factor, self.steps, emit = factor, steps, factor.emit
-        numbers = [emit.imin(lines[0] + line, lines[1] - 1) for line in range(count)]
-        self.scopes = [scope.at(**{factor.free.name: number}) for number in numbers]
-        for each in self.scopes:
-            each.hoist([factor.value])
-        self.is_whole = sizes.exact_div(factor.inner.extent, factor.arithmetic.group) is not None
-
-    def _first(self, step: Lanes) -> Lanes:
-        return self.steps[0] + step * self.factor.arithmetic.group
-
-    def read(self, line: int, step: Lanes, mask: Lanes | None) -> Lanes:
-        stop = None if mask is None and self.is_whole else self.steps[1]
-        return self.factor.words(self.scopes[line], self._first(step), stop)
-
-    def prefetch(self, step: Lanes) -> None:
-        for scope in self.scopes:
-            point = scope.at(**{INNER: self._first(step)})
-            self.factor.prefetch(point, self.factor.free.name, len(self.scopes))

@@ -19,8 +19,10 @@ from ...emitter import control
 from ...emitter.lanes import Lanes
 from ...emitter.pointers import Pointer
 from ...emitter.scope import exact
-from ..vector_loops import tail_mask
+from ..vector_loops import Span, tail_mask
 from .arithmetic import Arithmetic
+
+Steps = Callable[[Span, list[Lanes]], list[Lanes]]  # adds a span of them to the totals
 
 
 class Source(Protocol):
@@ -47,6 +49,8 @@ class Tile:
     rows: int
     columns: int  # vectors, or in a dot tile elements
     is_dot: bool = False
+    # It may cut the steps of a chain into stretches, and prepare the right operand for each.
+    in_stretches: Callable[[Span, Steps, list[Lanes]], list[Lanes]] | None = None
 
     def multiply(self, left: Source, right: Source, steps: Lanes, chain: Lanes, sums: Sums) -> None:
         """Add `steps` words of the product to `sums`, in chains of `chain` words."""
@@ -76,14 +80,19 @@ class Tile:
         def masked(step: Lanes, totals: list[Lanes]) -> list[Lanes]:
             return self._step(left, right, step, tail_mask(step, stop, lanes), totals)
 
+        def stretch(span: Span, totals: list[Lanes]) -> list[Lanes]:
+            return control.loop(emit, I64, (*span, 1), whole, totals)
+
         count = (self.rows + arithmetic.is_offset) * self.columns
         totals = [emit.constant(0, arithmetic.total, lanes)] * count
         if self.is_dot:
             end = exact("add", start, exact("sub", stop, start) & -lanes)
             totals = control.loop(emit, I64, (start, end, lanes), whole, totals)
             totals = control.loop(emit, I64, (end, stop, lanes), masked, totals)
+        elif self.in_stretches:
+            totals = self.in_stretches((start, stop), stretch, totals)
         else:
-            totals = control.loop(emit, I64, (start, stop, 1), whole, totals)
+            totals = stretch((start, stop), totals)
         if arithmetic.is_offset:
             totals, excess = totals[: -self.columns], totals[-self.columns :]
             totals = [x - excess[i % self.columns] for i, x in enumerate(totals)]

@@ -10,7 +10,7 @@ from ...nests.nest import COLUMN, INNER_PART, ROW, Buffer, Nest, Products
 from ...schedules.fields import Flag, inside, require, require_among, require_length
 from ..schedule import Vectorised
 from .arithmetic import Arithmetic
-from .factors import is_lhs, placements
+from .factors import is_lhs, panel_width, placements
 
 Side = Annotated[int, integer(1, 1 << 16)]
 PLACEMENTS = ("direct", "rows", "panels", "transposed", "inline")
@@ -24,7 +24,7 @@ class Packing:
     rows        it is computed along the inner axis, and packed so
     panels      it is computed across the inner axis, and packed in the order of a tile's steps
     transposed  it is computed as for rows, and then transposed into panels
-    inline      a dot tile computes it in registers
+    inline      a tile computes it in registers
     """
 
     placement: Annotated[str, one_of(PLACEMENTS)]  # how the factor reaches the tiles
@@ -47,6 +47,7 @@ class Blocked(Vectorised):
     rows: Side  # at most so many have unfinished sums, if the inner axis takes several blocks
     stolen_rows: Side  # the fewest that a thread takes at a time, if it does not
     packed_rows: Side  # of the left operand, that are packed at a time
+    lookahead: Annotated[int, integer(0, 8)] = 0  # lines of the next block's panels, in each step
     packing: tuple[Packing, ...]  # for each factor: lhs0, rhs0, and then those of further products
     prefetch_results: tuple[str, ...] = ()  # buffers of the epilogue that are asked for meanwhile
 
@@ -74,15 +75,19 @@ class Blocked(Vectorised):
                 is_left = is_lhs(factor) != self.swapped
                 allowed = placements(factor, is_left, products.is_dot, arithmetic)
                 require_among("placement", own.placement, allowed)
+            is_vectors = own.placement == "direct" and not (is_left or products.is_dot)
+            if is_vectors and (width := panel_width(factor, arithmetic)):
+                problem = f"must divide the panels of {width} columns"
+                require(width % self.tile[1] == 0, "tile", self.tile, problem)
 
 
 def contiguous_buffers(nest: Nest) -> dict[str, tuple[Buffer, Size]]:
     """By name, what the epilogue reads or writes along its rows, with the offset of each."""
-    row, column = nest.axes[-2:]
+    column = nest.axes[-1]
     loads = ((s.data, s.exprs[0]) for s in nest.scalars() if s.kind == "load" and not s.needs)
     stores = ((s.buffer, s.offset) for s in nest.stores if s.combine == "set")
     return {
         buffer.name: (buffer, offset)
         for buffer, offset in (*loads, *stores)
-        if sizes.slope(offset, column.name) == 1 and row.name in sizes.symbols(offset)
+        if sizes.slope(offset, column.name) == 1
     }

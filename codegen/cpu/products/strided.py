@@ -10,6 +10,7 @@ from ...emitter.pointers import Pointer
 from ...emitter.scope import exact
 from ..functions import Functions
 from ..vector_loops import tail_mask
+from .panels import Later
 from .register_tiles import Sums, Tile
 
 
@@ -24,12 +25,17 @@ class Strided(NamedTuple):
     across: Lanes | int  # bytes from one line to the next, or from one such vector
     step: Lanes | int  # bytes
     lines: Lanes | int
-    stored: DType  # of what is loaded: a word, or in a dot tile an element that is then widened
-    ahead: int = 0  # steps by which vectors are prefetched; other lines are by a tile, unless 0
+    stored: DType  # of what is loaded: a word, or an element of a vector that is then widened
+    ahead: int = 0  # steps or, in a dot tile, lines by which it is prefetched; rows are by a tile
 
 
 def multiply(
-    functions: Functions, tile: Tile, operands: list[Strided], counts: list[Lanes], sums: Sums
+    functions: Functions,
+    tile: Tile,
+    operands: list[Strided],
+    counts: list[Lanes],
+    sums: Sums,
+    later: Later | None = None,
 ) -> None:
     """Call the module's routine for the tile. `counts` are those of its steps and of a chain's."""
 
@@ -39,16 +45,21 @@ def multiply(
             across, step, lines = integers[3 * side : 3 * side + 3]
             own = operand._replace(start=pointers[side], across=across, step=step, lines=lines)
             readers.append(Reader(tile, own, is_left=side == 0))
-        steps, chain, row_bytes, is_first = integers[6:]
+        steps, chain, row_bytes, is_first = integers[6:10]
+        if later:
+            readers[1].later = Later(pointers[3], integers[10], later.lines)
         target = Sums(pointers[2], row_bytes, is_first.ne(0))
         tile.multiply(readers[0], readers[1], steps, chain, target)
 
     width = tile.columns if tile.is_dot else tile.columns * tile.arithmetic.lanes
     stem = f"{'dot' if tile.is_dot else 'tile'}.{tile.arithmetic.name}.{tile.rows}x{width}"
-    variant = tuple((operand.stored, operand.ahead) for operand in operands)
+    variant = *((operand.stored, operand.ahead) for operand in operands), later and later.lines
     pointers = [*(operand.start for operand in operands), sums.start]
     integers = [n for operand in operands for n in (operand.across, operand.step, operand.lines)]
     integers += (*counts, sums.row_bytes, sums.is_first)
+    if later:
+        pointers.append(later.start)
+        integers.append(later.rate)
     functions.call_routine(stem, variant, build, pointers, integers)
 
 
@@ -70,6 +81,7 @@ class Reader:
             is_there = is_whole or self.is_vectors
             number = line if is_there else emit.imin(exact("sub", lines, 1), line)
             self.starts.append(operand.start.at(exact("mul", self.across, number)))
+        self.later: Later | None = None
         self.last_mask = None
         if self.is_vectors and not is_whole:
             self.last_mask = tail_mask(emit.constant((self.count - 1) * lanes, I64), lines, lanes)
@@ -85,6 +97,8 @@ class Reader:
 
     def prefetch(self, step: Lanes) -> None:
         operand = self.operand
+        if self.later:
+            self.later.prefetch(step)
         if not operand.ahead:
             return
         if self.is_vectors:
@@ -93,10 +107,10 @@ class Reader:
             for offset in range(0, size, LINE_BYTES):
                 start.at(offset).prefetch(1)
             return
-        next_tile = step * self.step + self.across * self.count
         if self.is_broadcast:  # a cache line lasts for many steps, so the lines take turns
+            next_tile = step * self.step + self.across * self.count
             turns = 1 << (self.count - 1).bit_length()
             operand.start.at(next_tile + (step & turns - 1) * self.across).prefetch(2)
             return
         for start in self.starts:
-            start.at(next_tile).prefetch(2)
+            start.at(step * self.step + self.across * operand.ahead).prefetch(2)

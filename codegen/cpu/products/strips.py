@@ -1,6 +1,7 @@
 """Multiplies one block of each operand: strip by strip, and each strip tile by tile."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from ....dialects.dtypes import I64
@@ -14,7 +15,9 @@ from ..vector_loops import Span
 from . import strided
 from .epilogue import Epilogue
 from .factors import is_lhs
-from .packing import Factor, Inlined, Slot
+from .inlined import InlinedLines, InlinedVectors
+from .packing import Factor, Slot
+from .panels import Later
 from .register_tiles import Source, Sums, Tile, edge_widths
 from .schedule import Blocked
 from .workspace import Workspace
@@ -174,19 +177,44 @@ class Strips:
         steps, group = block.steps, self.arithmetic.group
         count = self.emit.ceildiv(steps[1] - steps[0], group)
         chain = self._constant(self.products.chain // group)
-        operands: list[strided.Strided | Inlined] = []
+        operands: list[strided.Strided | Source] = []
         for factor, lines, size in zip(factors, sides, (tile.rows, tile.columns), strict=True):
             scope = factor.scope(block.scope)
-            if factor.placement == "inline":
-                operands.append(Inlined(factor, scope, lines.own, steps, size))
-            else:
+            if factor.placement != "inline":
                 operands.append(factor.strided(scope, lines.packed, lines.own[0], steps, size))
+            elif tile.is_dot:
+                operands.append(InlinedLines(factor, scope, lines.own, steps, size))
+            else:
+                operands.append(vectors := InlinedVectors(factor, scope, lines.own, steps, size))
+                tile = replace(tile, in_stretches=vectors.in_groups)
         in_memory = [x for x in operands if isinstance(x, strided.Strided)]
         if len(in_memory) == len(operands):
-            strided.multiply(self.functions, tile, in_memory, [count, chain], sums)
+            later = self._later(block, factors[1], sides, in_memory[1].step, count)
+            strided.multiply(self.functions, tile, in_memory, [count, chain], sums, later)
             return
-        sources: list[Source] = [
-            x if isinstance(x, Inlined) else strided.Reader(tile, x, factor.is_left)
+        sources = [
+            strided.Reader(tile, x, factor.is_left) if isinstance(x, strided.Strided) else x
             for x, factor in zip(operands, factors, strict=True)
         ]
         tile.multiply(sources[0], sources[1], count, chain, sums)
+
+    def _later(
+        self,
+        block: Block,
+        right: Factor,
+        sides: tuple[_Lines, ...],
+        step: Lanes | int,
+        count: Lanes,
+    ) -> Later | None:
+        """The panel that takes this one's place in the next block: further down, or else across."""
+        if not (self.schedule.lookahead and right.placement == "direct"):
+            return None
+        emit, height, (rows, columns) = self.emit, self.schedule.tile[0], sides
+        is_last = block.steps[1].eq(block.inner[1])
+        column = columns.own[0] + emit.select(is_last, block.columns[1] - block.columns[0], 0)
+        first = emit.select(is_last, block.inner[0], block.steps[1])
+        start = right.address(right.scope(block.scope), column, first)
+        strips = emit.ceildiv(block.rows[1] - block.rows[0], height)
+        rate = emit.ceildiv(self._constant(0) + step, strips)
+        number = emit.udiv(rows.own[0] - block.rows[0], height)
+        return Later(start, rate, self.schedule.lookahead).of_strip(number, count)

@@ -9,7 +9,7 @@ import torch
 
 from ....runtime.torch_internals import OpOverload, schema_of
 from ...torch_internals import dispatcher, tracing
-from . import encoder_layer, result_strides
+from . import encoder_layer, int4, result_strides
 
 _NAMES = """
     addr binary_cross_entropy_backward
@@ -32,6 +32,7 @@ def table() -> dict[OpOverload, Callable[..., Any]]:
         if isinstance(op, OpOverload) and not schema_of(op).is_mutable
     }
     pure[torch.ops.aten._transformer_encoder_layer_fwd.default] = encoder_layer.written_out
+    pure[torch.ops.aten._weight_int4pack_mm_for_cpu.default] = int4.written_out
     if torch.__version__ >= "2.14":
         pure[torch.ops.aten.softshrink.default] = _softshrink
     return result_strides.corrected(pure)

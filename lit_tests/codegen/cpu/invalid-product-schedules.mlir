@@ -180,7 +180,7 @@ func.func @inline_outside_a_dot_tile(%x: !t, %y: !t) {
 
 !t = tensor<64x64xf32>
 func.func @a_prologue_is_nowhere_in_memory(%x: !t, %y: !t) {
-  // expected-error @below {{schedule field 'nests[0].packing[1].placement' is 'direct', but must be one of ['panels', 'transposed']}}
+  // expected-error @below {{schedule field 'nests[0].packing[1].placement' is 'direct', but must be one of ['panels', 'transposed', 'inline']}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %n = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     %r = "melt.contract"(%a, %n) {chain = 32} : (!t, !t) -> !t

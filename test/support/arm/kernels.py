@@ -94,7 +94,7 @@ class ArmKernels:
                     word = base + copies[address].start + offset
                 memory.write(struct.pack("q", word))
             try:
-                code = server.call(kernel, base)
+                code = server.call(kernel, base, 0)
             except guest.Crash as crash:
                 raise guest.Crash(f"{crash} in {device_errors.where(step)}") from None
             for copy in copies.values():

@@ -15,7 +15,10 @@ from ..tensor import INF, Decline, Operand, Tensor, dim, exp, fn, log, positions
 
 
 class _Heads:
-    """Operands are batch x heads x length x size. A group of the query's heads shares one key."""
+    """Operands are batch x heads x length x size. A group of the query's heads shares one key.
+
+    Scores and weights are *folded* if the queries are: they have a matrix for each key's head.
+    """
 
     def __init__(self, c: Context, query: Tensor, key: Tensor, value: Tensor, dropout: Any) -> None:
         machine, dtype = c.machine, query.dtype
@@ -42,20 +45,19 @@ class _Heads:
             return x
         return x.reshape(x.resized({1: self.shared, 2: self.group * x.shape[2]}))
 
+    def spread(self, mask: Tensor) -> Tensor:
+        return self.folded(mask.broadcast(self.shape)) if self.is_folded else mask
+
     def scores(self, query: Tensor, key: Tensor) -> Tensor:
         turned = self.repeated(key).permute((0, 1, 3, 2))
-        return multiply(self.c, self.folded(query), turned, query.dtype.computed_in).reshape(
-            self.shape
-        )
+        return multiply(self.c, self.folded(query), turned, query.dtype.computed_in)
 
     def over_keys(self, weights: Tensor, rows: Tensor) -> Tensor:
-        found = multiply(
-            self.c, self.folded(weights.to(rows.dtype)), self.repeated(rows), rows.dtype
-        )
+        found = multiply(self.c, weights.to(rows.dtype), self.repeated(rows), rows.dtype)
         return found.reshape((*self.shape[:3], rows.shape[3]))
 
     def over_queries(self, weights: Tensor, rows: Tensor) -> Tensor:
-        turned = self.folded(weights.to(rows.dtype)).permute((0, 1, 3, 2))
+        turned = weights.to(rows.dtype).permute((0, 1, 3, 2))
         if self.is_folded or self.group == 1:
             return multiply(self.c, turned, self.folded(rows), rows.dtype)
         each = multiply(self.c, turned, rows, rows.dtype.computed_in)
@@ -64,11 +66,11 @@ class _Heads:
 
     def logits(self, scores: Tensor, is_causal: bool, mask: Tensor | None) -> Tensor:
         if mask is not None:
-            scores = scores + mask.to(scores.dtype)
+            scores = scores + self.spread(mask.to(scores.dtype))
         if not is_causal:
             return scores
         queries, keys = (positions(scores.b, dim(axis), self.shape) for axis in (2, 3))
-        return where(keys <= queries, scores, -INF)
+        return where(self.spread(keys <= queries), scores, -INF)
 
 
 def _scale(c: Context, query: Tensor, scale: Operand | None) -> Operand:
@@ -89,7 +91,8 @@ def _attention(
     peak, total = exponentials(logits, [3])
     is_empty = peak.eq(-INF)
     weights = where(is_empty, 0, exp(logits - peak).over(total))
-    return [heads.over_keys(weights, value), where(is_empty, 0, peak + log(total))]
+    log_sum_exp = where(is_empty, 0, peak + log(total)).reshape((*query.shape[:3], 1))
+    return [heads.over_keys(weights, value), log_sum_exp]
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")
@@ -97,9 +100,9 @@ def _attention_backward(c: Context, grad: Tensor, *args: Any) -> list[Tensor]:
     query, key, value, result, log_sum_exp, dropout, is_causal, mask, scale = args
     heads, scale = _Heads(c, query, key, value, dropout), _scale(c, query, scale)
     logits = heads.logits(heads.scores(query, key) * scale, is_causal, mask)
-    weights = exp(logits - log_sum_exp.reshape((*query.shape[:3], 1)))
+    weights = exp(logits - heads.folded(log_sum_exp.reshape((*query.shape[:3], 1))))
     mean = (grad.widen() * result.widen()).sum([3])  # of the weights' gradient, by the weights
-    slopes = weights * (heads.scores(grad, value) - mean) * scale
+    slopes = weights * (heads.scores(grad, value) - heads.folded(mean)) * scale
     return [
         heads.over_keys(slopes, key),
         heads.over_queries(slopes, query),
