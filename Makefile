@@ -7,7 +7,7 @@ READY := $(if $(filter $(OWN_VENV),$(VENV)),$(OWN_VENV)/.installed)
 SOURCE := tools frontend pipelines codegen transforms dialects runtime
 SWEEP := cd test && "$(BIN)/python" -m sweeps
 EXAMPLES ?= custom_pass.py finetune.py 'finetune.py --trainer' finetune_resnet.py \
-	generate.py export_embedder.py
+	generate.py export_embedder.py export_decoder.py
 
 .PHONY: test demo lint docs examples op-db random random-products random-attention \
 	random-convolutions random-collectives arm same-code every-torch large fuzz
@@ -28,7 +28,7 @@ demo: $(READY)
 docs: $(READY)
 	"$(BIN)/python" docs/generate.py
 
-# Downloads 550 MB of weights from Hugging Face.
+# Downloads 820 MB of weights from Hugging Face.
 examples: $(READY)
 	for example in $(EXAMPLES); do echo "== $$example"; "$(BIN)/python" examples/$$example || exit; done
 

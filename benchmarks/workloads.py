@@ -245,6 +245,49 @@ MORE_MODELS = {
     "whisper": whisper,
 }
 
+
+class Features(nn.Module):
+    """A Hugging Face model as a function from one tensor to its first result."""
+
+    def __init__(self, family, **settings):
+        import transformers
+
+        super().__init__()
+        config = getattr(transformers, f"{family}Config")(**settings)
+        self.model = getattr(transformers, f"{family}Model")(config)
+        for module in self.modules():  # or the activations of a deep network would die away
+            if isinstance(module, nn.Conv2d):
+                nn.init.kaiming_normal_(module.weight)
+            elif isinstance(module, nn.BatchNorm2d):
+                nn.init.ones_(module.weight)
+
+    def forward(self, inputs):
+        return self.model(inputs)[0]
+
+
+_SMALL = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "image_size": 224, "hidden_dim": 1280}
+
+
+def _embedder(*shape):
+    return Features("Bert", num_attention_heads=12, **_SMALL), torch.randint(30522, shape)
+
+
+def _backbone(family, **settings):
+    return Features(family, **settings), torch.randn(1, 3, 224, 224)
+
+
+# For inference. Each gives a model and its one argument.
+SERVED = {
+    "embed_query": partial(_embedder, 1, 16),
+    "embed_passages": partial(_embedder, 8, 128),
+    "vit": partial(_backbone, "ViT", num_attention_heads=6, **_SMALL),
+    "resnet50": partial(_backbone, "ResNet"),
+    "convnext": partial(_backbone, "ConvNext"),
+    "mobilenet": partial(_backbone, "MobileNetV2"),
+    "efficientnet": partial(_backbone, "EfficientNet", **_B0),
+}
+
 _NO_DROPOUT = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
 _SMALL_VOCABULARY = {"vocab_size": 211, "bos_token_id": 0, "eos_token_id": 0}
 TINY = {
