@@ -10,7 +10,7 @@ EXAMPLES ?= custom_pass.py finetune.py 'finetune.py --trainer' finetune_resnet.p
 	generate.py export_embedder.py export_decoder.py
 
 .PHONY: test demo lint docs examples op-db random random-products random-attention \
-	random-convolutions random-collectives arm same-code every-torch large fuzz
+	random-convolutions random-memory random-collectives arm same-code every-torch large fuzz
 
 # Each worker keeps two threads, so that kernels still run in parallel. An idle one must sleep:
 # by default it spins, on a core that another worker needs.
@@ -49,6 +49,10 @@ random-attention: $(READY)
 
 random-convolutions: $(READY)
 	$(SWEEP).random_convolutions 0 500
+
+random-memory: $(READY)
+	$(SWEEP).random_chains 0 500
+	$(SWEEP).random_budgets 0 100
 
 random-collectives: $(READY)
 	$(SWEEP).random_collectives 0 200

@@ -1,4 +1,4 @@
-"""Lets `partition` see the workspace of products, which only their schedules decide."""
+"""Lets the passes that keep a budget see the workspace of products, which schedules decide."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,17 +6,24 @@ from ..dialects import ops
 from ..dialects.graph import Graph
 from ..dialects.machines import Cpu
 from ..transforms.analysis import peak
+from ..transforms.block_rows import BlockRows
 from ..transforms.partition import Partition
 from . import choose_schedules
 from .cpu.kernels import workspace_bytes
 from .nests.kernel import Wiring, kernel_of
 
 
-class ScheduledPartition(Partition):
-    __doc__ = Partition.__doc__
-
+class _Scheduled:
     def workspace(self, planned: Sequence[Graph]) -> int:
-        return peak.workspace(needs(planned), planned[0].threads)
+        return peak.workspace(needs(planned), planned[-1].threads)
+
+
+class ScheduledBlockRows(_Scheduled, BlockRows):
+    __doc__ = BlockRows.__doc__
+
+
+class ScheduledPartition(_Scheduled, Partition):
+    __doc__ = Partition.__doc__
 
 
 def needs(planned: Sequence[Graph]) -> Iterator[int]:

@@ -5,8 +5,13 @@ the forward's and then the *tangents*, which are the gradients of the forward's 
 results are the forward's and then the gradients of the forward's arguments.
 """
 
-from .schema import Count, Declared, Positions, Positive, Sources, optional
+from . import sizes
+from .schema import Count, Declared, Number, Positions, Positive, Sources, optional
+from .sizes import Size
 from .target import Target
+
+# The sizes that a loop gives to its body: the number of the block, from 1, and its rows.
+BLOCK, BLOCK_ROWS = sizes.symbol("s_block"), sizes.symbol("s_rows")
 
 
 class FunctionAttributes(Declared):
@@ -15,7 +20,14 @@ class FunctionAttributes(Declared):
     hints: dict[str, int] = optional("the value of each size symbol when the graph was traced")
     threads: Positive = optional("how many need a workspace, for a memory budget", default=1)
     deterministic: bool = optional("no threads race for an element, and `empty` fills as in eager")
-    branch: bool = optional("it is one side of a `torch.cond`")
+    branch: bool = optional("another function calls it: a side of a `torch.cond`, or a loop's body")
+    rows: Size = optional("body: the rows of all blocks", default=0)
+    block_rows: Count = optional("body: the most rows of one block")
+
+    budget: Count | None = optional("the bytes that no call may pass, backward included")
+    budget_reserved: Count = optional("the bytes of a budget that earlier graphs of the step hold")
+    budget_share: Number = optional("of the rest, what it is to take if it can", default=1.0)
+    budget_hints: dict[str, int] = optional("larger sizes, at which it is to hold too if it can")
 
     forward_inputs: Count | None = optional("joint: how many arguments are not tangents")
     forward_outputs: Count | None = optional("joint: how many results are not gradients")
@@ -29,6 +41,7 @@ class FunctionAttributes(Declared):
     forward_exposed_results: Positions = optional(
         "joint: results that eager does not save, so the caller may change"
     )
+    forward_aim: Count | None = optional("joint: the peak that a budget's fraction stands for")
     forward_replays: bool = optional(
         "joint: the caller may run the forward again, for a second derivative"
     )
@@ -56,6 +69,14 @@ class FunctionAttributes(Declared):
     @property
     def is_joint(self) -> bool:
         return self.forward_inputs is not None and self.forward_outputs is not None
+
+    def largest(self, size: Size) -> Size:
+        """In a loop's body: what a size that grows with the block and its rows is at most."""
+        if not self.block_rows:
+            return size
+        blocks, rows = sizes.ceildiv(self.rows, self.block_rows), self.block_rows
+        most = {str(BLOCK): blocks, str(BLOCK_ROWS): sizes.minimum(self.rows, rows)}
+        return sizes.substitute(size, most)
 
     def verify_attributes(self, arguments: int, results: int) -> None:
         """Raise ValueError unless they suit a function with so many arguments and results."""

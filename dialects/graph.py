@@ -6,7 +6,7 @@ holds a handle to an operation that might be erased.
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar, dataclass_transform
 
 from torch_mlir import ir
@@ -292,6 +292,10 @@ class Graph(FunctionAttributes):
 
     def estimate(self, size: Size) -> int:
         return sizes.estimate(size, self.hints)
+
+    def with_hints(self, hints: dict[str, int]) -> "Graph":
+        """The same nodes, with other values for some symbols."""
+        return replace(self, attrs=self.attrs | {"hints": self.hints | hints}) if hints else self
 
     def bytes(self, value: Value) -> int:
         return self.estimate(value.numel) * value.dtype.bytes

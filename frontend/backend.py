@@ -11,7 +11,7 @@ from ..codegen import targets
 from ..pipelines import progress
 from ..runtime.plans import assignments, calls
 from ..runtime.torch_internals import dispatch_mode_count, dual_level
-from . import cache, capture, fallback
+from . import budgets, cache, capture, fallback
 from .calling import overlaps
 from .calling.traced import Traced
 from .capture import flex, untraceable
@@ -49,6 +49,7 @@ def compile_dynamo_graph(
     """Compile `gm`, afresh unless it `caches`, and add to `report` what became of it."""
     dynamo.unify_data_assignments(gm)
     regions.inline(gm)
+    options = budgets.for_graph(options, gm, example_inputs)
     eager = fallback.Eager(gm, options, report)
     # DDP gives fake examples for real arguments. Otherwise Dynamo guards that they stay fake.
     parts = (part for x in example_inputs for part in unwrapped(x))
@@ -90,7 +91,7 @@ def _compile(
         ):
             forward_outputs = captured.stages.forward_outputs
             result = compilation.compile_or_refuse(captured.graph, forward_outputs, options)
-            loaded = loading.load(captured, result, eager)
+            loaded = loading.load(captured, result, options, eager)
     except capture.Refused as refusal:
         eager.accept(str(refusal))
         return None, None

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from ..codegen.choose_schedules import ChooseSchedules
-from ..codegen.workspaces import ScheduledPartition
+from ..codegen.workspaces import ScheduledBlockRows, ScheduledPartition
 from ..dialects import encoding, melt, serialize
 from ..dialects.diagnostics import Diagnostic, OptionError
 from ..dialects.target import Target
@@ -20,7 +20,7 @@ from ..pipelines.reproducers import InternalError
 from ..transforms.collectives import LowerCollectives, NumberCollectives, OverlapCollectives
 from ..transforms.form_convolutions import FormConvolutions
 from ..transforms.plan_runs import PlanRuns
-from . import capture, importer, report, reporting
+from . import budgets, capture, importer, report, reporting
 from .capture.tracer import device_of, tensors_of
 from .importer import wrapped_numbers
 from .options import Options
@@ -105,7 +105,8 @@ def compile_graph(
             _record_threads(imported)
         if stride_orders:
             _order_results(imported, stride_orders)
-        for name, attribute in serialize.prefixed(dict(attributes or {})).items():
+        attributes = {**(attributes or {}), **budgets.attributes(options, imported.symints)}
+        for name, attribute in serialize.prefixed(attributes).items():
             imported.module.body.operations[-1].attributes[name] = attribute
         compiled = _run_pipelines(imported, target, options, dump)
         summary = reporting.describe(compiled)
@@ -135,6 +136,7 @@ def _run_pipelines(
     settings = [
         NumberCollectives(bucket=options.bucket_collectives),
         FormConvolutions(winograd=options.winograd),
+        ScheduledBlockRows(budget, bucket=options.bucket_collectives),
         ScheduledPartition(budget, bucket=options.bucket_collectives),
         LowerCollectives(bucket=options.bucket_collectives),
         OverlapCollectives(enabled=options.overlap_collectives),

@@ -18,7 +18,7 @@ from ..transforms.budget import Budget
 
 @dataclass(frozen=True)
 class Options:
-    memory_budget: float | str | None = None
+    memory_budget: float | int | str | None = None
     target: str | None = None
     index_width: int | None = None
     winograd: bool = True
@@ -27,6 +27,8 @@ class Options:
     check: bool = False
     dump: str | os.PathLike[str] | None = None
     _is_explained: bool = False  # `explain` wants every detail
+    _reserved: int = 0  # as `Budget` has them, for a graph of Dynamo's
+    _share: float | None = None
 
     @property
     def is_cacheable(self) -> bool:

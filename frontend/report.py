@@ -122,6 +122,17 @@ class Recomputed:
 
 
 @dataclass(frozen=True)
+class Loop:
+    """A chain that runs on blocks of its rows. Its kernels have the `body` as their phase."""
+
+    phase: str
+    body: str
+    rows: int | str
+    block_rows: int
+    source: str
+
+
+@dataclass(frozen=True)
 class Collective:
     """One transfer, for `bucket` of the program's. `overlaps` launches and calls run meanwhile."""
 
@@ -199,6 +210,8 @@ class Report:
     products: list[Product] = field(default_factory=list)
     attention: list[Attention] = field(default_factory=list)
     workspace: int = 0
+    loops: list[Loop] = field(default_factory=list)
+    returned: list[Saved] = field(default_factory=list)  # results that set the peak
     _library: Counter[str] = field(default_factory=Counter, repr=False)
     _details: Counter[Details] = field(default_factory=Counter, repr=False)  # with their runs
     _in_eager: Counter[Fallback] = field(default_factory=Counter, repr=False)  # calls, by reason
@@ -225,6 +238,9 @@ class Report:
         if self.attention:
             lines.append(f"Attention: {len(self.attention)}")
             lines += _table(map(_attention_row, self.attention))
+        if self.loops:
+            lines.append(f"Loops over blocks of rows: {len(self.loops)}")
+            lines += _table(map(_loop_row, self.loops))
         lines.append(f"Library calls: {self._library.total()}")
         lines += _table((op,) for op in self._library.elements())
         if self.collectives:
@@ -242,6 +258,8 @@ class Report:
             lines += _table((*_type_and_size(s), s.reason) for s in self.snapshots)
         workspace = f", with {spell(self.workspace)} of workspace" if self.workspace else ""
         lines.append(f"Predicted peak: {spell(self.peak)}{workspace}")
+        for x in self.returned:
+            lines.append("  ".join(["", *_type_and_size(x), x.op, x.reason, x.source]).rstrip())
         return "\n".join(lines)
 
 
@@ -287,6 +305,10 @@ def _product_rows(products: Iterable[tuple[Product, Speed | None]]) -> Iterator[
 def _attention_row(each: Attention) -> Sequence[str]:
     words = each.schedule or f"not one kernel: {each.reason}"
     return each.phase, "x".join(map(str, each.shape)), words, each.source
+
+
+def _loop_row(loop: Loop) -> Sequence[str]:
+    return loop.phase, loop.body, f"{loop.rows} rows, {loop.block_rows} at a time", loop.source
 
 
 def _collective_row(c: Collective) -> Sequence[str]:

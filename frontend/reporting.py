@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from .report import (
     Fallback,
     Kernel,
     Launch,
+    Loop,
     Moment,
     Operand,
     ProductCall,
@@ -32,7 +33,7 @@ from .report import (
 # How the calls start that are no fallback: work on numbers, drawing a seed, choosing a branch.
 _OURS = (
     *("operator.", "math.", "builtins.", "torch.", "aten._assert_scalar.", table.CHECK),
-    *(table.SEED, table.COND, table.SCALAR, table.ASSIGN_DATA, table.SNAPSHOT),
+    *(table.SEED, table.COND, table.FOR_BLOCKS, table.SCALAR, table.ASSIGN_DATA, table.SNAPSHOT),
 )
 _WORKING = ops.Fusion, ops.Draw, ops.Call  # on the host
 _COMPUTING = (
@@ -44,6 +45,7 @@ _COMPUTING = (
     ops.Attention,
     ops.Call,
 )
+_LARGE_RESULT = 1 / 8  # of the peak; its gradient and what is saved of it take as much again
 _Facts = tuple[str, tuple[int | str, ...], int, str, str]  # dtype, shape, bytes, op and source
 
 
@@ -70,7 +72,9 @@ def describe(compiled: Compiled) -> Report:
             if saved[i].node:
                 listed.append(_saved(graph, saved[i], reason))
         report.collectives += _collectives(graph)
+        report.loops += _loops(graph, compiled.fused)
     if "backward" in compiled.fused:
+        report.returned += _returned(compiled.fused["forward"], report.peak - workspace)
         report.recomputed += _recomputed(compiled.fused["forward"], compiled.fused["backward"])
     return report
 
@@ -179,6 +183,23 @@ def _saved(graph: Graph, value: Value, reason: str) -> Saved:
     if node.body is not None:
         node = node.body.outputs[node.outputs.index(value)].node or node
     return Saved(*_facts(graph, value, node), reason)
+
+
+def _returned(forward: Graph, peak: int) -> Iterator[Saved]:
+    """Large results beside a loss, such as logits, which their caller may well not need."""
+    results = [x for x in forward.outputs[: -forward.saved_count or None] if x.is_tensor]
+    has_loss = any(x.numel == 1 for x in results)
+    for value in dict.fromkeys(map(aliases.base, results if has_loss else ())):
+        if value.node and value.numel != 1 and forward.bytes(value) >= _LARGE_RESULT * peak:
+            yield _saved(forward, value, "is returned, and so held whole: return only what you use")
+
+
+def _loops(graph: Graph, functions: Mapping[str, Graph]) -> Iterator[Loop]:
+    for call in graph.all(ops.Call):
+        if call.target == table.FOR_BLOCKS:
+            body = functions[call.args[0].value]
+            (rows,) = plain_shape((body.rows,))
+            yield Loop(graph.name, body.name, rows, body.block_rows, source_of(call.loc))
 
 
 def _work(graph: Graph, excluded: set[Value]) -> Iterator[list[Node]]:

@@ -59,6 +59,8 @@ def compile_module(
             name: plans.plan_of(graph, name != "forward", unchecked)
             for name, graph in hosts.items()
         }
+        if (forward := hosts.get("forward")) and forward.budget is not None:
+            data["forward"]["budget"] = plans.budget_of(fused, data)
     code = job.code() if any(launches(data)) else b""
     program = Program(target.name, code, data)
     return Compiled(program, fused, hosts, job.timings, job.stages)

@@ -1,14 +1,15 @@
 """Writes a host program as the launch plan that `runtime.plans.plan` describes."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any
 
 from torch_mlir import ir
 
-from ..dialects import ops
+from ..dialects import ops, sizes
 from ..dialects.graph import Graph, Node, Tagged, Value
 from ..dialects.sizes import Expr, Size
-from ..transforms.analysis import aliases
+from ..runtime.plans.program import launches
+from ..transforms.analysis import aliases, peak
 
 Data = dict[str, Any]
 
@@ -36,6 +37,21 @@ def plain(data: Any) -> Any:
 def plan_of(graph: Graph, checks_arguments: bool, opaque: Container[Value] = ()) -> Data:
     """The `opaque` values need not be as they were traced."""
     return _Planner(graph, opaque).plan(checks_arguments)
+
+
+def budget_of(fused: Mapping[str, Graph], plans: Mapping[str, Data]) -> Data:
+    """What the forward checks. `fused` are all functions of the module, with planned memory."""
+    forward = fused["forward"]
+    results = (x for x in forward.outputs[: -forward.saved_count or None] if x.is_tensor)
+    known = (x.numel * x.dtype.bytes for x in results if not sizes.depend_on_data(x.numel))
+    return {
+        "bytes": forward.budget,
+        "results": plain(sum(known, start=0)),
+        "peaks": plain(peak.for_any_sizes(*fused.values())),
+        "workspace": peak.workspace((x.get("workspace", 0) for x in launches(plans)), threads=1),
+        "has_backward": "backward" in fused,
+        "saved": forward.saved_count,
+    }
 
 
 class _Planner:

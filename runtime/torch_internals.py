@@ -81,6 +81,21 @@ def is_under_make_fx() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
 
 
+def compiled_call_state() -> dict[str, Any]:
+    """A dictionary that lasts for the running call of a compiled function, across graph breaks.
+
+    It is kept in the frame by which that call has entered Dynamo. Outside one, it is new each time.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        is_entry = frame.f_code.co_name == "compile_wrapper"
+        if is_entry and frame.f_globals["__name__"] == "torch._dynamo.eval_frame":
+            state: dict[str, Any] = frame.f_locals.setdefault("remelt's state", {})
+            return state
+        frame = frame.f_back
+    return {}
+
+
 # The gradients of `is_grads_batched=True`, which hide their batch axis.
 
 is_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor

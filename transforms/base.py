@@ -29,6 +29,7 @@ class GraphPass(Pass):
 
     only_with: ClassVar[type[Node] | None] = None  # without such an operation it has nothing to do
     only_if: ClassVar[str] = ""  # likewise, an attribute of the function
+    sets_peak: ClassVar[bool] = False  # it goes by the sizes that a budget was planned for
 
     def transform(self, graph: Graph) -> Graph | Sequence[Graph]:
         raise NotImplementedError
@@ -39,5 +40,10 @@ class GraphPass(Pass):
                 continue
             if self.only_with and not serialize.holds(function, self.only_with):
                 continue
-            result = self.transform(serialize.read(function))
-            serialize.replace(function, *([result] if isinstance(result, Graph) else result))
+            graph = serialize.read(function)
+            larger = graph.budget_hints if self.sets_peak else {}
+            result = self.transform(graph.with_hints(larger))
+            results = [result] if isinstance(result, Graph) else result
+            serialize.replace(
+                function, *(x.with_hints(graph.hints if larger else {}) for x in results)
+            )

@@ -82,6 +82,9 @@ def _width(nest: Nest, machine: Cpu) -> int:
     if nest.factors:  # wider ones would not divide its tiles
         is_double = nest.factors[0].stores[0].value.dtype is F64
         return max(native // 2 if is_double else native, 8 if nest.packs_bits else 1)
+    if nest.is_fixed:
+        is_long = nest.estimate(last.extent) >= native / machine.most_idle_lanes
+        return min(native * machine.light_registers, MOST_LANES) if is_long else native
     scalars = [scalar for scalar in nest.scalars() if last.name in scalar.axes]
     cost = sum(scalar.cost for scalar in scalars)
     if any(reduction.kind == "softmax" for reduction in nest.reductions):
@@ -125,6 +128,8 @@ def _unroll(nest: Nest, machine: Cpu, sweep: Sweep, width: int, is_streaming: bo
     if schedule.is_cascaded(nest) and (width == 1 or last.role == "parallel"):
         return 0  # the sweep takes one element at a time
     carried = [r for r in sweep.reductions if last.role == "split" or not r.partials]
+    if nest.is_fixed and carried:
+        return 1
     cost = sum(scalar.cost for scalar in walk(sweep.roots(nest), sweep.reloads))
     if carried and cost <= machine.light_reduction and not nest.factors:
         return max(machine.reduction_registers * machine.lanes // width, 1)

@@ -39,6 +39,8 @@ class _Chooser:
 
     def choose(self) -> Blockwise:
         nest = self.nest
+        if nest.is_fixed:
+            return self._fixed()
         tiling = choose_tiling(nest, self.machine)
         width = accesses.widest_vectors(nest, tiling) if self.may_assume else 1
         if tiling:
@@ -73,6 +75,14 @@ class _Chooser:
             is_doubled = 2 * side * (2 * side + 1) * held <= machine.shared_bytes
             width = width if is_doubled else width // 2
         return Tiled(**self._common(width, tiling), tile=2 * side if is_doubled else side)
+
+    def _fixed(self) -> Teams:
+        """Without vectors, since those depend on what is read, and on how that is aligned."""
+        nest, machine = self.nest, self.machine
+        share, unroll = self._share(row_vectors(nest, 1)), machine.loop_loads
+        most = machine.block_threads if nest.is_along_rows else machine.block_threads // WARP
+        team = min(_power_above(-(-share // unroll)), most)
+        return Teams(**self._common(1), team=team, unroll=min(-(-share // team), unroll))
 
     def _share(self, length: Size) -> int:
         """How much of `length` one team covers."""

@@ -86,7 +86,7 @@ class NestBuilder:
 
     def _reduce(self, node: ops.Reduce) -> None:
         index = self._index(node, node.input.shape, False)
-        reduction = Reduction(node.kind, self.elements.at(node.input, index))
+        reduction = Reduction(node.kind, self.elements.at(node.input, index), is_fixed=node.fixed)
         self.reductions[node] = reduction
         kept = tuple(0 if axis in node.axes else i for axis, i in enumerate(index))
         for value in node.outputs:
@@ -133,7 +133,7 @@ def finished(nest: Nest) -> Nest:
     for position in reversed(range(len(nest.axes) - 1)):
         outer, inner = nest.axes[position : position + 2]
         contiguous = (_are_contiguous(expr, outer, inner) for expr in nest.expressions())
-        if outer.role == inner.role and all(contiguous):
+        if outer.role == inner.role and not nest.keeps(inner) and all(contiguous):
             _drop(nest, outer)
             merged = replace(inner, extent=outer.extent * inner.extent)
             nest.axes[position : position + 2] = [merged]

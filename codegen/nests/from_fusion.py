@@ -144,6 +144,8 @@ def _divided_axis(nest: Nest, machine: Machine) -> tuple[int, Size, Size] | None
     for expr in nest.expressions():
         for atom in sizes.atoms(expr):
             if atom.fn in ("//", "%") and (position := positions.get(atom.args[0])) is not None:
+                if nest.keeps(nest.axes[position]):
+                    continue
                 inner = atom.args[1]
                 outer = sizes.exact_div(nest.axes[position].extent, inner)
                 is_even = not nest.packs_bits or sizes.exact_div(inner, 8) is not None

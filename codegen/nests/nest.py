@@ -109,6 +109,7 @@ class Reduction:
     kind: str
     input: Scalar
     partials: list[tuple[Buffer, Size]] = field(default_factory=list)
+    is_fixed: bool = False
 
 
 @dataclass(frozen=True)
@@ -237,6 +238,15 @@ class Nest:
     @property
     def packs_bits(self) -> bool:
         return any(store.combine == "bit" for store in self.stores)
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether only the extents of its reduced axes may decide the order of additions."""
+        return any(reduction.is_fixed for reduction in self.reductions)
+
+    def keeps(self, axis: Axis) -> bool:
+        """Whether the axis must be neither merged with another nor divided."""
+        return self.is_fixed and axis.role != "parallel"
 
     @property
     def reduced_axes(self) -> list[Axis]:

@@ -55,6 +55,11 @@ class Machine:
     quick_copy_bytes: int = 1 << 14  # a kernel copies this as fast as torch sets up copy-on-write
     smallest_packed_mask: int = 4096  # elements, below which bits save less than a launch costs
 
+    # Chains that run on blocks of rows.
+    smallest_blocked_bytes: int  # of a product's result; a smaller one is not worth a loop
+    fewest_block_rows: int  # whose products hide reading the weights and adding to their gradients
+    cached_block_bytes: int  # a block this large is still in a cache for the next kernel
+
     # Collectives, in bytes of the whole, unsharded tensors.
     bucket_member_bytes: int  # beyond this, a message's latency is small beside copying its payload
     bucket_bytes: int  # a larger bucket would wait too long for its last member

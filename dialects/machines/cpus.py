@@ -58,6 +58,8 @@ class Cpu(Machine):
     row_share: int = 16384
     column_share: int = 32
     enough_parts: int = 64
+    smallest_blocked_bytes: int = 1 << 25
+    fewest_block_rows: int = 256
     bucket_member_bytes: int = 1 << 18
     bucket_bytes: int = 1 << 22
 
@@ -296,6 +298,7 @@ def _cpu(name: str, features: tuple[str, ...], for_products: str, core: Core) ->
         kept_bytes=min(second, 1 << 19),  # more than Zen 3's is untried
         prefetched_bytes=max(second, 1 << 20),  # likewise less than Zen 5's
         share_bytes=last // 8,
+        cached_block_bytes=last // 4,
         streaming_bytes=last * 3 // 4,
         streamed_bytes=last * 3 // 32,
         prefetch_level=1 if name == "znver5" else 2,  # 1 gains 4% there, and is untried elsewhere

@@ -28,6 +28,9 @@ class Gpu(Machine):
     row_share: int = 8192
     column_share: int = 16
     enough_parts: int = 256
+    smallest_blocked_bytes: int = 1 << 30
+    fewest_block_rows: int = 4096
+    cached_block_bytes: int = 0
     bucket_member_bytes: int = 1 << 22
     bucket_bytes: int = 1 << 25
 

@@ -34,6 +34,7 @@ class Call(Node, name="call", role="host", results=None, takes_objects=True, rev
     effects: Effects | None = optional("it runs exactly once, in order with other effects")
     columns: Positive | None = optional("a product into `out` runs in blocks of so many columns")
     reason: str = optional("why a product or a convolution is the library's")
+    flops: sizes.Size = optional("those of the products in the function that it calls", default=0)
 
     @property
     def is_library(self) -> bool:
@@ -49,7 +50,8 @@ class Call(Node, name="call", role="host", results=None, takes_objects=True, rev
 
     @property
     def can_fail(self) -> bool:
-        return not self.has_effects and table.may_fail(self.target)
+        is_loop = self.target == table.FOR_BLOCKS
+        return is_loop or (not self.has_effects and table.may_fail(self.target))
 
     @property
     def destinations(self) -> list[Value]:

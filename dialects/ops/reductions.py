@@ -14,12 +14,21 @@ class Reduce(HasLoopOrder, name="reduce", role="root", results=None):
 
     A *partial* reduction has one more axis in its results, in front. Each element of the operand
     goes into one position along that axis; which one is for the kernel to choose.
+
+    The order in which floats are added, and so the last bits, may depend on what else the kernel
+    does. For a *fixed* reduction it depends only on the operand's shape, the axes and the `order`.
     """
 
     input = Operand()
     kind: Annotated[str, one_of(table.REDUCTIONS, "a kind of reduction")] = required("which one")
     axes: Positions = required("the axes that are reduced")
     partial: bool = optional("a second reduction is to finish it")
+    fixed: bool = optional("any kernel gives the same bits, as recomputing it requires")
+
+    @property
+    def rounds(self) -> bool:
+        """Whether its bits depend on the order in which it takes the elements."""
+        return self.output.dtype.is_float and self.kind not in ("max", "min")
 
     @property
     def cost(self) -> int:

@@ -20,7 +20,7 @@ from ..calling import overlaps
 from ..report import log
 from ..torch_internals import aot, dynamo, fake_tensors, modes, tracing
 from . import Refused, checkpoints, gates, lower_attention
-from .rewrites import adam, data_attribute, scalar_indices
+from .rewrites import adam, broadcasts, data_attribute, scalar_indices
 from .tracer import Tracer, device_of
 
 # AOTAutograd's analysis runs torch's functionalization, which rejects some valid programs.
@@ -68,6 +68,7 @@ def capturing(gm: fx.GraphModule, arguments: Sequence[Any], has_budget: bool) ->
     is_under_compiled_autograd = dynamo.is_under_compiled_autograd()  # AOTAutograd turns it off
     through_data = data_attribute.rewrite(gm)
     scalar_indices.rewrite(gm)
+    broadcasts.rewrite(gm)
     adam.rewrite(gm)
     gm.recompile()
     checkpoints.note_settings(gm)

@@ -14,15 +14,20 @@ from ..capture import Refused, dynamo_graph
 from ..capture.dynamo_graph import Captured
 from ..compilation import Result
 from ..fallback import Eager
+from ..options import Options
 from ..torch_internals import dynamo, wrappers
 from . import partition_stubs
 from .partition_stubs import Saved
 
 
-def load(captured: Captured, result: Result, eager: Eager) -> tuple[Traced, Callable[..., Any]]:
+def load(
+    captured: Captured, result: Result, options: Options, eager: Eager
+) -> tuple[Traced, Callable[..., Any]]:
     """The function takes `captured.arguments`. The `Traced` is what the cache can keep of it."""
     program = result.compiled.program
-    partition_stubs.guard_sizes(result)
+    partition_stubs.guard_sizes(result, options)
+    if "budget" in program.plans["forward"]:
+        program.plans["forward"]["budget"]["is_shared"] = True
     if captured.takes_arguments:
         program.plans["forward"]["unversioned"] = sorted(captured.through_data.written)
     traced = Traced(program, result.imported.constants, result.device, result.imported.slots)

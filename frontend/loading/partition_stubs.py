@@ -15,8 +15,10 @@ from ...dialects import sizes
 from ...dialects.graph import Value
 from ...dialects.sizes import Size
 from ...runtime.plans.program import launches
+from .. import budgets
 from ..capture.dynamo_graph import Captured
 from ..compilation import Result
+from ..options import Options
 from ..torch_internals import aot, dynamo, fake_tensors
 
 
@@ -24,12 +26,20 @@ def _symbolic(size: Size, symints: Mapping[str, torch.SymInt]) -> Any:
     return sizes.evaluate(size, symints, {"min": torch.sym_min, "max": torch.sym_max})
 
 
-def guard_sizes(result: Result) -> None:
-    """Have Dynamo compile again when sizes outgrow 32 bits, or break what a plan assumes."""
-    plans = result.compiled.program.plans
-    limits = (limit for step in launches(plans) for limit in step.get("limits", ()))
-    margins = [2**31 - 1 - sizes.parse(str(limit)) for limit in dict.fromkeys(limits)]
-    margins = [n for n in margins if all(name.startswith("s") for name in sizes.symbols(n))]
+def guard_sizes(result: Result, options: Options) -> None:
+    """Have Dynamo compile again when sizes outgrow 32 bits or a budget, or break a fact."""
+    plans, hosts = result.compiled.program.plans, result.compiled.hosts
+    limits = [
+        hosts[name].largest(sizes.parse(str(limit)))
+        for name, plan in plans.items()
+        for step in launches({name: plan})
+        for limit in step.get("limits", ())
+    ]
+    margins = [2**31 - 1 - limit for limit in dict.fromkeys(limits)]
+    if budget := plans["forward"].get("budget"):
+        most = budgets.highest_peak(options, result.report.peak) - result.report.workspace
+        margins += (most - sizes.parse(str(peak)) for peak in budget["peaks"])
+    margins = [n for n in margins if not sizes.depend_on_data(n)]
     margins += (sizes.parse(str(n)) for plan in plans.values() for n in plan.get("assumes", ()))
     for margin in margins:
         size = _symbolic(margin, result.imported.symints)

@@ -47,6 +47,12 @@ def held(gm: fx.GraphModule) -> dict[str, torch.Tensor]:
     return dict([*parameters, *gm.named_buffers(remove_duplicate=False)])
 
 
+def ends_in_break(gm: fx.GraphModule) -> bool:
+    """Whether its function goes on after it."""
+    reason = getattr(gm, "compile_subgraph_reason", None)  # DDP's pieces have none
+    return bool(reason and reason.graph_break)
+
+
 def graphs(gm: fx.GraphModule) -> list[fx.GraphModule]:
     """`gm` and the graphs that it holds, such as a checkpoint's."""
     return [module for module in gm.modules() if isinstance(module, fx.GraphModule)]

@@ -50,3 +50,9 @@ def new_symbol(env: ShapeEnv, name: str, example: int, low: int, high: Any) -> A
 def original_expression(size: torch.SymInt) -> Any:
     """As it was made. `size.node.expr` has what guards have found since put in."""
     return size.node._expr
+
+
+def upper_end(size: torch.SymInt, most: int) -> int:
+    """The highest value in its range, or else `most`."""
+    node: Any = size.node
+    return int(min(node.shape_env.bound_sympy(node.expr).upper, most))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import collectives, snapshots, torch_internals
-from . import assignments, attention
+from . import assignments, attention, blocks
 
 _SCALAR_FUNCTIONS: dict[str, tuple[Any, str]] = {
     "operator": (
@@ -145,6 +145,7 @@ _HELPERS: dict[str, Callable[..., Any]] = {
     "remelt.check_nonempty": _check_nonempty,
     "remelt.check_fits": _check_fits,
     "remelt.assign_data.default": assignments.assign,
+    "remelt.for_blocks": blocks.for_blocks,
     "remelt.copy": snapshots.copy,
     "remelt.snapshot": snapshots.take,
     "remelt.scalar": _scalar,

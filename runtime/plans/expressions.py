@@ -38,6 +38,10 @@ def _is_allowed(node: ast.AST) -> bool:
     return isinstance(node, (*_PLAIN, *_OPERATORS))
 
 
+def symbols(expression: Expression) -> set[str]:
+    return set(_SYMBOL.findall(str(expression)))
+
+
 def is_symbol(expression: Expression) -> bool:
     return isinstance(expression, str) and expression.isidentifier()
 

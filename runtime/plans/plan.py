@@ -17,6 +17,9 @@ seen before is read from the value that it describes.
              if those tangents are missing
     free     forget `values`
 
+A forward may have a `budget` of `bytes`. The step's peak is the greatest of its `peaks`, plus a
+`workspace` for each thread. Each is checked as soon as its symbols are known: see `budgets`.
+
 On a CPU, launches with no other work between them are one native call: see `runs`.
 
 A call's result with other strides is copied. One that is missing, or has another type or shape, is
@@ -40,10 +43,10 @@ from typing import Any, Protocol
 
 import torch
 
-from .. import collectives, snapshots, torch_internals
+from .. import budgets, collectives, snapshots, torch_internals
 from ..launchers.cpu import CpuKernels
 from ..torch_internals import without_autocast
-from . import calls, expressions, pages, runs
+from . import blocks, calls, expressions, pages, runs
 from .expressions import python, python_tuple
 from .script import Script
 
@@ -87,9 +90,14 @@ def build(plan: Data, kernels: Kernels, constants: Constants, functions: Branche
         with writer.block(f"if {writer.call(torch_internals.is_any_autocast_enabled)}"):
             writer.line(f"with {writer.call(without_autocast)}: return run(arguments)")
     writer.line(f"[{', '.join(_name(value['id']) for value in inputs)}] = arguments")
-    writer.line("arguments.clear()")
     for value in inputs:
         writer.bind(value)
+    if budget := plan.get("budget"):
+        account = writer.call(budgets.Account, f"arguments, {python(budget['results'])}", budget)
+        writer.line(f"account = {account}")
+        writer.peaks = list(budget["peaks"])
+        writer.check_budget()
+    writer.line("arguments.clear()")
     for position, value in enumerate(inputs):
         if value.get("is_checked") and "dtype" in value:
             what = f"argument {position} of the {plan['name']}"
@@ -108,7 +116,10 @@ def build(plan: Data, kernels: Kernels, constants: Constants, functions: Branche
         else:
             for step in plan["steps"]:
                 writer.write(step)
-    writer.line(f"return [{', '.join(map(_name, plan['outputs']))}]")
+    outputs = f"[{', '.join(map(_name, plan['outputs']))}]"
+    if budget:
+        writer.line(f"account.close({outputs})")
+    writer.line(f"return {outputs}")
     return writer.define("run", "arguments", "launch plan")
 
 
@@ -136,6 +147,7 @@ class _Writer(Script):
         self.kernels, self.constants, self.functions = kernels, constants, functions
         self.bound: set[str] = set()
         self.limits: set[str] = set()
+        self.peaks: list[expressions.Expression] = []  # that are still to be checked
         self.unnamed: set[int] = set()  # the values that only a run has used, by their addresses
 
     def dtype(self, value: Data) -> str:
@@ -155,6 +167,11 @@ class _Writer(Script):
             if expressions.is_symbol(size) and size not in self.bound:
                 self.bound.add(size)
                 self.line(f"{python(size)} = {read}")
+
+    def check_budget(self) -> None:
+        if known := [x for x in self.peaks if expressions.symbols(x) <= self.bound]:
+            self.peaks = [x for x in self.peaks if x not in known]
+            self.line(f"account.require(max({python_tuple(known)}))")
 
     def ensure_type(self, value: Data, what: str) -> None:
         """The tensor is to be there, with its dtype and shape. Or else its `mismatch` decides."""
@@ -316,7 +333,8 @@ class _Writer(Script):
             self.line(f"pending[{step['outs'][0]['id']:d}] = {outs[0]}")
         for out in step["outs"]:
             self.bind(out)
-        is_trusted = step["is_library"] or function is snapshots.take
+        self.check_budget()
+        is_trusted = step["is_library"] or function in (snapshots.take, blocks.for_blocks)
         for out in step["outs"]:
             self.ensure_result(out, f"a result of '{target}'", is_trusted)
 

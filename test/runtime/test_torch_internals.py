@@ -369,3 +369,19 @@ def test_the_openmp_runtime_is_the_one_that_torch_sets_up():
         assert openmp.omp_get_max_threads() == before + 1
     finally:
         torch.set_num_threads(before)
+
+
+def test_a_compiled_call_keeps_its_state_across_graph_breaks():
+    states = []
+
+    def backend(gm, inputs):
+        return lambda *args: (states.append(torch_internals.compiled_call_state()), gm(*args))[1]
+
+    @torch.compile(backend=backend)
+    def broken(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    broken(torch.ones(2)), broken(torch.ones(2))
+    assert states[0] is states[1] is not states[2] is states[3]

@@ -200,7 +200,7 @@ def test_a_budget_that_repeats_products_changes_no_bit():
     x, w = leaf(1000, 150), torch.randn(150, 600) / 20
     plain, tight = Generated(fn), Generated(fn, memory_budget=0)
     assert_same(*(torch.autograd.grad(each(x, w).sum(), x) for each in (plain, tight)))
-    assert sum(tight.counts("backward")) > sum(plain.counts("backward")) == 6
+    assert len(tight.report.products) > len(plain.report.products) == 12
 
 
 def test_a_write_to_a_weight_is_seen_by_the_next_call():

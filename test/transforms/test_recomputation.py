@@ -1,8 +1,7 @@
-"""What the partitioner saves and recomputes, and the memory budget."""
+"""What the partitioner saves and recomputes."""
 
 import itertools
 import random
-import re
 from functools import partial
 
 import pytest
@@ -11,19 +10,16 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils import checkpoint
 
-import remelt
 from remelt.dialects import dtypes, ops
 from remelt.dialects.builder import Builder
-from remelt.dialects.diagnostics import OptionError
 from remelt.dialects.graph import Graph, Tagged, Value
-from remelt.transforms.budget import Budget
-from remelt.transforms.partition import Partition
 from remelt.transforms.partition.cut import Problem
 from remelt.transforms.partition.cut_costs import CutCosts
 from remelt.transforms.partition.phases import Phases
 
 from support import lanewise
-from support.compiled import Compiled, agree, check, leaf
+from support.compiled import Compiled, check, leaf
+from support.stacks import Stack
 
 aten = torch.ops.aten
 INDEX = torch.arange(63, -1, -1)
@@ -54,6 +50,12 @@ RECOMPUTABLE = {
     "arange": lambda x: torch.arange(4096).view(64, 64) * x,
     "integer_sum": lambda x: (x > 0).sum(1),
     "any": lambda x: (x > 2).any(1),
+    "sum": lambda x: (x * 2).sum(1),
+    "mean": lambda x: (x * 2).mean(0),
+    "var": lambda x: (x * 2).var(1),
+    "std": lambda x: (x * 2).std(),
+    "var_mean": lambda x: sum(torch.var_mean(x * 2, 0)),
+    "broadcast_in_dim": lambda x: torch.ops.prims.broadcast_in_dim(x[0] * 2, (64, 64), (0,)) + x,
     "argmax": lambda x: x.argmax(1),
     "one_of_two_results": lambda x: x.max(1).values,
     "index": lambda x: x[INDEX],
@@ -78,6 +80,50 @@ def test_recomputable(name):
 def test_only_the_result_of_a_float_reduction_is_saved(reduce):
     compiled = check(lambda x, w: reduce(x * 2, 1).exp() * w, torch.rand(64, 64) / 9, leaf(64, 64))
     assert [each.bytes for each in compiled.report.saved] == [256]
+
+
+class Echo(torch.autograd.Function):
+    """The gradient of `like` is the backward's own copy of `x`."""
+
+    @staticmethod
+    def forward(ctx, x, like):
+        ctx.save_for_backward(x)
+        return x + like
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, ctx.saved_tensors[0] * grad
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes", "reduce"),
+    [
+        ((24, 777), (1,), torch.sum),
+        ((3, 40, 6, 50), (1, 3), torch.mean),
+        ((600, 40), (0,), torch.var),
+        ((2, 70_000), (1,), torch.std),
+    ],
+    ids=["rows", "two_axes", "columns", "split"],
+)
+def test_a_recomputed_sum_has_the_forwards_bits(target, shape, axes, reduce):
+    """The forward's kernel also does heavy work in another shape, which would change its loops."""
+
+    def fn(x, like):
+        def region(x, like):
+            return Echo.apply(reduce(x, axes, keepdim=True), like)
+
+        other = x.unflatten(-1, (7 if x.shape[-1] == 777 else 10, -1))
+        heavy = (other.sin() * other[..., :1]).tanh()
+        return checkpoint.checkpoint(region, x, like, use_reentrant=False), heavy
+
+    x = torch.randn(shape) * 100
+    like = torch.zeros(x.sum(axes, keepdim=True).shape, requires_grad=True)
+    compiled = Compiled(fn, target)
+    first, _ = compiled(x, like)
+    (again,) = torch.autograd.grad(first.sum(), like)
+    assert not compiled.report.saved and not compiled.report.fallbacks
+    assert torch.equal(again, first)
+    torch.testing.assert_close(first, reduce(x, axes, keepdim=True), rtol=1e-4, atol=1e-2)
 
 
 def test_an_unknown_operator_runs_once():
@@ -167,28 +213,6 @@ def test_retain_graph(target):
     assert torch.equal(first, second) and torch.equal(first, x.grad)
 
 
-class Stack(nn.Module):
-    def __init__(self, depth=8, dropout=0.0, wrap=None):
-        super().__init__()
-        parts = nn.LayerNorm, partial(nn.Linear, out_features=128)
-        self.layers = nn.ModuleList(
-            nn.Sequential(
-                *(part(32) for part in parts), nn.GELU(), nn.Dropout(dropout), nn.Linear(128, 32)
-            )
-            for _ in range(depth)
-        )
-        self.wrap = wrap
-
-    def forward(self, x):
-        for layer in self.layers:
-
-            def block(x, layer=layer):
-                return x + layer(x)
-
-            x = self.wrap(block, x) if self.wrap else block(x)
-        return x.square().mean()
-
-
 def products(report):
     return len(report.products)
 
@@ -224,65 +248,6 @@ def test_dropout_in_a_checkpoint_is_drawn_once(target):
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], (y != 1.5) * 2 * y)
 
 
-def test_a_lower_budget_never_gives_a_higher_peak_and_work_stays_linear():
-    model, x, reports = Stack(), leaf(512, 32), []
-    for budget in (1, 0.6, 0.3, 0.1, 0):
-        torch._dynamo.reset()
-        reports.append(check(model, x, memory_budget=budget).report)
-    peaks = [report.peak for report in reports]
-    tensors = [report.peak - report.workspace for report in reports]
-    assert peaks == sorted(peaks, reverse=True) and tensors[-1] < tensors[0] / 3
-    assert products(reports[0]) == 6 * 8 < products(reports[-1]) <= 8 * 8
-
-
-def test_a_budget_that_cannot_be_met_names_one_that_can():
-    model, x = Stack(4), leaf(512, 32)
-    with pytest.raises(Exception, match=r"budget of 1\.0 KiB cannot be met") as raised:
-        remelt.explain(model, x, options={"memory_budget": "1KiB"})
-    least = re.search(r"the least that can is '(\d+)B'", str(raised.value))[1]
-    assert remelt.explain(model, x, options={"memory_budget": f"{least}B"}).peak == int(least)
-    with torch.no_grad(), pytest.raises(Exception, match="cannot be met"):
-        remelt.explain(model, x, options={"memory_budget": "1KiB"})
-
-
-@pytest.mark.parametrize("budget", [None, 0.3, 0])
-def test_the_predicted_peak_is_what_the_allocator_sees(budget):
-    model, x = Stack(), leaf(2048, 32)
-    compiled = Compiled(model, memory_budget=budget)
-
-    def step():
-        torch.autograd.grad(compiled(x), [x, *model.parameters()])
-
-    step()
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = (e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))
-    tensors = compiled.report.peak - compiled.report.workspace  # which is not the allocator's
-    assert max(itertools.accumulate(changes)) == pytest.approx(tensors, rel=0.01)
-
-
-def test_a_budget_holds_the_results_at_other_sizes():
-    model = Stack(3)
-    compiled = Compiled(model, dynamic=True, memory_budget=0)
-    for rows in (300, 77):
-        agree(compiled, model, (leaf(rows, 32),), model)
-    assert compiled.graphs == 1
-
-
-@pytest.mark.parametrize(
-    ("text", "size"), [("2GiB", 2 << 30), ("1.5 mb", 1_500_000), ("130MiB", 130 << 20), ("7B", 7)]
-)
-def test_sizes(text, size):
-    assert Budget.parse(text).bytes == size
-
-
-@pytest.mark.parametrize("given", [-0.1, 1.5, 4096, True, float("nan"), "", "2 GiBs", "-1GB", [1]])
-def test_a_malformed_budget(given):
-    with pytest.raises(ValueError, match="neither a fraction from 0 to 1 nor a size"):
-        Compiled(torch.sin, memory_budget=given)
-
-
 def random_joint_graph(rng):
     x, tangent = (Value((64, 64), dtypes.F32) for _ in range(2))
     graph = Graph("joint", [x, tangent], attrs={"forward_inputs": 1, "forward_outputs": 1})
@@ -315,9 +280,3 @@ def test_the_cut_is_as_cheap_as_any(seed, memory_weight):
         for cut in (problem.solve(memory_weight), *(problem.cut(set(nodes)) for nodes in subsets))
     ]
     assert costs[0] == pytest.approx(min(costs[1:]), abs=10)
-
-
-@pytest.mark.parametrize(("budget", "message"), [("1B", "cannot be met"), ("lots", "is neither")])
-def test_a_bad_budget_is_an_error_of_the_option(budget, message):
-    with pytest.raises(OptionError, match=message):
-        Partition(memory_budget=budget).transform(random_joint_graph(random.Random(0)))

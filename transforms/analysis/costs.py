@@ -51,7 +51,7 @@ class CostModel:
 
     def flops(self, call: ops.Call | ops.Bilinear | ops.Attention) -> int:
         """Of a product, a convolution or attention."""
-        if not isinstance(call, ops.Call):
+        if not isinstance(call, ops.Call) or call.flops:
             return self.graph.estimate(call.flops)
         estimate, tensors = self.graph.estimate, [x for x in call.inputs if x.rank >= 2]
         if not call.is_library or len(tensors) < 2:
@@ -67,14 +67,37 @@ class CostModel:
         key = others[0] if others else query
         return (10 if is_backward else 4) * estimate(query.numel * key.shape[-2])
 
-    def scratch_bytes(self, node: Node) -> int:
-        """What it needs while it runs, besides its operands and results.
-
-        A convolution's library rearranges the weight, and builds its gradient in that form.
-        """
-        if not (isinstance(node, ops.Call) and node.target in table.CONVOLUTIONS):
+    def scratch_bytes(self, node: Node) -> Size:
+        """What a call may need while it runs, besides its operands and results."""
+        if not isinstance(node, ops.Call) or not node.target.startswith("aten."):
             return 0
-        return self.graph.bytes(max((x for x in node.inputs if x.rank > 2), key=node.inputs.index))
+        tensors = [x for x in (*node.inputs, *node.outputs) if x.is_tensor]
+        if node.target in table.CONVOLUTIONS:
+            return self._convolution_scratch(node)
+        if node.is_library or node.target == table.RETYPE:
+            return 0
+        # Many of ATen's operators work on a copy, or in a wider type, and then convert the result.
+        return sum((x.numel * x.dtype.bytes for x in tensors), start=0)
+
+    def _convolution_scratch(self, call: ops.Call) -> Size:
+        """The library rearranges the weight, and builds its gradient in that form.
+
+        oneDNN may rearrange the images too. Where it has no kernel, ATen unfolds an image.
+        """
+        *images, weight = (x for x in call.inputs if x.rank > 2)
+        scratch = weight.numel * weight.dtype.bytes
+        if not isinstance(self.machine, Cpu):
+            return scratch
+        if len(images) == 1:
+            images.insert(0, call.output)
+        result, image = images
+        scratch += 2 * (result.numel + image.numel) * weight.dtype.bytes
+        if weight.dtype is not dtypes.F32:
+            is_transposed = call.args[7 if "backward" in call.target else 6]
+            places = image if is_transposed else result
+            count = places.shape[0] * sizes.product(places.shape[2:])
+            scratch += count * sizes.product(weight.shape[1:]) * weight.dtype.bytes
+        return scratch
 
     def largest_unnoticed_copy(self) -> int:
         """How many bytes a kernel may copy without that showing in the time of the function."""

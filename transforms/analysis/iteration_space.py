@@ -59,7 +59,10 @@ class Product(NamedTuple):
 
 @dataclass(frozen=True)
 class IterationSpace:
-    """`rows` has the bands of the complete reductions, and `split` those of the partial ones."""
+    """`rows` has the bands of the complete reductions, and `split` those of the partial ones.
+
+    A fixed reduction allows no other cuts inside its reduced bands than its own, which are `fixed`.
+    """
 
     numel: Size
     cuts: frozenset[Size]
@@ -67,6 +70,7 @@ class IterationSpace:
     split: Split | None = None
     packs_bits: bool = False
     product: Product | None = None
+    fixed: frozenset[Size] | None = None
 
     @staticmethod
     def of(graph: Graph, node: Node, shape: Shape | None = None) -> "IterationSpace":
@@ -88,8 +92,20 @@ class IterationSpace:
                 extent *= bands.pop()[0]
             bands.append((extent, is_reduced))
         if node.partial:
-            return replace(space, split=Split(tuple(bands), node.output.shape[0]))
-        return replace(space, rows=tuple(bands))
+            space = replace(space, split=Split(tuple(bands), node.output.shape[0]))
+        else:
+            space = replace(space, rows=tuple(bands))
+        return replace(space, fixed=space._reduced_cuts()) if node.fixed else space
+
+    def _reduced_cuts(self) -> frozenset[Size]:
+        found = set[Size]()
+        low: Size = 1
+        for extent, is_reduced in reversed(self.split.bands if self.split else self.rows or ()):
+            high = low * extent
+            inside = (c for c in self.cuts if sizes.exact_div(c, low) and sizes.exact_div(high, c))
+            found.update(inside if is_reduced else ())
+            low = high
+        return frozenset(found)
 
     @property
     def row_count(self) -> Size | None:
@@ -118,6 +134,8 @@ class IterationSpace:
             split, packs_bits = self.split or other.split, self.packs_bits or other.packs_bits
             cuts, product = self.cuts | other.cuts, self.product or other.product
             joined = IterationSpace(self.numel, cuts, rows, split, packs_bits, product)
+            joined = replace(joined, fixed=other.fixed if self.fixed is None else self.fixed)
+            joined._check_fixed(other.fixed)
             joined._check_inner_outer()
             joined._check_product()
         elif other.numel == self.row_count and other._is_plain:
@@ -135,6 +153,13 @@ class IterationSpace:
     @property
     def _is_plain(self) -> bool:
         return self.rows is None and self.split is None and not (self.packs_bits or self.product)
+
+    def _check_fixed(self, other: frozenset[Size] | None) -> None:
+        if self.fixed is None:
+            return
+        is_mixed = self.product or self.packs_bits or (self.split and self.rows is not None)
+        if is_mixed or other not in (None, self.fixed) or self._reduced_cuts() != self.fixed:
+            raise Refusal("a sum that is recomputed would add in another order")
 
     def _check_inner_outer(self) -> None:
         """Column sums can share a sweep with row sums only if they keep exactly the row."""

@@ -31,6 +31,7 @@ class Fuse(GraphPass):
     """
 
     name = "fuse"
+    sets_peak = True
 
     def transform(self, graph: Graph) -> Graph:
         graph = PlanProducts().transform(graph)

@@ -1,23 +1,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...dialects import ops
+from torch_mlir import ir
+
+from ...dialects import ops, serialize
 from ...dialects.diagnostics import OptionError
 from ...dialects.graph import Graph
-from ..analysis import peak
-from ..base import GraphPass
-from ..budget import Budget, BudgetError
-from ..collectives import LowerCollectives
-from ..fusion import Fuse
-from ..plan_memory import PlanMemory
-from . import budget_search, outlining
-from .cut import Problem
-from .cut_costs import CutCosts
-from .phases import Phases
+from ..budget import BudgetError
+from .budgeted import BudgetedPass
 
 
 @dataclass(frozen=True)
-class Partition(GraphPass):
+class Partition(BudgetedPass):
     """Split a joint function into its forward and its backward, and choose what is saved.
 
     It needs layouts. A function is *joint* if it has `melt.forward_inputs` and
@@ -36,50 +30,42 @@ class Partition(GraphPass):
     weights and large tables.
 
     `memory-budget` bounds the predicted peak of the training step. It is a size such as 2GiB, or a
-    fraction: 0 for the least memory and 1 for the most speed. The peak includes the workspace of
-    products on `melt.threads` threads. If there are collectives, the rest of the bound is left in
-    `melt.peak_limit` for `overlap-collectives`.
+    fraction: 0 for the least memory and 1 for the most speed. The peak includes the functions that
+    this one calls, and the workspace of products on `melt.threads` threads. A size is left in
+    `melt.budget`, for each call to check. If there are collectives, what the bound leaves for
+    tensors is in `melt.peak_limit`, for `overlap-collectives`.
     """
 
     name = "partition"
-    memory_budget: str | None = None
-    bucket: bool = False  # as `lower-collectives` will, for the prediction
 
-    def transform(self, graph: Graph) -> Graph | Sequence[Graph]:
+    def run(self, module: ir.Operation) -> None:
+        callees: list[Graph] = []
+        for function in serialize.functions(module):
+            graph = serialize.read(function)
+            if graph.branch:
+                callees.append(graph)
+            elif graph.name != "prepare":  # which is no part of a step
+                serialize.replace(function, *self.split(graph, callees))
+
+    def split(self, graph: Graph, callees: Sequence[Graph] = ()) -> Sequence[Graph]:
+        budget = self.budget(graph)
+        search = self.search(graph.with_hints(graph.budget_hints), callees if budget else ())
+        if budget is None or budget.asks_nothing:
+            return search.functions(search.fastest if budget else search.default)
+        aim = graph.forward_aim
+        if aim is None:
+            aim = budget.aim(search.least, search.most) if budget.bytes is None else budget.aim()
+        cut = search.within(aim)
+        functions, peak = search.functions(cut), search.peak(cut)
+        if graph.budget_hints:
+            functions = [function.with_hints(graph.hints) for function in functions]
+            peak = search.predict(functions)
         try:
-            budget = None if self.memory_budget is None else Budget.parse(self.memory_budget)
-            if graph.is_joint:
-                functions, limit = self._split(graph, budget)
-            else:
-                functions = [graph]
-                limit = budget.require(self._peak_of(functions)) if budget else None
+            budget.require(peak)
         except BudgetError as error:
             raise OptionError(str(error), graph.loc) from error
-        if limit is not None and graph.all(ops.Collective):
-            functions[0].peak_limit = limit - self.workspace(self._planned(functions))
+        functions[0].budget = budget.bytes
+        if graph.all(ops.Collective):
+            workspace = self.workspace(self.planned([*callees, *functions]))
+            functions[0].peak_limit = max(aim, peak) - workspace
         return functions
-
-    def workspace(self, planned: Sequence[Graph]) -> int:
-        """What their kernels borrow. Schedules decide that, so the pass in `codegen` adds it."""
-        return 0
-
-    def _split(self, graph: Graph, budget: Budget | None) -> tuple[Sequence[Graph], int | None]:
-        costs = CutCosts(Phases(graph))
-        problem = Problem(costs)
-        if budget is None:
-            return outlining.split(costs, problem.best()), None
-        cut, limit = budget.choose(
-            problem.fastest,
-            lambda: budget_search.smaller_cuts(problem, problem.best()),
-            lambda cut: self._peak_of(outlining.split(costs, cut)),
-        )
-        return outlining.split(costs, cut), limit
-
-    def _peak_of(self, functions: Sequence[Graph]) -> int:
-        planned = self._planned(functions)
-        return peak.of_step(*planned) + self.workspace(planned)
-
-    def _planned(self, functions: Sequence[Graph]) -> list[Graph]:
-        """Run the passes that follow, so that the prediction is of the very program."""
-        lowered = map(LowerCollectives(self.bucket).transform, functions)
-        return [PlanMemory().transform(Fuse().transform(f)) for f in lowered]

@@ -21,7 +21,7 @@ TIE_BREAK = 1 / 64  # a weight that only decides between equally fast cuts
 CHECKPOINT_WEIGHT = 1e6  # of a byte that a checkpoint asks not to save
 
 
-@dataclass
+@dataclass(eq=False)
 class Cut:
     backward: set[Node]
     saved: list[Value]

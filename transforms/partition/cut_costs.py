@@ -71,9 +71,8 @@ class CutCosts:
         if self.protected.intersection(node.outputs):
             return "a checkpoint keeps it"
         if isinstance(node, ops.Call):
-            return None if node.is_library else "we do not know its operator"
-        if node.output.dtype.is_float and _accumulates(node):
-            return "another kernel would add in another order"
+            is_known = node.is_library or node.target == table.FOR_BLOCKS
+            return None if is_known else "we do not know its operator"
         return None if node.is_recomputable else "it is never recomputed"
 
     def recomputing(self, node: Node) -> float | None:
@@ -83,10 +82,16 @@ class CutCosts:
         if not node.outputs or memory_of(node.output) is not node.output:
             return 0
         time = self.model.time(node) if node in self.phases.forward else 0
+        if self.must_be_fixed(node):  # which costs its kernels speed, and may part them
+            time += self.model.round_trip(node.inputs[0])
         for value in node.outputs:
             if value in self.called and not is_heavy(node):
                 time += self.model.round_trip(value)
         return time
+
+    def must_be_fixed(self, node: Node) -> bool:
+        """Whether it needs a fixed order of additions, if it is to be repeated."""
+        return isinstance(node, ops.Reduce) and node.rounds and node in self.phases.forward
 
     def step_time(self) -> float:
         """Roughly the training step: its heavy work, and the forward's kernels three times."""
@@ -102,12 +107,6 @@ def is_heavy(node: Node) -> bool:
 def takes_memory(node: Node) -> bool:
     """Whether its operands and results are in memory, or others like them if it is fused."""
     return is_heavy(node) or isinstance(node, ops.Collective)
-
-
-def _accumulates(node: Node) -> bool:
-    if isinstance(node, ops.Reduce):
-        return node.kind not in ("max", "min")
-    return isinstance(node, ops.Scatter) and node.combine == "add"
 
 
 def _exposed(phases: Phases) -> set[Value]:

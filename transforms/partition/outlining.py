@@ -24,7 +24,8 @@ def split(costs: CutCosts, cut: Cut) -> tuple[Graph, Graph]:
     ahead, back = Builder(forward), Builder(backward)
     new = {value: value.like() for value in phases.primals}
     forward.inputs = list(new.values())
-    _extract(ahead, new, (node for node in graph.nodes if node in early), early)
+    fixed = set(filter(costs.must_be_fixed, cut.backward))
+    _extract(ahead, new, (node for node in graph.nodes if node in early), early, fixed)
 
     late = {value: value.like() for value in (*objects, *phases.tangents)}
     kept, given, owners = [], [], assign_layouts.unused_owners(graph)
@@ -40,7 +41,7 @@ def split(costs: CutCosts, cut: Cut) -> tuple[Graph, Graph]:
         kept.append(x)
         given.append(x.like())
         late[value] = _unpacked(back, given[-1], value, order) if is_packed else given[-1]
-    _extract(back, late, _just_in_time(phases, cut), phases.backward)
+    _extract(back, late, _just_in_time(phases, cut), phases.backward, fixed)
     backward.outputs = [late[value] for value in phases.gradients]
 
     numbers, tangents = ([late[x] for x in side] for side in (objects, phases.tangents))
@@ -68,10 +69,14 @@ def _named(joint: Graph, function: Graph, phase: str) -> Graph:
     return replace(function, name=name, attrs=attrs)
 
 
-def _extract(b: Builder, new: dict[Value, Value], nodes: Iterable[Node], own: set[Node]) -> None:
+def _extract(
+    b: Builder, new: dict[Value, Value], nodes: Iterable[Node], own: set[Node], fixed: set[Node]
+) -> None:
     """A node that is not the function's `own` is a repetition, which cannot fail."""
     for node in nodes:
         b.loc, b.marks = node.loc, {"may_fail": None} if node.may_fail and node in own else {}
+        if node in fixed:
+            b.marks["fixed"] = None
         new.update(zip(node.outputs, b.copy(node, [new[x] for x in node.inputs]), strict=True))
     b.marks = {}
 
@@ -110,6 +115,8 @@ def _reason(costs: CutCosts, cut: Cut, value: Value) -> str:
         reason = obstacle
     elif value in costs.returned:
         reason = "it is a result as well"
+    elif isinstance(value.node, ops.Call) and value.node.target == table.FOR_BLOCKS:
+        reason = "a loop over blocks is dear to repeat"
     elif isinstance(value.node, ops.Call):
         reason = "a library call is dear to repeat"
     elif isinstance(value.node, ops.Bilinear | ops.Attention):

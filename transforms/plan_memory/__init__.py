@@ -28,6 +28,7 @@ class PlanMemory(GraphPass):
     """
 
     name = "plan-memory"
+    sets_peak = True
 
     def transform(self, graph: Graph) -> Graph:
         for node in graph.nodes:

@@ -193,6 +193,9 @@ class BufferAssignment:
         is_large = self.graph.bytes(result) >= self.costs.machine.large_page_bytes
         if result in self.slots:
             memory = self._slot(result, *self.slots[result], step)
+        elif store := self._accumulation(node, step):
+            memory = node.inputs[0]
+            self._occupy(store, result)
         elif (dead := self._reuse(result, step)) or is_large:
             memory = self._emit(ops.Empty(dead, [result.like()], node.loc))
         else:
@@ -200,6 +203,14 @@ class BufferAssignment:
         node.kwargs = {**node.kwargs, "out": Tagged("operand", len(node.inputs))}
         node.target = node.target.removesuffix("default") + "out"
         node.inputs.append(memory)
+
+    def _accumulation(self, node: ops.Call, step: int) -> ops.Store | None:
+        """In a loop's body, the store of `total + a @ b` to `total`, which nothing else can see."""
+        store, (total, *factors) = self._store_of(node.output), node.inputs
+        if not (self.graph.block_rows and store and len(factors) == 2):
+            return None
+        is_apart = total not in map(aliases.base, factors)
+        return store if is_apart and self._argument_for(node.output, store, step) is total else None
 
     def _reuse(self, result: Value, step: int) -> list[Value]:
         """One dead buffer, or none. The one that died last is the most likely to be cached."""

@@ -342,3 +342,14 @@ def test_a_compile_holds_the_lock_which_is_re_entrant():
         return found
 
     assert inside(probe, torch.sin, torch.ones(1)) == [True, False]
+
+
+def test_a_graph_says_whether_it_ends_in_a_break():
+    def broken(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    found = []
+    torch.compile(broken, backend=counting(found, lambda gm, _: dynamo.ends_in_break(gm)))(leaf(2))
+    assert found == [True, False]

@@ -72,3 +72,8 @@ def test_a_size_from_data_is_checked_at_run_time(env):
         bool(n != 1)
     fake_tensors.require(n != 1)
     assert env.deferred_runtime_asserts and not env.guards
+
+
+def test_a_size_has_an_upper_end(env):
+    assert fake_tensors.upper_end(2 * size(env, 3, high=9), 100) == 18
+    assert fake_tensors.upper_end(size(env, 4), 100) == 100

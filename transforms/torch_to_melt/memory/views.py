@@ -219,6 +219,7 @@ short_rules(
     {
         _RESHAPES: lambda c, x, *_: reshape_written(x, c.shape),
         "expand": lambda c, x, *_: x.broadcast(c.shape),
+        "prims.broadcast_in_dim": lambda c, x, _, axes: x.view(c.shape, [dim(a) for a in axes]),
         "narrow": lambda c, x, axis, start, length: x.view(c.shape, _slice_map(x, axis, start)),
         "unfold": lambda c, x, *args: x.view(c.shape, _unfold_map(x, *args)),
         "slice": lambda c, x, *args: x.view(c.shape, _slice_map(x, *args)),
