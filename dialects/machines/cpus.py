@@ -222,6 +222,7 @@ X86_LEVELS = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "x86-64")
 # Without a fused instruction, a multiplication and an addition count as one multiply-add.
 _OLD_X86 = _nominal(128, 8, 32, 256, 4096)
 _SKYLAKE_SERVER = _nominal(1024, 8, 32, 1024, 28160)
+_ICE_LAKE = Core(184, 8, (48, 1280, 49152), (219, 117, 27, 10), 1.0)  # measured, on a shared Xeon
 _GOLDEN_COVE = _nominal(1024, 8, 48, 2048, 61440)
 _ZEN_3 = _nominal(512, 8, 32, 512, 32768)._replace(gflops=101)  # only that rate is measured
 _ZEN_5 = Core(198, 8, (48, 1024, 32768), (407, 146, 97, 20), 0.7)  # measured, on a shared EPYC
@@ -253,7 +254,7 @@ _FAMILIES = [
     ("cooperlake", _AVX512, _VNNI_BF16, _SKYLAKE_SERVER),
     ("cannonlake", _VBMI, "", _nominal(512, 4, 32, 256, 4096)),
     ("icelake-client tigerlake rocketlake", _VBMI, "avx512vnni", _nominal(512, 4, 48, 512, 8192)),
-    ("icelake-server", _VBMI, "avx512vnni", _nominal(1024, 8, 48, 1280, 49152)),
+    ("icelake-server", _VBMI, "avx512vnni", _ICE_LAKE),
     ("sapphirerapids emeraldrapids", _VBMI, f"{_VNNI_BF16} amx", _GOLDEN_COVE),
     ("graniterapids graniterapids-d diamondrapids",
      _VBMI, f"{_VNNI_BF16} amx amx-fp16", _GOLDEN_COVE),
