@@ -106,7 +106,7 @@ class Factor:
         if self.placement == "rows":
             across = self.row_bytes
             return Strided(self.slot.packed.at(offset * across), across, self.word, left, word)
-        across, ahead = (lanes * self.word, self.slot.steps_ahead) if is_vectors else (self.word, 0)
+        across, ahead = self.word * (lanes if is_vectors else 1), self.slot.steps_ahead
         step = self.slot.panel_lines * self.word
         return Strided(self._in_panel(offset), across, step, self.slot.panel_lines, word, ahead)
 

@@ -41,7 +41,7 @@ class Blocked(Vectorised):
 
     swapped: Flag = False  # `rhs` is the left operand, so the sums are transposed for the epilogue
     tile: tuple[Annotated[int, integer(1, 512)], ...]  # the rows and columns that registers hold
-    steps_ahead: Annotated[int, integer(0, 64)] = 0  # by which a tile prefetches its vectors
+    steps_ahead: Annotated[int, integer(0, 64)] = 0  # by which a tile prefetches its panels
     depth: Side  # the inner axis of a block, in whole chains
     columns: Side  # of a block, at most
     rows: Side  # at most so many have unfinished sums, if the inner axis takes several blocks

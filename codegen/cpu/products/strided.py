@@ -26,7 +26,7 @@ class Strided(NamedTuple):
     step: Lanes | int  # bytes
     lines: Lanes | int
     stored: DType  # of what is loaded: a word, or an element of a vector that is then widened
-    ahead: int = 0  # steps or, in a dot tile, lines by which it is prefetched; rows are by a tile
+    ahead: int = 0  # steps or, in a dot tile, lines by which it is prefetched; long rows: a tile
 
 
 def multiply(
@@ -106,6 +106,9 @@ class Reader:
             size = self.count * self.tile.arithmetic.lanes * operand.stored.bytes
             for offset in range(0, size, LINE_BYTES):
                 start.at(offset).prefetch(1)
+            return
+        if self.is_broadcast and self.across.known == operand.stored.bytes:  # in a panel
+            operand.start.at((step + operand.ahead) * self.step).prefetch(1)
             return
         if self.is_broadcast:  # a cache line lasts for many steps, so the lines take turns
             next_tile = step * self.step + self.across * self.count
