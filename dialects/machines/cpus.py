@@ -299,7 +299,7 @@ def _cpu(name: str, features: tuple[str, ...], for_products: str, core: Core) ->
         kept_bytes=min(second, 1 << 19),  # more than Zen 3's is untried
         prefetched_bytes=max(second, 1 << 20),  # likewise less than Zen 5's
         share_bytes=last // 8,
-        cached_block_bytes=last // 4,
+        cached_block_bytes=min(last // 4, 8 << 20),  # more cores share a larger last level
         streaming_bytes=last * 3 // 4,
         streamed_bytes=last * 3 // 32,
         prefetch_level=1 if name == "znver5" else 2,  # 1 gains 4% there, and is untried elsewhere
