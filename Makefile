@@ -9,17 +9,18 @@ SWEEP := cd test && "$(BIN)/python" -m sweeps
 EXAMPLES ?= custom_pass.py finetune.py 'finetune.py --trainer' finetune_resnet.py \
 	generate.py export_embedder.py export_decoder.py
 
-.PHONY: test demo lint docs examples op-db random random-products random-attention \
+.PHONY: test test-all demo lint docs examples op-db random random-products random-attention \
 	random-convolutions random-memory random-collectives arm same-code every-torch large fuzz
 
 # Each worker keeps two threads, so that kernels still run in parallel. An idle one must sleep:
 # by default it spins, on a core that another worker needs.
 # Many tests start a process, which would compile our source anew where Python writes no bytecode.
-test: $(READY)
+test: CASES := --quick
+test test-all: $(READY)
 	"$(BIN)/python" -m compileall -qq $(SOURCE)
 	"$(BIN)/lit" -sv lit_tests
 	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive \
-	"$(BIN)/pytest" -q --numprocesses auto --maxprocesses 8 --dist worksteal
+	"$(BIN)/pytest" -q $(CASES) --numprocesses auto --maxprocesses 8 --dist worksteal
 
 demo: $(READY)
 	"$(BIN)/remelt" demo

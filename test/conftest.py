@@ -1,5 +1,8 @@
 import gc
+import logging
+import random
 import uuid
+from collections import defaultdict
 
 import pytest
 import torch
@@ -7,6 +10,30 @@ import torch
 from remelt.pipelines import compiler
 
 from support.compiled import TARGETS, WAYS, Compiler
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="as CI: see the marks in pyproject.toml")
+
+
+def pytest_configure():
+    """Pytest listens to each logger that does not propagate. Torch would then print every graph."""
+    trace = logging.getLogger("torch.__trace")
+    trace.handlers.clear()
+    trace.propagate = True
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("quick"):
+        return
+    left_out, cases = {x for x in items if x.get_closest_marker("long")}, defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            cases[item.path.name, item.originalname].append(item)
+    for (_, name), own in cases.items():
+        left_out.update(random.Random(name).sample(own, 2 * len(own) // 3))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

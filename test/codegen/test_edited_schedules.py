@@ -307,6 +307,7 @@ def _edit_one_field(rng, own, nest):
     own[name] = options[name]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_any_schedule_that_verifies_is_right(compiled_with, target, name):
     rng = random.Random(name)

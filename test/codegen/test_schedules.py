@@ -65,6 +65,7 @@ def test_transpose_of_each_size_of_element(target, dtype):
     assert check(lambda x: x.T.contiguous(), x, target=target).schedules() == ["transpose"]
 
 
+@pytest.mark.sampled
 @BOTH
 @pytest.mark.parametrize(
     ("shape", "axes", "launches"),
@@ -107,6 +108,7 @@ def test_online_softmax_with_infinities(target):
     check(lambda x: (x.softmax(-1), x.log_softmax(-1), x.logsumexp(-1)), x, target=target)
 
 
+@pytest.mark.sampled
 @BOTH
 @pytest.mark.parametrize("shape", [(70, 768), (3, 41, 50), (36, 20000)], ids=str)
 @pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])

@@ -10,6 +10,7 @@ from workloads import TINY
 from support.compiled import Compiled
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", TINY)
 def test_training_and_inference(target, name):
     eager, ours = Step(TINY[name]), Step(TINY[name])
@@ -22,6 +23,7 @@ def test_training_and_inference(target, name):
     assert ours.fn.graphs == 2 and ours.fn.report.kernels and not ours.fn.report.fallbacks
 
 
+@pytest.mark.long
 def test_a_second_size_compiles_once_more_and_a_third_does_not():
     model, _ = TINY["tiny_llama"]()
     twin, compiled, graphs = copy.deepcopy(model), Compiled(model, dynamic=None), []

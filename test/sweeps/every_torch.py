@@ -38,7 +38,7 @@ def commands(release, environment, setup_only):
     yield [python, "-P", "-m", "pip", "install", "--quiet", "--no-compile", *packages]
     yield [python, "-P", "-c", COMPILE, environment / "lib"]
     if not setup_only:
-        yield ["make", "test", f"VENV={environment}"]
+        yield ["make", "test-all", f"VENV={environment}"]
 
 
 def main():

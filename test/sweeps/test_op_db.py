@@ -23,11 +23,13 @@ def quiet():
         yield
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", random.Random(0).sample(USABLE, 40))
 def test_conversion_agrees_with_eager(name):
     assert op_db.check(OPS[name], QUICK).failures == []
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [*random.Random(1).sample(CORE, 6), "addmv"])
 def test_kernels_agree_with_eager(name):
     outcome = op_db.check(OPS[name], op_db.Settings("cpu", ("f32", "bf16"), samples=1))

@@ -17,12 +17,14 @@ from sweeps import random_effects
 from sweeps.random_programs import check_seed
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("first", range(0, 24, 8))
 def test_random_programs(target, first):
     reports = [check_seed(seed, target) for seed in range(first, first + 8)]
     assert sum(len(report.kernels) for report in reports) >= 8
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("first", range(0, 24, 12))
 def test_random_effects(first):
     reports = [random_effects.check_seed(seed) for seed in range(first, first + 12)]

@@ -22,6 +22,7 @@ def least_in(raised):
     return int(re.search(r"the least that can is '(\d+)B'", str(raised.value))[1])
 
 
+@pytest.mark.long
 def test_a_lower_budget_never_gives_a_higher_peak_and_work_stays_linear():
     model, x, reports = Stack(6), leaf(512, 32), []
     for budget in (1, 0.5, 0.2, 0):

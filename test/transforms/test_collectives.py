@@ -72,6 +72,7 @@ def on_every_kind(target):
     return wire(check(fn, local(5, 7), local(sum(sends), 3), local(9), target=target))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("size, target", [(1, "cpu"), (2, "emulate:sm_90"), (3, "cpu")])
 def test_every_kind_forward_and_backward(ranks, size, target):
     sent = agreed(ranks.run(size, on_every_kind, target))
@@ -116,6 +117,7 @@ def on_buckets(target):
     return wire(check(fn, local(5, 3), local(7), local(4, 6), target=target, **BUCKETS))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("size, target", [(2, "emulate:sm_90"), (3, "cpu")])
 def test_small_collectives_of_one_sort_share_a_bucket(ranks, size, target):
     assert sorted(agreed(ranks.run(size, on_buckets, target))) == [
@@ -381,6 +383,7 @@ def on_one_rank_eager(name):
     return len(wire(ours))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", UNLIKE_RANKS)
 def test_compiled_ranks_agree_with_each_other_and_with_an_eager_one(ranks, name):
     first, second, eager = ranks.run(3, on_one_rank_eager, name, timeout=60)
@@ -481,6 +484,7 @@ def test_nothing_moves_across_a_custom_operator(ranks):
     assert agreed(ranks.run(2, on_foreign_calls)) == [("forward", "all_reduce", 1)] * 2
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", [0, 1, 2, 52])  # the last also sends a piece of a bucket by itself
 def test_random_programs(ranks, seed):
     random_collectives.check(ranks, 2, seed)
@@ -508,6 +512,7 @@ def on_example(name):
     return train(example(name).run)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "name, kinds",
     [

@@ -34,6 +34,7 @@ def as_if_large(monkeypatch):
     return switch
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("target", ["x86-64", "x86-64-v3", "x86-64-v4"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_rows_of_odd_length_bypass_the_caches(as_if_large, name, target):

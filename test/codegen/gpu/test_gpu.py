@@ -25,6 +25,7 @@ def launched(compiled, fn, *args):
     return launches
 
 
+@pytest.mark.sampled
 @pytest.mark.skipif(ptx.find_ptxas() is None, reason="ptxas is not installed")
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_100"])
 @pytest.mark.parametrize("name", ["add_rms_norm_bf16", "dropout_add_layer_norm", "transpose_add"])

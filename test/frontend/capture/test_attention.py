@@ -144,6 +144,7 @@ def test_each_call_keeps_its_own_choice_of_kernel_and_type(build, lowering):
     assert [meta["val"][0].dtype for meta in lowering.lowered(FLASH)] == [torch.bfloat16]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
 def test_dynamic_sizes(build, lowering, dropout):
     fn = functools.partial(attend, dropout_p=dropout)

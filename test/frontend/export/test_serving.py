@@ -56,6 +56,7 @@ def test_keyword_arguments(path, as_args):
         remelt.export(masked, (given["ids"],), path, kwargs=given)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("example", [1, 3])
 @pytest.mark.parametrize("training", [False, True])
 def test_a_dynamic_batch_may_be_one(path, example, training, caplog):
