@@ -6,7 +6,9 @@ from evidence import generated_kernels
 from tqdm import tqdm
 
 MODEL = "microsoft/resnet-50"
-STEPS, BATCH, SIDE, DIRECTIONS, RATE = 12, 8, 128, 4, 2e-3
+STEPS, BATCH, SIDE, DIRECTIONS = 10, 8, 128, 4
+# With a faster body, eager's own losses differ by 2% between two layouts of the same weights.
+BODY_RATE, HEAD_RATE = 2e-4, 5e-2
 
 
 def load_model() -> torch.nn.Module:
@@ -30,7 +32,11 @@ def draw_batch() -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def train(model: torch.nn.Module, batches: list[tuple[torch.Tensor, torch.Tensor]]) -> list[float]:
-    optimizer, losses = torch.optim.SGD(model.parameters(), lr=RATE, momentum=0.9), []
+    groups = [
+        {"params": model.resnet.parameters(), "lr": BODY_RATE},
+        {"params": model.classifier.parameters(), "lr": HEAD_RATE},
+    ]
+    optimizer, losses = torch.optim.SGD(groups, momentum=0.9), []
     for images, labels in tqdm(batches, unit="step"):
         loss = model(images, labels=labels).loss
         loss.backward()
