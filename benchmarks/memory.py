@@ -120,7 +120,7 @@ def longest_sequence(loss, parameters, length, most):
 
     def peak_at(length):
         tokens = torch.randint(1000, (1, length))
-        torch._dynamo.mark_dynamic(tokens, 1, min=GRAIN, max=most)
+        torch._dynamo.maybe_mark_dynamic(tokens, 1)
         if not peaks:
             torch.autograd.grad(loss(tokens), parameters)
         peaks[length] = peak_mib(lambda: torch.autograd.grad(loss(tokens), parameters))
