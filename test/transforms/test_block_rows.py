@@ -1,11 +1,14 @@
 """Chains that run on blocks of rows."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import remelt
+from remelt.transforms.block_rows import chains
 
 from support.compiled import Compiled, agree, assert_close, check, leaf
 from support.stacks import measured_peak
@@ -203,3 +206,21 @@ def test_a_loop_in_a_bundle_and_under_the_check(tmp_path):
     agree(remelt.runtime.load(tmp_path / "a"), head, arguments)
     assert b"remelt.for_blocks" in (tmp_path / "a").read_bytes()
     assert check(head, *arguments, memory_budget=0, check=True).report.loops
+
+
+def test_the_search_for_chains_does_not_walk_a_residual_stream(monkeypatch):
+    def stack(x, *weights):
+        for weight in weights:
+            x = x + x @ weight
+        return x
+
+    monkeypatch.setattr(chains, "_MOST_STEPS", 8)
+    counted = mock.Mock(wraps=chains.rules.from_result)
+    monkeypatch.setattr(chains.rules, "from_result", counted)
+    work = []
+    for depth in (8, 32):
+        counted.reset_mock()
+        weights = torch.randn(depth, 32, 32)
+        remelt.explain(stack, torch.randn(16384, 32), *weights, options={"memory_budget": 0})
+        work.append(counted.call_count)
+    assert 0 < work[1] < 6 * work[0]

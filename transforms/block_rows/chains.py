@@ -8,6 +8,7 @@ an exit, or a tangent. That loop computes anew the wide values that it reads.
 """
 
 import math
+from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ from . import rows as rules
 from .rows import Rows, Step
 
 _BACKWARD = 1 << 20  # the first stage that has the tangents
+_MOST_STEPS = 1024  # beyond which each product of a deep model would walk its whole residual stream
 
 
 class Survey:
@@ -74,10 +76,22 @@ class Chain:
         return self.is_exit(step) or step.node.may_fail
 
     def _grow(self, first: Step | None) -> None:
-        """Follow wide values to their readers, and to the products and scatters that feed those."""
-        pending = [first]
-        while pending:
-            step = pending.pop()
+        """Follow wide values to their readers, and to the products and scatters that feed those.
+
+        Most products start no chain. Going breadth first, we learn that from their neighbours,
+        without a walk through the whole model.
+        """
+        pending, feeding, fed = deque([first]), deque[Step](), set[Step]()
+        while pending or feeding:
+            if max(len(self.steps), len(fed)) > _MOST_STEPS:
+                raise Unblockable
+            if not pending:
+                makers = [x for x in self._wide_makers(feeding.popleft()) if x not in fed]
+                fed.update(makers)
+                feeding += makers
+                pending += (maker for maker in makers if maker.node.role == "root")
+                continue
+            step = pending.popleft()
             if step is None or self.steps.get(step.node, step) != step:
                 raise Unblockable
             if step.node in self.steps:
@@ -85,8 +99,7 @@ class Chain:
             if step.node.recompute == "never":
                 raise Unblockable
             self.steps[step.node] = step
-            feeding = ordering.reachable([step], self._wide_makers)
-            pending += (other for other in feeding if other.node.role == "root")
+            feeding.append(step)
             for value in () if self.is_exit(step) else step.node.outputs:
                 if value in self.survey.returned:
                     raise Unblockable
