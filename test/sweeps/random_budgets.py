@@ -6,13 +6,13 @@ python -m sweeps.random_budgets FIRST COUNT
 import logging
 import random
 import sys
-import traceback
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from support.stacks import measured_peak
+from sweeps.seeds import sweep
 
 WIDTH, LENGTH = 32, 16
 
@@ -103,15 +103,7 @@ def check_seed(seed):
 
 def main(first, count):
     logging.disable(logging.WARNING)
-    failures = 0
-    for seed in range(int(first), int(first) + int(count)):
-        try:
-            print(f"seed {seed}:", *check_seed(seed), flush=True)
-        except Exception:
-            failures += 1
-            print(f"seed {seed} failed: {traceback.format_exc(-3)}", flush=True)
-    print(f"{failures} of {count} models failed")
-    return bool(failures)
+    return sweep(first, count, lambda seed: print(f"seed {seed}:", *check_seed(seed), flush=True))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ python -m sweeps.random_chains FIRST COUNT [TARGET]
 import logging
 import random
 import sys
-import traceback
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +13,7 @@ import torch.nn.functional as F
 from remelt.pipelines import compiler
 
 from support.compiled import Compiled, agree
+from sweeps.seeds import sweep
 
 # Each takes the logits (batch, length, classes), the labels, and a number for each class.
 MIDDLES = {
@@ -86,16 +86,12 @@ def check_seed(seed, target="cpu"):
 def main(first, count, target="cpu"):
     compiler.VERIFY = True
     logging.disable(logging.WARNING)
-    failures = 0
-    for seed in range(int(first), int(first) + int(count)):
-        try:
-            parts, loops = check_seed(seed, target)
-            print(f"seed {seed}: {loops} loops for {', '.join(parts)}", flush=True)
-        except Exception:
-            failures += 1
-            print(f"seed {seed} failed: {traceback.format_exc(-3)}", flush=True)
-    print(f"{failures} of {count} programs failed")
-    return bool(failures)
+
+    def check(seed):
+        parts, loops = check_seed(seed, target)
+        print(f"seed {seed}: {loops} loops for {', '.join(parts)}", flush=True)
+
+    return sweep(first, count, check)
 
 
 if __name__ == "__main__":

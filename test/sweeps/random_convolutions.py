@@ -3,11 +3,9 @@
 python -m sweeps.random_convolutions FIRST_SEED COUNT [TARGET ...]
 """
 
-import faulthandler
 import functools
 import random
 import sys
-import traceback
 from dataclasses import replace
 
 import torch
@@ -16,6 +14,7 @@ from remelt.pipelines import compiler
 
 from support import convolutions
 from support.products import can_run, in_parallel
+from sweeps.seeds import sweep
 
 TARGETS = ("cpu", "cpu", "cpu:znver3", "cpu:x86-64", "cpu:neoverse-n1")
 
@@ -37,17 +36,8 @@ def check_seed(seed, targets):
 
 def main(first, count, *targets):
     compiler.VERIFY = True
-    faulthandler.enable()
-    targets, failures = targets or list(filter(can_run, TARGETS)), 0
-    for seed in range(int(first), int(first) + int(count)):
-        print(f"seed {seed}", end="\r", file=sys.stderr)  # in case it ends the process
-        try:
-            check_seed(seed, targets)
-        except Exception:
-            failures += 1
-            print(f"seed {seed}: {traceback.format_exc(-3)}", flush=True)
-    print(f"{failures} of {count} cases failed")
-    return bool(failures)
+    targets = targets or list(filter(can_run, TARGETS))
+    return sweep(first, count, lambda seed: check_seed(seed, targets))
 
 
 if __name__ == "__main__":
