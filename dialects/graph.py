@@ -290,6 +290,11 @@ class Graph(FunctionAttributes):
     result_attrs: dict[int, dict[str, Any]] = field(default_factory=dict)
     loc: ir.Location | None = None
 
+    @property
+    def results(self) -> list[Value]:
+        """Its outputs, without those that a forward saves for its backward."""
+        return self.outputs[: len(self.outputs) - self.saved_count]
+
     def estimate(self, size: Size) -> int:
         return sizes.estimate(size, self.hints)
 

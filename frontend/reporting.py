@@ -187,7 +187,7 @@ def _saved(graph: Graph, value: Value, reason: str) -> Saved:
 
 def _returned(forward: Graph, peak: int) -> Iterator[Saved]:
     """Large results beside a loss, such as logits, which their caller may well not need."""
-    results = [x for x in forward.outputs[: -forward.saved_count or None] if x.is_tensor]
+    results = [x for x in forward.results if x.is_tensor]
     has_loss = any(x.numel == 1 for x in results)
     for value in dict.fromkeys(map(aliases.base, results if has_loss else ())):
         if value.node and value.numel != 1 and forward.bytes(value) >= _LARGE_RESULT * peak:

@@ -42,7 +42,7 @@ def plan_of(graph: Graph, checks_arguments: bool, opaque: Container[Value] = ())
 def budget_of(fused: Mapping[str, Graph], plans: Mapping[str, Data]) -> Data:
     """What the forward checks. `fused` are all functions of the module, with planned memory."""
     forward = fused["forward"]
-    results = (x for x in forward.outputs[: -forward.saved_count or None] if x.is_tensor)
+    results = (x for x in forward.results if x.is_tensor)
     known = (x.numel * x.dtype.bytes for x in results if not sizes.depend_on_data(x.numel))
     return {
         "bytes": forward.budget,

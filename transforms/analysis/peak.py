@@ -94,7 +94,7 @@ def _curves(functions: Sequence[Graph], measure: Measure) -> list[Curve]:
 def _left_by(forward: Liveness, backward: Liveness, measure: Measure) -> list[tuple[int, int, Any]]:
     """The live ranges in the backward of the buffers that the forward returns."""
     graph, end = forward.graph, len(backward.graph.nodes)
-    results = graph.outputs[: len(graph.outputs) - graph.saved_count]
+    results = graph.results
     lasts = {forward.buffers[value]: end for value in results}
     saved = [forward.buffers[value] for value in graph.saved if value.is_tensor]
     arguments = [backward[value] for value in backward.graph.inputs if value.is_tensor]

@@ -58,8 +58,8 @@ class Search:
         Two limits visit the same cuts until one fits the higher limit alone. Taking the highest
         peak that fits, among those visited, therefore never gives the lower one more.
         """
-        if self.most > limit:
-            limit = limit if self.usual <= limit else max(limit, self.least)
+        if self.most > limit and self.usual > limit:
+            limit = max(limit, self.least)
         for cut in (self.fastest, self.default):
             if self.peak(cut) <= limit:
                 return cut
