@@ -118,7 +118,7 @@ class _Lowering:
     def _build(self, fusion: ops.Fusion, kernel: Kernel) -> ops.Launch:
         schedule = self._schedule(fusion, kernel)
         kinds = [  # what reports call them
-            "scatter" if nest.kind == "scatter" else each.kind
+            nest.kind if nest.kind == "scatter" or each.kind == "staged" else each.kind
             for nest, each in zip(kernel.nests, schedule.nests, strict=False)
         ]
         name = self._name(fusion, kinds[0] if len(kinds) == 1 else "horizontal")

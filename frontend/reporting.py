@@ -39,6 +39,7 @@ _WORKING = ops.Fusion, ops.Draw, ops.Call  # on the host
 _COMPUTING = (
     ops.Elementwise,
     ops.Reduce,
+    ops.Scan,
     ops.Random,
     ops.Gather,
     ops.Bilinear,

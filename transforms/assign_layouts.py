@@ -14,6 +14,7 @@ from .analysis.layout import Layout
 from .base import GraphPass
 
 CHANNELS_LAST = (0, 2, 3, 1)
+_SMALLEST_SHARED = 1 << 14  # elements; the layout of fewer hardly matters
 _MOST_ORDERS = 24  # of the axes of one result, that are tried
 
 
@@ -40,6 +41,8 @@ class AssignLayouts(GraphPass):
         owners = unused_owners(graph)
         _order_results(graph, owners)
         propagate(graph)
+        if _read_results(graph):
+            propagate(graph)
 
         def pin(b: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
             if isinstance(node, ops.Scatter):  # it writes into the memory of its base
@@ -106,6 +109,37 @@ def _order_results(graph: Graph, owners: Iterator[int]) -> None:
         strides = sizes.dense_strides(result.shape, order)
         graph.outputs[position] = b.place(result, strides, next(owners))
     graph.result_attrs = {}
+
+
+def _read_results(graph: Graph) -> bool:
+    """Have later work read a result's copy, from where it meets a tensor that lies as that does.
+
+    A softmax gives a row-major result for any operand, and its gradient arrives row-major too.
+    """
+    copies = {}
+    for place in filter(None, (x.made_by(ops.Place) for x in graph.outputs)):
+        x, is_large = place.input, graph.estimate(place.input.numel) >= _SMALLEST_SHARED
+        is_computed = x.node is not None and x.node.role == "compute"
+        if is_large and is_computed and _fastest(graph, x) != _fastest(graph, place.output):
+            copies[x] = place
+    nodes, moved = [], set[Node]()
+    for node in graph.nodes:
+        for place in [copies[x] for x in node.inputs if x in copies and node is not copies[x]]:
+            others = (x for x in node.inputs if x is not place.input and x.node is None)
+            is_met = node.traits.is_pointwise and any(x.strides == place.output.strides for x in others)
+            if is_met and place not in moved:
+                moved.add(place)
+                nodes.append(place)
+            if place in moved:
+                node.inputs = [place.output if x is place.input else x for x in node.inputs]
+        if node not in moved:
+            nodes.append(node)
+    graph.nodes = list(dict.fromkeys(nodes))
+    return bool(moved)
+
+
+def _fastest(graph: Graph, x: Value) -> int:
+    return layout.fastest_axis(graph, x)
 
 
 class _Guide(NamedTuple):

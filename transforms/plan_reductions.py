@@ -1,11 +1,14 @@
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..dialects import dtypes, ops, sizes
 from ..dialects.builder import Builder, rewrite
 from ..dialects.graph import Graph, Node, Value
-from ..dialects.sizes import Size
+from ..dialects.sizes import Shape, Size
 from . import assign_layouts, short_runs
+from .analysis import layout
 from .analysis.costs import CostModel
 from .base import GraphPass
 
@@ -25,32 +28,44 @@ class PlanReductions(GraphPass):
     Welford's variance and the online softmax take one sweep over a row, and stay for long rows.
     Over a short one, which is still in the cache the second time, they become two plain sweeps.
 
-    On a CPU, vectors should not end with a short fastest axis, such as the channels of a group in a
-    channels-last GroupNorm. So that axis is left to the second stage, and what is broadcast along
-    it is repeated in memory.
+    On a CPU, vectors should not end with short fastest axes, such as the channels of a group in a
+    channels-last GroupNorm. So those axes are left to the second stage, and what is broadcast along
+    them is repeated in memory.
     """
 
     name = "plan-reductions"
 
     def transform(self, graph: Graph) -> Graph:
-        costs = CostModel(graph)
+        costs, widest = CostModel(graph), _widest_uses(graph)
+
+        def is_spread(node: ops.Reduce) -> bool:
+            return max(widest[y] for y in node.outputs) >= graph.estimate(node.input.numel)
+
+        ends = defaultdict[Shape, set[int]](set)
+        for node in (*filter(is_spread, graph.all(ops.Reduce)), *graph.all(ops.Scan)):
+            if isinstance(node, ops.Scan) or short_runs.first_stage(graph, node) is node:
+                ends[node.input.shape].update(_first_of_each_band(graph, node))
 
         def rule(b: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
             if isinstance(node, ops.Elementwise):
-                return short_runs.with_wide_operands(b, node, inputs)
+                return short_runs.with_suited_operands(b, node, inputs, ends[node.output.shape])
             if not isinstance(node, ops.Reduce) or node.partial:
                 return None
             (x,), kind, axes = inputs, node.kind, node.axes
             length = sizes.product(x.shape[axis] for axis in axes)
             is_second_stage = isinstance(x.node, ops.Reduce) and x.node.partial
             is_whole = is_second_stage or 0 in x.shape
-            first = node if is_whole else short_runs.first_stage(graph, node)
-            if not is_whole and (parts := costs.reduction_parts(first)) is not None:
+            first = node if is_whole else short_runs.first_stage(graph, node, ends[x.shape])
+            if not is_whole and (parts := costs.reduction_parts(first, is_spread(node))) is not None:
                 types = [Value((parts, *y.shape), y.dtype) for y in first.outputs]
                 partial = b.add(ops.Reduce([x], types, kind=kind, axes=first.axes, partial=True))
                 rest = [0, *(axis + 1 for axis in axes if axis not in first.axes)]
                 finished = _finish(b, kind, partial, rest, length)
                 return [b.reshape(y, node.output.shape) for y in finished]
+            if first is not node:
+                stage = [b.reshape(y, (1, *y.shape)) for y in b.reduce(kind, x, first.axes)]
+                rest = [axis + 1 for axis in axes if axis not in first.axes]
+                return [b.reshape(y, node.output.shape) for y in _finish(b, kind, stage, rest, length)]
             if kind in _TWO_PASS and graph.estimate(length) <= costs.machine.two_pass_row:
                 return _TWO_PASS[kind](b, x, axes, length)
             return b.reduce(kind, x, axes)
@@ -58,6 +73,23 @@ class PlanReductions(GraphPass):
         result = rewrite(graph, rule)
         assign_layouts.propagate(result)
         return result
+
+
+def _first_of_each_band(graph: Graph, node: ops.Reduce | ops.Scan) -> list[int]:
+    shape, order = layout.iteration(graph, node)
+    pairs = itertools.pairwise(axis for axis in order if shape[axis] != 1)
+    return [inner for outer, inner in pairs if (outer in node.axes) != (inner in node.axes)]
+
+
+def _widest_uses(graph: Graph) -> Counter[Value]:
+    """For each value, the most elements of a tensor that kernels compute from it."""
+    widest = Counter[Value]()
+    for node in reversed(graph.nodes):
+        if node.role in ("view", "compute"):
+            reached = max(widest[node.output], graph.estimate(node.output.numel))
+            for x in node.inputs:
+                widest[x] = max(widest[x], reached)
+    return widest
 
 
 def _count(b: Builder, length: Size, like: Value) -> Value:

@@ -1,10 +1,12 @@
-"""Lets a CPU's vectors run on past a short fastest axis, into the one beside it.
+"""Lets a CPU's vectors run on past short fastest axes, into the one beside them.
 
 A channels-last GroupNorm sees N x pixels x groups x 4. A nest merges the last two axes only if all
-its operands treat them as one, and if it reduces both or neither.
+its operands treat them as one, and if it reduces both or neither. So small operands are repeated
+in memory along the whole *run* of axes that it takes to fill a few vectors, and a reduction leaves
+those axes to a second stage.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ..dialects import ops, sizes
 from ..dialects.builder import Builder
@@ -17,53 +19,58 @@ _LONGEST_RUN = 4  # vectors, beyond which a masked one at the end hardly shows
 _LEAST_REUSE = 16  # of each element of a repeated operand, so that writing it does not show
 
 
-def _moving_axes(graph: Graph, node: Node) -> Order | None:
-    """Those of a large nest, slowest first, if the fastest is short."""
+def run_of(graph: Graph, node: Node, ends: Collection[int]) -> Order:
+    """The fastest axes of a large nest, slowest first, that make a run. It may be empty.
+
+    Some reduction's loops end at the axes `ends` in any case, so the run does too.
+    """
     machine, (shape, order) = graph.target.machine, layout.iteration(graph, node)
+    if not isinstance(machine, Cpu) or graph.estimate(sizes.product(shape)) < machine.small_nest:
+        return ()
     moving = tuple(axis for axis in order if shape[axis] != 1)
-    if not isinstance(machine, Cpu) or len(moving) < 3:
-        return None
-    run, numel = shape[moving[-1]], graph.estimate(sizes.product(shape))
-    is_short = isinstance(run, int) and run < _LONGEST_RUN * machine.lanes and run % machine.lanes
-    return moving if is_short and numel >= machine.small_nest else None
+    for count in range(1, len(moving)):
+        length = sizes.product(shape[axis] for axis in moving[-count:])
+        is_long = graph.estimate(length) >= _LONGEST_RUN * machine.lanes
+        if is_long or graph.estimate(length) % machine.lanes == 0 or moving[-count] in ends:
+            return moving[-count:]
+    return moving[-1:]
 
 
-def first_stage(graph: Graph, node: ops.Reduce) -> ops.Reduce:
-    """The reduction without its short fastest axis, if the next is kept and another is reduced."""
-    moving = _moving_axes(graph, node)
-    if moving is None:
+def first_stage(graph: Graph, node: ops.Reduce, ends: Collection[int] = ()) -> ops.Reduce:
+    """The reduction without the axes of its run, if it keeps some of them and reduces others."""
+    run, shape = run_of(graph, node, ends), list(node.output.shape)
+    axes = tuple(axis for axis in node.axes if axis not in run)
+    length = graph.estimate(sizes.product(node.input.shape[axis] for axis in axes))
+    if axes == node.axes or set(run) <= set(node.axes) or length < _LEAST_REUSE:
         return node
-    *_, outer, beside, fastest = moving
-    if beside in node.axes or not (outer in node.axes and fastest in node.axes):
-        return node
-    shape = list(node.output.shape)
-    shape[fastest] = node.input.shape[fastest]
+    for axis in run:
+        shape[axis] = node.input.shape[axis]
     first = node.clone(node.inputs, [Value(tuple(shape), y.dtype) for y in node.outputs])
-    first.axes = tuple(axis for axis in node.axes if axis != fastest)
+    first.axes = axes
     return first
 
 
-def with_wide_operands(
-    b: Builder, node: ops.Elementwise, inputs: list[Value]
+def with_suited_operands(
+    b: Builder, node: ops.Elementwise, inputs: list[Value], ends: Collection[int]
 ) -> Sequence[Value] | None:
-    """The node, if a small operand moves along the second fastest axis but not the fastest."""
-    if (moving := _moving_axes(b.graph, node)) is None:
-        return None
-    shape, (*_, beside, fastest) = node.output.shape, moving
+    """The node, if a small operand neither stays nor steps evenly along the run."""
+    graph, shape, run = b.graph, node.output.shape, run_of(b.graph, node, ends)
+    order = layout.iteration(graph, node)[1]
 
-    def widened(x: Value) -> Value:
+    def suited(x: Value, run: Order) -> Value:
         base, where = layout.under_views(x)
-        if where is None or isinstance(base.node, ops.Constant | ops.Iota):
+        if not run or where is None or isinstance(base.node, ops.Constant | ops.Iota):
+            return x
+        length = sizes.product(shape[axis] for axis in run)
+        if where.flat(run) in (((length, 0),), ((length, 1),)):
             return x
         moves = [any(stride != 0 for _, stride in runs) for runs in where.axes]
-        count = b.graph.estimate(where.distinct * shape[fastest])
-        if moves[fastest] or not moves[beside] or _LEAST_REUSE * count > b.graph.estimate(x.numel):
-            return x
-        for axis in moving[:-1]:
-            if not moves[axis]:
-                x = b.slice(x, axis, 0, 1)
-        order = layout.iteration(b.graph, node)[1]
+        still = [axis for axis in range(x.rank) if not moves[axis] and axis not in run]
+        if graph.estimate(sizes.product(shape[axis] for axis in still)) < _LEAST_REUSE:
+            return suited(x, run[1:])
+        for axis in still:
+            x = b.slice(x, axis, 0, 1)
         return b.broadcast(b.place(x, sizes.dense_strides(x.shape, order)), shape)
 
-    found = list(map(widened, inputs))
+    found = [suited(x, run) for x in inputs]
     return None if found == inputs else b.copy(node, found)

@@ -1,21 +1,26 @@
 """Chooses a kernel's schedule on a CPU, from the machine model."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ...dialects import sizes
 from ...dialects.dtypes import F64
 from ...dialects.machines import Cpu
 from ..nests import sweeps
 from ..nests.nest import Nest, walk
 from ..nests.sweeps import Sweep
 from ..schedules import NestSchedule, choose_tiling, common
-from . import prefetch, schedule
+from . import estimates, schedule
+from .accesses import prefetch
 from .attention import schedule as attention_schedule
 from .convolutions import choice as convolution_choice
 from .kernel_schedule import CpuSchedule
 from .products import choice as product_choice
 from .schedule import MOST_LANES, SweepSchedule, Tiled, Vectorised
 from .scratch import Scratch
+from .staging import choice as staging
+from .staging import windows
 
 _LONGEST_SUM = 4096  # elements in one level of a cascade; more would lose accuracy
 
@@ -33,16 +38,20 @@ def _choose_nest(nest: Nest, machine: Cpu) -> NestSchedule:
     if nest.attention:
         return attention_schedule.choose(nest, machine)
     width, tiling = _width(nest, machine), None if nest.factors else choose_tiling(nest, machine)
+    if not nest.factors and (staged := staging.choose(nest, machine, _usual(nest, machine))):
+        return staged
     rows_at_once = 1 if nest.axes[-1].role == "row" else width
     row_bytes = 4 * nest.estimate(nest.volume("row")) * rows_at_once
     keep = sweeps.choose_kept(nest, machine.worth_keeping, machine.kept_bytes // max(row_bytes, 1))
     plan = sweeps.plan_sweeps(nest, keep)
     is_alone = not nest.factors  # or else it is an epilogue, which its product prefetches for
-    prefetches = prefetch.prefetches(nest, plan, machine) if width > 1 and is_alone else {}
     is_brief = nest.products and nest.estimate(nest.products.inner) < machine.shortest_unstreamed
     may_stream = width > 1 and (is_alone or is_brief)
     streaming = prefetch.streaming(nest, plan, machine, tiling is None) if may_stream else {}
     streamed = {store.buffer for store in streaming}
+    prefetches = {}
+    if width > 1 and is_alone:
+        prefetches = prefetch.prefetches(nest, plan, machine, width, streamed)
 
     def of_sweep(sweep: Sweep) -> SweepSchedule:
         unroll = _unroll(nest, machine, sweep, width, bool(streaming))
@@ -67,17 +76,55 @@ def _choose_nest(nest: Nest, machine: Cpu) -> NestSchedule:
     if nest.convolution:
         return convolution_choice.choose(nest, machine, chosen)
     if tiling is None:
-        return chosen
+        return replace(chosen, outer_blocks=_outer_blocks(nest, machine, chosen.block))
     side = machine.tile_side
     large = tuple(s.name for s in tiling.loads if prefetch.is_large(nest, s.data, machine))
     fields = vars(replace(chosen, block=side)) | common(nest, tiling)
     return Tiled(**fields, rows=side, square=machine.lanes, prefetch_tiles=large)
 
 
+def _usual(nest: Nest, machine: Cpu) -> float:
+    """The instructions that it takes with vectors along its last axis."""
+    return estimates.of_nest(
+        nest, machine, _width(nest, machine), tiling=choose_tiling(nest, machine)
+    )
+
+
+def _outer_blocks(nest: Nest, machine: Cpu, block: int) -> tuple[int, ...]:
+    """So that an item takes a long run of each large operand, while there are enough items."""
+    outer = schedule.outer_axes(nest)
+    extents = {axis: max(nest.estimate(axis.extent), 1) for axis in nest.axes}
+    blocks, numel = dict.fromkeys(outer, 1), math.prod(extents.values())
+    wanted = machine.block_elements if nest.having("split") else machine.shortest_item_run
+    for buffer, offset, *_ in windows.accesses(nest):
+        if 4 * nest.estimate(buffer.span) < numel:
+            continue
+        steps = {axis: sizes.slope(offset, axis.name) for axis in nest.axes}
+        moving = {a: 1 if n is None else abs(nest.estimate(n)) for a, n in steps.items() if n != 0}
+        for axis in sorted(moving, key=moving.__getitem__):
+            if moving[axis] >= wanted or axis.role == "split":
+                break
+            if axis in blocks:
+                count = -(-wanted // max(moving[axis], 1))
+                blocks[axis] = max(blocks[axis], min(count, extents[axis]))
+    last = nest.axes[-1]
+    along = -(-extents[last] // block) if block and last.role == "parallel" else 1
+    enough = min(machine.enough_items, numel // machine.block_elements) / nest.estimate(nest.parts)
+    for axis in outer:
+        while (
+            blocks[axis] > 1 and along * math.prod(extents[a] // blocks[a] for a in outer) < enough
+        ):
+            blocks[axis] //= 2
+    if all(count == 1 for count in blocks.values()):
+        return ()
+    return tuple(0 if blocks[axis] == axis.extent != 1 else blocks[axis] for axis in outer)
+
+
 def _width(nest: Nest, machine: Cpu) -> int:
     """Lanes for several registers at once, whose chains of instructions then overlap."""
     last, native = nest.axes[-1], machine.lanes
-    if (schedule.lanes_may_collide(nest) or last.extent == 1) and not nest.packs_bits:
+    is_serial = schedule.lanes_may_collide(nest) or schedule.multiplies_along_lanes(nest)
+    if (is_serial or last.extent == 1) and not nest.packs_bits:
         return 1
     if nest.factors:  # wider ones would not divide its tiles
         is_double = nest.factors[0].stores[0].value.dtype is F64
@@ -127,7 +174,8 @@ def _unroll(nest: Nest, machine: Cpu, sweep: Sweep, width: int, is_streaming: bo
     last = nest.axes[-1]
     if schedule.is_cascaded(nest) and (width == 1 or last.role == "parallel"):
         return 0  # the sweep takes one element at a time
-    carried = [r for r in sweep.reductions if last.role == "split" or not r.partials]
+    own = [r for r in sweep.reductions if r not in nest.guests]
+    carried = [r for r in own if last.role == "split" or not r.partials]
     if nest.is_fixed and carried:
         return 1
     cost = sum(scalar.cost for scalar in walk(sweep.roots(nest), sweep.reloads))

@@ -11,6 +11,7 @@ from .attention.schedule import Attending
 from .convolutions.schedule import Convolving
 from .products.schedule import Blocked
 from .schedule import Tiled, Vectorised
+from .staging.schedule import Staged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +22,9 @@ class CpuSchedule(KernelSchedule):
         "reduction": Vectorised,
         "persistent": Vectorised,
         "inner-outer": Vectorised,
+        "scan": Vectorised,
         "transpose": Tiled,
+        "staged": Staged,
         "product": Blocked,
         "attention": Attending,
         "convolution": Convolving,

@@ -23,6 +23,7 @@ from ..nests.kernel import Kernel
 from ..nests.nest import Nest
 from ..schedules import KernelSchedule, NestSchedule, apply_all, fields
 from . import twister
+from .accesses.memory import CpuMemory
 from .attention import loops as attention_loops
 from .attention import workspace as attention_workspace
 from .attention.schedule import Attending
@@ -33,19 +34,20 @@ from .convolutions.schedule import Convolving
 from .functions import Functions
 from .kernel_schedule import CpuSchedule
 from .loops import NestLoops
-from .memory import CpuMemory
 from .products.loops import ProductLoops
-from .products.memory import ShufflingMemory
 from .products.schedule import Blocked
 from .products.workspace import Workspace
 from .schedule import Tiled, Vectorised
+from .staging.loops import StagedLoops, StagedMemory
+from .staging.schedule import Staged
 from .teams import ARGUMENTS, Teams, Work
 from .tiles import TiledLoops
 
 # What builds the code of each class of schedule.
-_BUILDERS: dict[type[NestSchedule], Callable[[Scope, CpuMemory, Any], NestLoops]] = {
+_BUILDERS: dict[type[NestSchedule], Callable[[Scope, Any, Any], NestLoops]] = {
     Vectorised: NestLoops,
     Tiled: TiledLoops,
+    Staged: StagedLoops,
 }
 
 
@@ -116,7 +118,7 @@ class CpuKernels:
         with self.functions.define(name, *counts) as ((frame, *addresses), (share, shares, *given)):
             pointers = {b: x.view(b.dtype) for b, x in zip(nest.buffers, addresses, strict=False)}
             known = dict(zip(nest.symbols, given, strict=False))
-            memory = (ShufflingMemory if nest.factors else CpuMemory)(pointers, frame)
+            memory = (StagedMemory if isinstance(schedule, Staged) else CpuMemory)(pointers, frame)
             scope = Scope(frame.emit, nest, memory, known)
             team = share, shares
             if isinstance(schedule, Attending):

@@ -1,7 +1,7 @@
 """Builds the code that one thread runs for a nest.
 
-The parallel axes and the parts are flattened into *items*, of which a thread takes one contiguous
-share at a time. Vectors always lie along the last axis, whose role decides what an item does:
+Blocks of the parallel axes and the parts are flattened into *items*, of which a thread takes one
+contiguous share at a time. Vectors always lie along the last axis, whose role decides what an item does:
 
     parallel, and no row    a block of that axis; for each step of the split axes, if any
     parallel                one vector of it, each lane sweeping a row of its own
@@ -21,11 +21,12 @@ from ..emitter.lanes import Lanes
 from ..emitter.reductions import REDUCERS, WELFORD, State, states_of
 from ..emitter.scope import Scope, unflatten
 from ..nests import sweeps
-from ..nests.nest import PART, Axis, Reduction, Scalar
+from ..nests.nest import PART, Axis, Reduction, walk
 from ..nests.sweeps import Sweep
-from . import vector_loops
-from .memory import CpuMemory
-from .schedule import Vectorised
+from . import scans, vector_loops
+from .accesses.memory import CpuMemory
+from .guests import Guests
+from .schedule import Vectorised, outer_axes, prefetchable
 from .scratch import Scratch
 from .vector_loops import Span, Spans, block_of, cover, share_of, tail_mask
 
@@ -39,11 +40,15 @@ class NestLoops:
         self.sweeps = sweeps.plan_sweeps(nest, schedule.keep)
         self.sweep_schedules = dict(zip(self.sweeps, schedule.sweeps, strict=True))
         memory.streaming = {buffer for buffer in nest.buffers if buffer.name in schedule.streaming}
-        self.scratch = Scratch(nest, self.sweeps, self.width)
+        memory.is_peeled = any(own.peel for own in schedule.sweeps)
+        self.scratch = Scratch(nest, self.sweeps, self.width, schedule.tile_bytes(nest))
+        self.guests = Guests(scope, memory.pointers, self.width)
         # The partial reductions that accumulate in memory, where each lane has a column.
-        self.columns = [r for r in nest.reductions if r.partials and self.last.role != "split"]
+        partial = [r for r in nest.reductions if r.partials and r not in nest.guests]
+        self.columns = partial if self.last.role != "split" else []
         # The parallel axes of which an item takes several indices, and how many; 0 is all.
-        self.blocks: dict[Axis, int] = {}
+        sizes_ = zip(outer_axes(nest), schedule.outer_blocks, strict=False)
+        self.blocks = {axis: size for axis, size in sizes_ if size != 1}
         if self.last.role == "parallel":
             self.blocks[self.last] = self.width if self.rows else schedule.block
 
@@ -57,17 +62,21 @@ class NestLoops:
                 size = self.blocks.get(axis, 1)
                 counts[axis] = sizes.ceildiv(axis.extent, size) if size else 1
 
-        def item(number: Lanes, _: list[Lanes]) -> None:
+        def item(scope: Scope, number: Lanes) -> None:
             place = dict(zip(counts, unflatten(scope, number, list(counts.values())), strict=True))
             plain = {a.name if a else PART: i for a, i in place.items() if a not in self.blocks}
             spans = {a: block_of(scope, a, place[a], size) for a, size in self.blocks.items()}
             self._item(scope.at(**plain), spans)
 
-        items = share_of(scope, sizes.product(counts.values()), thread, threads)
-        is_on_stack = self.schedule.scratch == "stack"
-        with self.scratch.allocated(scope, is_on_stack), control.when(items[0] < items[1]):
-            self._hoist(scope, self.sweeps[0])
-            control.loop(self.emit, nest.index, (*items, 1), item)
+        total, is_on_stack = sizes.product(counts.values()), self.schedule.scratch == "stack"
+        with self.scratch.allocated(scope, is_on_stack):
+            if nest.guests:
+                self.guests.run(scope, total, (thread, threads), item)
+            else:
+                items = share_of(scope, total, thread, threads)
+                with control.when(items[0] < items[1]):
+                    self._hoist(scope, self.sweeps[0])
+                    control.loop(self.emit, nest.index, (*items, 1), lambda i, _: item(scope, i))
         self.memory.fence()
 
     def _hoist(self, scope: Scope, sweep: Sweep) -> None:
@@ -75,24 +84,45 @@ class NestLoops:
 
     def _item(self, scope: Scope, spans: Spans) -> None:
         last = self.last
-        if last.role == "split":
-            states = self._sweep(scope, self.splits, self.sweeps[0], is_part=True)
-            for reduction, state in states.items():
-                scope.put_partials(reduction, state)
-        elif last.role == "row":
-            self._over_part(scope, spans, self._row)
-        elif self.rows:
+
+        def part(at: Scope) -> None:
+            for reduction, state in self._sweep(at, self.splits, self.sweeps[0], True).items():
+                at.put_partials(reduction, state)
+
+        def columns(at: Scope) -> None:
             start, stop = spans[last]
             is_whole = sizes.exact_div(last.extent, self.width) is not None
             mask = None if is_whole else tail_mask(start, stop, self.width)
-            self._row(scope.lanes(last.name, start, self.width, mask))
+            self._row(at.lanes(last.name, start, self.width, mask))
+
+        if last.role == "split":
+            self._over_blocks(scope, spans, part)
+        elif last.role == "row":
+            self._over_part(scope, spans, self._row)
+        elif self.rows:
+            self._over_blocks(scope, spans, columns)
         else:
             self._over_part(scope, spans, lambda inner: self._block(inner, spans[last]))
 
+    def _over_blocks(self, scope: Scope, spans: Spans, body: Callable[[Scope], None]) -> None:
+        """Run `body` at each step of the outer parallel axes that belongs to this item."""
+        left = [axis for axis in spans if axis is not self.last and axis.name not in scope.indices]
+        if not left:
+            return body(scope)
+        self._hoist(scope, self.sweeps[0])
+        cover(
+            scope,
+            left[0],
+            spans[left[0]],
+            1,
+            0,
+            lambda at, _: self._over_blocks(at[0], spans, body),
+        )
+
     def _over_part(self, scope: Scope, spans: Spans, body: Callable[[Scope], None]) -> None:
-        """Run `body` at each step of the split axes that belongs to this item."""
+        """Run `body` at each step of the split axes and of the blocks that belongs to this item."""
         if not self.splits:
-            body(scope)
+            self._over_blocks(scope, spans, body)
             return
         nest = self.nest
         total, parts = nest.volume("split"), scope.first(nest.parts)
@@ -109,9 +139,9 @@ class NestLoops:
             cover(at, self.last, span, self.width, 0, clear)
 
         if self.columns and self.rows:
-            self._units(scope, self.rows, 0, clear_all)
+            self._over_blocks(scope, spans, lambda at: self._units(at, self.rows, 0, clear_all))
         elif self.columns:
-            clear_all(scope, spans[self.last])
+            self._over_blocks(scope, spans, lambda at: clear_all(at, spans[self.last]))
 
         def step(position: Lanes, _: list[Lanes]) -> None:
             index = unflatten(scope, position, [axis.extent for axis in self.splits])
@@ -119,24 +149,25 @@ class NestLoops:
             for dtype in dict.fromkeys(r.input.dtype for r in self.columns if r.kind == "welford"):
                 # All columns have seen as many rows, so one division serves them all.
                 inner.indices[f"1/count.{dtype}"] = 1 / casts.cast(position - start + 1, dtype)
-            body(inner)
+            self._over_blocks(inner, spans, body)
 
         control.loop(self.emit, nest.index, (start, stop, 1), step)
 
     def _block(self, scope: Scope, span: Span) -> None:
         sweep = self.sweeps[0]
         self._hoist(scope, sweep)
-        self._cover(scope, span, sweep)
+        self._cover(scope, self.last, span, sweep)
 
-    def _cover(self, scope: Scope, span: Span, sweep: Sweep) -> None:
-        """Run a sweep that carries nothing along over a part of the last axis."""
+    def _cover(self, scope: Scope, axis: Axis, span: Span, sweep: Sweep) -> None:
+        """Run a sweep that completes no reduction over a part of the innermost loop."""
 
         def step(points: list[Scope], _: list[Lanes]) -> None:
-            self._step(points, sweep)
+            self._prepare(points[0], sweep)
+            self._step(points[0], sweep)
 
         own = self.sweep_schedules[sweep]
         if not own.peel:
-            cover(scope, self.last, span, self.width, own.unroll, step)
+            self._reduce(scope, axis, span, sweep, [])
             return
         store = next(store for store in sweep.stores if store.name == own.peel)
         narrow = min(self.width, LINE_BYTES // store.buffer.dtype.bytes)
@@ -187,21 +218,60 @@ class NestLoops:
     ) -> dict[Reduction, State]:
         """Each block is reduced on its own and then merged, which keeps long sums accurate."""
         self._hoist(scope, sweep)
-        carried = [r for r in sweep.reductions if r not in self.columns]
+        carried = [r for r in sweep.reductions if r not in (*self.columns, *self.nest.guests)]
         width = self.width if axes[-1] is self.last else 1
-        longest = self.schedule.block * width // self.width
+        longest = self.schedule.block if width > 1 else self._longest_column()
         extent = axes[-1].extent
         is_short = isinstance(extent, int) and extent <= longest
-        block = 0 if is_short or not (carried or is_part) else longest
+        block = 0 if is_short or self.nest.scans or not (carried or is_part) else longest
         is_cascade = block > 0 or len(axes) > 1 or is_part
-        own = self.sweep_schedules[sweep]
-        starts = (REDUCERS[r.kind].start(self.emit, r.input.dtype, self.width) for r in carried)
-        fresh = [x for state in starts for x in state]
+
+        def unit(at: Scope, span: Span, totals: list[Lanes]) -> list[Lanes]:
+            self._hoist(at, sweep)
+            if self.sweep_schedules[sweep].peel:
+                self._cover(at, self.last, span, sweep)
+                return []
+            found = self._reduce(at, axes[-1], span, sweep, carried)
+            if not is_cascade:
+                return found
+            old, new = states_of(carried, totals), states_of(carried, found)
+            return [x for r in carried for x in REDUCERS[r.kind].merge(old[r], new[r])]
+
+        fresh = self._fresh(carried)
+        states = states_of(carried, self._units(scope, axes, block, unit, fresh, is_part))
+        if width == 1:
+            return states
+        return {r: REDUCERS[r.kind].across_lanes(state) for r, state in states.items()}
+
+    def _longest_column(self) -> int:
+        """The additions in a row, where each lane has a sum of its own."""
+        return self.schedule.block // self.width
+
+    def _fresh(self, reductions: list[Reduction]) -> list[Lanes]:
+        starts = (REDUCERS[r.kind].start(self.emit, r.input.dtype, self.width) for r in reductions)
+        return [x for state in starts for x in state]
+
+    def _reduce(
+        self, scope: Scope, axis: Axis, span: Span, sweep: Sweep, own: list[Reduction]
+    ) -> list[Lanes]:
+        """The innermost loop, and the states in which it leaves the reductions `own`.
+
+        A guest whose cell stays the same meanwhile waits in registers too.
+        """
+        width = self.width if axis is self.last else 1
+        guests = [r for r in sweep.reductions if r in self.nest.guests]
+        waiting = [r for r in guests if axis.name not in sizes.symbols(r.partials[0][1])]
+        carried = [*own, *waiting]
+        needed = walk([*sweep.roots(self.nest), *sweep.keeps], sweep.reloads)
+        running = [scalar for scalar in needed if scalar.kind == "scan"]
 
         def add(points: list[Scope], flat: list[Lanes]) -> list[Lanes]:
-            self._step(points, sweep)
-            result: list[Lanes] = []
-            for reduction, state in states_of(carried, flat).items():
+            result = flat[: len(running)]
+            for point in points:
+                self._prepare(point, sweep)
+                result = [scans.advance(point, *pair) for pair in zip(running, result, strict=True)]
+                self._step(point, sweep, waiting)
+            for reduction, state in states_of(carried, flat[len(running) :]).items():
                 xs = [self.emit.splat(point.value(reduction.input), self.width) for point in points]
                 mask = points[0].mask if width > 1 else None
                 reducer = REDUCERS[reduction.kind]
@@ -211,44 +281,35 @@ class NestLoops:
                     result += reducer.add_where(state, xs, [mask] * len(xs))
             return result
 
-        def unit(at: Scope, span: Span, totals: list[Lanes]) -> list[Lanes]:
-            self._hoist(at, sweep)
-            if own.peel:
-                self._cover(at, span, sweep)
-                return []
-            found = cover(at, axes[-1], span, width, own.unroll, add, fresh)
-            if not is_cascade:
-                return found
-            old, new = states_of(carried, totals), states_of(carried, found)
-            return [x for r in carried for x in REDUCERS[r.kind].merge(old[r], new[r])]
-
-        states = states_of(carried, self._units(scope, axes, block, unit, fresh, is_part))
-        if width == 1:
-            return states
-        return {r: REDUCERS[r.kind].across_lanes(state) for r, state in states.items()}
+        unroll = self.sweep_schedules[sweep].unroll
+        fresh = [*(scans.start(self.emit, x, self.width) for x in running), *self._fresh(carried)]
+        found = cover(scope, axis, span, width, unroll, add, fresh)
+        states = states_of(carried, found[len(running) :])
+        for reduction in waiting:
+            self.guests.add(scope, reduction, *states[reduction])
+        return [x for reduction in own for x in states[reduction]]
 
     def _prepare(self, point: Scope, sweep: Sweep) -> None:
         """Prefetch, and give a point the values that wait for it."""
         for prefetch in self.sweep_schedules[sweep].prefetch:
-            load = self.nest.named_scalars[prefetch.load]
-            offset = load.exprs[0] + prefetch.ahead
-            self.memory.prefetch(point, load.data, offset, self.schedule.prefetch_level)
+            buffer, offset = prefetchable(self.nest)[prefetch.load]
+            count = abs(self.nest.estimate(sizes.slope(offset, self.last.name) or 1)) * point.width
+            level = self.schedule.prefetch_level
+            self.memory.prefetch(point, buffer, offset + prefetch.ahead, level, count)
         point.values.update((s, self.scratch.reload(point, s)) for s in sweep.reloads)
 
-    def _step(self, points: list[Scope], sweep: Sweep) -> None:
+    def _step(self, point: Scope, sweep: Sweep, waiting: Sequence[Reduction] = ()) -> None:
         """Everything is read before anything is written, since a result may replace an operand."""
-        roots: list[Scalar] = [*sweep.roots(self.nest), *sweep.keeps]
-        for point in points:
-            self._prepare(point, sweep)
-            for scalar in roots:
-                point.value(scalar)
-            for scalar in sweep.keeps:
-                self.scratch.keep(point, scalar, self.width)
-            for store in sweep.stores:
-                self.memory.store(point, store)
-            for reduction in sweep.reductions:
-                if reduction in self.columns:
-                    self._accumulate(point, reduction)
+        for scalar in (*sweep.roots(self.nest), *sweep.keeps):
+            point.value(scalar)
+        for scalar in sweep.keeps:
+            self.scratch.keep(point, scalar, self.width)
+        self.memory.store_all(point, sweep.stores)
+        for reduction in sweep.reductions:
+            if reduction in self.columns:
+                self._accumulate(point, reduction)
+            elif reduction in self.nest.guests and reduction not in waiting:
+                self.guests.add(point, reduction, point.value(reduction.input))
 
     def _accumulate(self, point: Scope, reduction: Reduction) -> None:
         x, cells = point.value(reduction.input), reduction.partials[:2]

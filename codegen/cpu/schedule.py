@@ -12,10 +12,11 @@ from typing import Annotated
 from ...dialects import sizes
 from ...dialects.schema import Count, integer, one_of
 from ...dialects.sizes import Size
-from ..nests.nest import Nest, Scalar, Store, walk
+from ..nests.nest import Axis, Buffer, Nest, Store, walk
 from ..nests.sweeps import Sweep
 from ..schedules import NestSchedule, Transposing, fields, verified_sweeps
 from ..schedules.fields import inside, require, require_among, require_length
+from .accesses.patterns import LONGEST_STRIDE
 from .scratch import Scratch
 
 MOST_LANES = 32  # the bits of a packed mask are read 64 at a time, from anywhere in a byte
@@ -26,8 +27,8 @@ _FARTHEST = 1 << 40  # elements ahead, so that the address of a prefetch cannot 
 
 @dataclass(frozen=True, kw_only=True)
 class Prefetch:
-    load: str  # a load that is contiguous along the last axis
-    ahead: Size  # elements from the one that is loaded now
+    load: str  # or a store; it must move along the last axis in short steps
+    ahead: Size  # elements from the one that it is at now
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,21 +45,35 @@ class Vectorised(NestSchedule):
 
     width: Annotated[int, fields.power_of_two(1, MOST_LANES)]  # the lanes of a vector
     block: Count  # elements in an item (0: the whole last axis), or in one level of a cascaded sum
+    outer_blocks: tuple[Count, ...] = ()  # an item's steps of each outer parallel loop (0: all)
     sweeps: tuple[SweepSchedule, ...]  # one for each loop over the row
     keep: tuple[str, ...] = ()  # values that wait in scratch memory for a later sweep
     scratch: Annotated[str, one_of(("stack", "heap"))] = "stack"  # where the kept values wait
     streaming: tuple[str, ...] = ()  # results that bypass the caches, on x86
     prefetch_level: Annotated[int, integer(1, 2)] = 2  # the cache that prefetches fill
 
+    def tile_bytes(self, nest: Nest) -> int:
+        """Of scratch memory, besides the kept values."""
+        return 0
+
     def verify(self, nest: Nest) -> None:
         super().verify(nest)
+        if blocks := self.outer_blocks:
+            is_plain = not (nest.factors or isinstance(self, Transposing))
+            require(is_plain, "outer_blocks", blocks, "the nest's tiles decide its items")
+            require_length("outer_blocks", blocks, len(outer_axes(nest)), "outer parallel loop")
+            problem = f"none may exceed {_LARGEST_BLOCK}"
+            require(max(blocks) <= _LARGEST_BLOCK, "outer_blocks", blocks, problem)
         if nest.packs_bits:
             require(self.width >= 8, "width", self.width, "a vector must fill a byte of a mask")
         if lanes_may_collide(nest):
             require(self.width == 1, "width", self.width, "two lanes might add to one element")
+        if multiplies_along_lanes(nest):
+            require(self.width == 1, "width", self.width, "a product of floats is formed in order")
         sweeps = verified_sweeps(nest, self.keep)
         if self.scratch == "stack":
-            fits = Scratch(nest, sweeps, self.width).is_within(_MOST_STACK_BYTES)
+            scratch = Scratch(nest, sweeps, self.width, self.tile_bytes(nest))
+            fits = scratch.is_within(_MOST_STACK_BYTES)
             require(fits, "scratch", "stack", "the kept values may be too large for it")
         stores = [s for sweep in sweeps for s in sweep.stores if can_stream(nest, s)]
         results = dict.fromkeys(store.buffer.name for store in stores if self.width > 1)
@@ -77,8 +92,7 @@ class Vectorised(NestSchedule):
     def _verify_prefetches(self, nest: Nest, own: SweepSchedule) -> None:
         for number, prefetch in enumerate(own.prefetch):
             with inside(f"prefetch[{number}]"):
-                loads = [name for name, s in nest.named_scalars.items() if can_prefetch(nest, s)]
-                require_among("load", prefetch.load, loads if self.width > 1 else ())
+                require_among("load", prefetch.load, prefetchable(nest) if self.width > 1 else ())
                 ahead, known = prefetch.ahead, {*nest.symbols, *(a.name for a in nest.axes)}
                 require(sizes.symbols(ahead) <= known, "ahead", ahead, "the nest has no such size")
                 require(abs(nest.estimate(ahead)) < _FARTHEST, "ahead", ahead, "that is too far")
@@ -112,6 +126,10 @@ class Tiled(Vectorised, Transposing):
         require_among("prefetch_tiles", self.prefetch_tiles, self.tiled)
 
 
+def outer_axes(nest: Nest) -> list[Axis]:
+    return [axis for axis in nest.axes[:-1] if axis.role == "parallel"]
+
+
 def is_cascaded(nest: Nest) -> bool:
     """Whether `block` cuts up its sweeps, and not its items."""
     return bool(nest.having("row")) or nest.axes[-1].role == "split"
@@ -121,8 +139,21 @@ def lanes_may_collide(nest: Nest) -> bool:
     return nest.axes[-1].role == "split" and any(s.combine == "add" for s in nest.stores)
 
 
-def can_prefetch(nest: Nest, scalar: Scalar) -> bool:
-    return scalar.kind == "load" and _is_contiguous(nest, scalar.exprs[0])
+def multiplies_along_lanes(nest: Nest) -> bool:
+    """A partial product in another order might overflow, where eager's is 0 already."""
+    return nest.is_along_rows and any(s.data == "prod" and s.dtype.is_float for s in nest.scans)
+
+
+def prefetchable(nest: Nest) -> dict[str, tuple[Buffer, Size]]:
+    """The buffers and offsets of loads and stores, by their names."""
+    loads = {s.name: (s.data, s.exprs[0]) for s in nest.named_scalars.values() if s.kind == "load"}
+    stores = {s.name: (s.buffer, s.offset) for s in nest.stores if s.combine == "set"}
+    last, steps = nest.axes[-1].name, (-1, *range(1, LONGEST_STRIDE + 1))
+    return {
+        name: (buffer, offset)
+        for name, (buffer, offset) in (loads | stores).items()
+        if sizes.slope(offset, last) in steps and not nest.lookups_in(offset)
+    }
 
 
 def can_stream(nest: Nest, store: Store) -> bool:
@@ -141,7 +172,7 @@ def can_peel(nest: Nest, sweep: Sweep) -> bool:
     vectors that start at multiples of their width.
     """
     last = nest.axes[-1]
-    if sweep.keeps or sweep.reductions or nest.packs_bits:
+    if sweep.keeps or sweep.reductions or nest.packs_bits or nest.scans:
         return False
     if last.role == "split" or (last.role == "parallel" and nest.having("row")):
         return False

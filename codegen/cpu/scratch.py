@@ -17,7 +17,8 @@ from ..nests.nest import Nest, Scalar
 class Scratch:
     """Where each kept value starts, in bytes. Rows are padded, so no access needs a mask."""
 
-    def __init__(self, nest: Nest, plan: list[sweeps.Sweep], width: int) -> None:
+    def __init__(self, nest: Nest, plan: list[sweeps.Sweep], width: int, tiles: int = 0) -> None:
+        """The first `tiles` bytes are left to those of a staged nest."""
         self.base: Pointer  # once it is allocated
         extents = [axis.extent for axis in nest.having("row")]
         if nest.axes[-1].role == "row":
@@ -27,7 +28,7 @@ class Scratch:
         names = [sizes.symbol(axis.name) for axis in nest.having("row")]
         self.offset = sizes.dot(names, sizes.row_major(tuple(extents)))
         self.starts: dict[Scalar, Size] = {}
-        self.size: Size = 0
+        self.size: Size = tiles
         for slot in sweeps.share_storage(plan):
             self.starts |= dict.fromkeys(slot, self.size)
             row_bytes = sizes.product(extents) * slot[0].dtype.computed_in.bytes

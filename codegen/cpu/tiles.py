@@ -7,10 +7,10 @@ from ..emitter.pointers import Pointer, on_stack
 from ..emitter.scope import Scope, exact
 from ..nests.nest import Scalar
 from ..nests.sweeps import Sweep
+from .accesses.memory import CpuMemory
+from .accesses.transposes import RAW, transpose
 from .loops import NestLoops
-from .memory import CpuMemory
 from .schedule import Tiled
-from .transposes import RAW, transpose
 from .vector_loops import Span, Spans, cover
 
 

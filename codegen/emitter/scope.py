@@ -76,7 +76,7 @@ class Scope:
         if not all(sizes.is_nonnegative(axis.extent - 1) for axis in inner):
             return
         for scalar in walk(roots, [*self.values, *skip]):
-            is_known = scalar.kind != "reduced" and scalar.axes <= self.indices.keys()
+            is_known = scalar.kind not in ("reduced", "scan") and scalar.axes <= self.indices.keys()
             if is_known and all(need in self.values for need in scalar.needs):
                 self.values[scalar] = self._compute(scalar)
 
@@ -184,6 +184,8 @@ class Scope:
         return self.emit.select(is_valid, casts.cast(raw, I64), 0)
 
     def _elementwise(self, scalar: Scalar, *args: Lanes) -> Lanes:
+        if scalar.data == "recurrence" and (active := self.active(self._guard(scalar))) is not None:
+            args = (self.emit.select(active, args[0], 0), *args[1:])  # an idle lane may hold anything
         code = NO_PROBABILITY if scalar.data == "probability" else ZERO_DIVISION
         return functions.apply(scalar.data, *args, on_error=lambda x: self._fail(scalar, x, code))
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...dialects import ops, sizes
+from ...dialects.dtypes import F64
 from ...dialects.graph import Graph, Node, Value
 from ...dialects.sizes import Shape, Size
 from ...transforms.analysis import layout
@@ -24,6 +25,7 @@ class NestBuilder:
         self.reductions: dict[Node, Reduction] = {}
         self.stores: list[Store] = []
         self.unrolled: dict[Axis, int] = {}  # axes that are no loop, and where we are along them
+        self.is_reversed = any(scan.reverse for scan in body.all(ops.Scan))  # the row's loop is
 
     def _nest(self, parts: Size = 1) -> Nest:
         inner = (value.numel for node in self.body.nodes for value in node.outputs)
@@ -49,6 +51,8 @@ class NestBuilder:
             while axes and covered != shape[own]:
                 axis = axes.pop()
                 at = self.unrolled.get(axis, 0 if axis.extent == 1 else sizes.symbol(axis.name))
+                if self.is_reversed and axis.role == "row":
+                    at = axis.extent - 1 - at
                 entries[own], covered = entries[own] + at * covered, covered * axis.extent
         return tuple(entries[axis] for axis in range(len(shape)))
 
@@ -63,6 +67,8 @@ class NestBuilder:
         for node in anchors:
             if isinstance(node, ops.Reduce):
                 self._reduce(node)
+            elif isinstance(node, ops.Scan) and node.output not in self.buffers:
+                continue
             elif isinstance(node, ops.Concat):
                 self._concat(node, space, only)
             elif isinstance(node, ops.PackBits):
@@ -73,7 +79,14 @@ class NestBuilder:
                 per_row = node.output.numel != space.numel
                 index = self._index(node, node.output.shape, per_row)
                 self._store(node.output, index, self.elements.at(node.output, index), per_row)
-        return self._nest(space.split.parts if space.split else 1)
+        nest = self._nest(space.split.parts if space.split else 1)
+        for node, reduction in self.reductions.items():
+            if splits := IterationSpace.of(self.body, node).splits:
+                (own,) = splits
+                reduction.may_be_guest = own.may_be_guest
+                if own != space.split:
+                    nest.guests[reduction] = own.parts
+        return nest
 
     def _concat(self, node: ops.Concat, space: IterationSpace, only: int | None) -> None:
         per_row = node.parts[only or 0].numel != space.numel
@@ -100,6 +113,8 @@ class NestBuilder:
 
     def _finished(self, value: Value, index: Shape) -> Scalar:
         node = value.node
+        if isinstance(node, ops.Scan):
+            return self._scanned(node, index)
         assert isinstance(node, ops.Reduce)
         if node.partial:
             raise Refusal("the producer's result is complete only when its kernel ends")
@@ -108,6 +123,15 @@ class NestBuilder:
             raise Refusal("the consumer reads the producer's elements in another order")
         data = self.reductions[node], node.outputs.index(value)
         return self.elements.scalar("reduced", value.dtype, data=data, cost=0)
+
+    def _scanned(self, node: ops.Scan, index: Shape) -> Scalar:
+        own, dtype = self._index(node, node.input.shape, False), node.input.dtype
+        if index != own and not self._agree(index, own):
+            raise Refusal("the consumer reads the producer's elements in another order")
+        total, x = F64 if dtype.is_float else dtype, self.elements.at(node.input, own)
+        x = x if dtype is total else self.elements.scalar("cast", total, x)
+        x = self.elements.scalar("scan", total, x, data=node.kind, cost=node.cost)
+        return x if dtype is total else self.elements.scalar("cast", dtype, x)
 
     def _agree(self, left: Shape, right: Shape) -> bool:
         """The fuser's proof may be beyond the simplifier, so try the far end of each axis."""
@@ -162,14 +186,20 @@ def annotated(nest: Nest) -> Nest:
         own = sizes.symbols(*scalar.exprs) & names
         scalar.axes = own.union(*(need.axes for need in scalar.needs))
         scalar.stage = max((need.stage for need in scalar.needs), default=0)
+        if scalar.kind == "scan":  # even of what is alike along the row
+            scalar.axes = frozenset(names)
         if scalar.kind == "reduced":
             scalar.axes, scalar.stage = outside_row, scalar.data[0].input.stage + 1
     return nest
 
 
 def _are_contiguous(expr: Size, outer: Axis, inner: Axis) -> bool:
+    """Whether a step along `outer` is like running on along `inner`, as in `3*v0 + v1//2` of 6."""
     slow, fast = sizes.slope(expr, outer.name), sizes.slope(expr, inner.name)
-    return slow is not None and fast is not None and slow == fast * inner.extent
+    if slow is None or fast is not None:
+        return slow is not None and fast is not None and slow == fast * inner.extent
+    further = {inner.name: sizes.symbol(inner.name) + inner.extent}
+    return sizes.substitute(expr, further) == sizes.substitute(expr, {}) + slow
 
 
 def _drop(nest: Nest, axis: Axis) -> None:

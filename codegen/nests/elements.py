@@ -75,7 +75,7 @@ class Elements:
             case None:
                 offset, buffer = flatten(index, value.strides, self.ranges), self.buffers[value]
                 return self.scalar("load", dtype, exprs=(offset,), data=buffer, guard=guard)
-            case ops.Reduce() | ops.Bilinear():
+            case ops.Reduce() | ops.Scan() | ops.Bilinear():
                 return self.finished(value, index)
             case ops.Constant():
                 return self._constant(node.value, dtype)
@@ -141,7 +141,8 @@ class Elements:
         dtype, args = node.output.dtype, []
         for operand in node.arguments:
             args.append((yield operand, index, guard))
-        guard = guard if dtype.kind in node.function.raises_on else None
+        may_run_on = node.fn == "recurrence"  # for as many steps as it is told
+        guard = guard if may_run_on or dtype.kind in node.function.raises_on else None
         return self.scalar("elementwise", dtype, *args, data=node.fn, guard=guard, cost=node.cost)
 
     def _pad(self, node: ops.Pad, index: Shape, guard: Scalar | None) -> Steps:

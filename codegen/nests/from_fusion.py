@@ -28,10 +28,12 @@ def build_nests(body: Graph, in_place: Sequence[int]) -> list[Nest]:
     if None in nodes or len(set(body.outputs)) < len(body.outputs):
         raise Diagnostic("a fusion must compute each result that it yields, once", body.loc)
     _check_size_names(body)
-    looping = ops.Reduce, ops.Scatter, ops.Bilinear
+    looping = ops.Reduce, ops.Scan, ops.Scatter, ops.Bilinear
     anchors = [node for node in body.nodes if node in nodes or isinstance(node, looping)]
     first = anchors[0]
     try:
+        if body.target.is_gpu and body.all(ops.Scan):
+            raise Refusal("'melt.scan' needs a CPU target")
         if found := body.all(ops.Attention):
             return [attention.build_nest(body, in_place, found[0])]
         if any(isinstance(node, ops.Scatter) or _is_uneven(node) for node in anchors):
@@ -107,10 +109,15 @@ def _refined(
             break
         position, outer, inner = found
         loops[position : position + 1] = [(outer, loops[position][1]), (inner, loops[position][1])]
+    piece = None
     if found := _pieced_axis(nest, machine):
         position, count, inner = found
         piece = Axis("piece", count, "parallel")
         axes[position : position + 1] = [piece, replace(axes[position], extent=inner)]
+    elif turns := _turns(nest, machine):
+        count, piece = turns, Axis("piece", turns, "parallel")
+        axes[-1:] = [replace(axes[-1], extent=axes[-1].extent // count), piece]
+    if piece:
         builder = NestBuilder(body, in_place, axes)
         for number in range(count):
             builder.unrolled[piece] = number
@@ -124,7 +131,7 @@ def _pieced_axis(nest: Nest, machine: Machine) -> tuple[int, int, int] | None:
     If each point computes all the pieces, no bound is left to test and they share their loads:
     `x + cat(x[32:], x[:32])` becomes 32 points that read two elements and write two.
     """
-    if nest.reductions or nest.packs_bits:
+    if nest.reductions or nest.scans or nest.packs_bits:
         return None
     bounds = [scalar.exprs for scalar in nest.scalars() if scalar.kind == "within"]
     for position, axis in enumerate(nest.axes):
@@ -135,6 +142,23 @@ def _pieced_axis(nest: Nest, machine: Machine) -> tuple[int, int, int] | None:
             is_long = position < len(nest.axes) - 1 or inner >= 2 * machine.shortest_vector_loop
             if is_long and 1 < axis.extent // inner <= machine.most_unrolled_pieces:
                 return position, axis.extent // inner, inner
+    return None
+
+
+def _turns(nest: Nest, machine: Machine) -> int | None:
+    """How many pieces take turns along the last axis, as two do in `stack([a, b], -1).flatten()`.
+
+    Likewise, each point then computes them all.
+    """
+    last = nest.axes[-1]
+    if nest.reductions or nest.scans or nest.packs_bits:
+        return None
+    for scalar in nest.scalars():
+        for atom in sizes.atoms(scalar.exprs[0]) if scalar.kind == "within" else ():
+            count = atom.args[1] if atom.fn == "%" and atom.args[0] == sizes.symbol(last.name) else 0
+            is_few = isinstance(count, int) and 1 < count <= machine.most_unrolled_pieces
+            if is_few and isinstance(count, int) and sizes.exact_div(last.extent, count):
+                return count
     return None
 
 

@@ -30,7 +30,7 @@ FILTER_AXES = "group", "column", CHANNEL, "tap"
 Role = Literal["parallel", "row", "split"]
 ScalarKind = Literal[
     "constant", "index", "within", "checked", "load", "bit",
-    "elementwise", "cast", "bitcast", "random", "reduced", "product",
+    "elementwise", "cast", "bitcast", "random", "reduced", "scan", "product",
 ]  # fmt: skip
 
 
@@ -68,6 +68,7 @@ class Scalar:
     cast, bitcast       of args[0]
     random              stream exprs[1] of the seed args[0], at position exprs[0]
     reduced             result data[1] of the reduction data[0]
+    scan                the sum or product, as `data` says, of args[0] so far along the row
     product             this point's element of the nest's product number `data`
 
     Where `guard` is false the value is not used: a load must not touch memory, nor may anything
@@ -110,6 +111,7 @@ class Reduction:
     input: Scalar
     partials: list[tuple[Buffer, Size]] = field(default_factory=list)
     is_fixed: bool = False
+    may_be_guest: bool = False  # it is partial, and could do without split axes
 
 
 @dataclass(frozen=True)
@@ -219,6 +221,7 @@ class Nest:
     products: Products | None = None
     attention: Attention | None = None
     convolution: Convolution | None = None
+    guests: dict[Reduction, Size] = field(default_factory=dict)  # and their parts: see `cpu.guests`
 
     @property
     def factors(self) -> tuple["Nest", ...]:
@@ -246,7 +249,11 @@ class Nest:
 
     def keeps(self, axis: Axis) -> bool:
         """Whether the axis must be neither merged with another nor divided."""
-        return self.is_fixed and axis.role != "parallel"
+        return (self.is_fixed and axis.role != "parallel") or (axis.role == "row" and bool(self.scans))
+
+    @property
+    def scans(self) -> list[Scalar]:
+        return [scalar for scalar in self.scalars() if scalar.kind == "scan"]
 
     @property
     def reduced_axes(self) -> list[Axis]:
@@ -282,6 +289,7 @@ class Nest:
     def symbols(self) -> list[str]:
         """The sizes that the kernel is given."""
         used = sizes.symbols(self.parts, *self.expressions(), *(a.extent for a in self.axes))
+        used |= sizes.symbols(*self.guests.values(), *(buffer.span for buffer in self.buffers))
         inner = (*self.factors, *(self.attention.results if self.attention else ()))
         used = used.union(*(nest.symbols for nest in inner))
         return sorted(used - {PART, *self.lookups, *(axis.name for axis in self.axes)})
@@ -295,6 +303,8 @@ class Nest:
         """What sort of work it is, whatever the machine."""
         if self.factors:
             return "product" if self.products else "attention" if self.attention else "convolution"
+        if self.scans:
+            return "scan"
         complete = [reduction for reduction in self.reductions if not reduction.partials]
         if complete and len(complete) < len(self.reductions):
             return "inner-outer"

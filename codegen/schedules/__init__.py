@@ -33,14 +33,22 @@ class NestSchedule:
 
     serves: ClassVar[str] = ""  # for a kind that is a choice, the kind of nest that it suits
 
-    kind: str  # what sort of work the nest is; only "transpose" is a choice
+    kind: str  # what sort of work the nest is; only "transpose" and "staged" are choices
     index_width: Annotated[int, power_of_two(32, 64)]  # the bits of an index
     loops: tuple[str, ...]  # the axes, outermost first; outer parallel ones may change places
 
     def verify(self, nest: Nest) -> None:
         """Raise `FieldError` unless right code can be built for `nest`, as `applied` gives it."""
-        suits = nest.kind == (self.serves or self.kind)
-        require(suits, "kind", self.kind, f"the nest is of kind '{nest.kind}'")
+        require(
+            self.serves_kind(nest.kind), "kind", self.kind, f"the nest is of kind '{nest.kind}'"
+        )
+
+    def serves_kind(self, kind: str) -> bool:
+        return kind == (self.serves or self.kind)
+
+    def arranged(self, nest: Nest) -> Nest:
+        """The nest as its code is to see it."""
+        return nest
 
     def tiling(self, nest: Nest) -> Tiling | None:
         return None
@@ -63,7 +71,7 @@ class NestSchedule:
         may_move = all(axis.role == "parallel" and axis is not nest.axes[-1] for axis in moved)
         require(may_move, "loops", self.loops, "only outer parallel loops may change places")
         index = dtypes.I32 if self.index_width == 32 else dtypes.I64
-        result = replace(nest, axes=ordered, index=index)
+        result = self.arranged(replace(nest, axes=ordered, index=index))
         self.verify(result)
         if self.index_width == 32:
             largest = self.largest_index(nest)

@@ -25,7 +25,7 @@ class Machine:
     column_share: int  # otherwise each part takes about this many rows ...
     enough_parts: int  # ... until there are this many parts, which fill the machine
 
-    # Scans and windows, which become code that repeats work for each element.
+    # Windows, and a GPU's scans, which become code that repeats work for each element.
     largest_scan: int = 1 << 16  # elements; beyond that, ATen's sequential scan is quicker
     short_scan: int = 16  # an axis along which each element can afford to reduce all before it
     scan_block: int = 32  # a longer axis is scanned in blocks of this many elements ...
@@ -35,6 +35,7 @@ class Machine:
     # Fusion.
     cheap_instructions: int = 16  # worth repeating to avoid a tensor in memory
     trivial_instructions: int = 6  # worth repeating for every element of a broadcast
+    most_repeated_code: int = 256  # instructions, for all the slices that are read of a value
     repeated_traffic: float = 1.25  # what a repeated value may read, for each byte of its own
     long_run: int = 128  # elements over which a broadcast value stays the same and so costs little
     most_inlined_pieces: int = 4  # an inlined concatenation computes all pieces for every element

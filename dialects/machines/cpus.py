@@ -39,6 +39,25 @@ class ConvolutionCosts(NamedTuple):
     most_bytes: int = 1 << 21  # a larger workspace must gain in proportion, since budgets count it
 
 
+class NestCosts(NamedTuple):
+    """In instructions on one register. They are fitted to timed schedules on Zen 5."""
+
+    byte: float = 0.45  # of an operand that comes from memory
+    trip: float = 3  # of a loop
+    access: float = 1.5  # a load or a store
+    masked_access: float = 4
+    shuffled_access: float = 5  # for the first register of its run, and a `shuffle` for each other
+    permuted_access: float = 16  # with indices that are computed
+    gathered_lane: float = 5
+    index_function: float = 3  # a division, a remainder or an extreme
+    shuffle: float = 2
+    across_lanes: float = 40  # to reduce them, and to wait for that
+    tile: float = 20  # to start on filling or emptying one
+    spilled_tile: float = 1.3  # as a factor, if the first cache cannot hold all tiles
+    hidden_share: float = 0.4  # so much of the memory's time passes for arithmetic at no cost
+    worth_staging: float = 0.85  # of the usual instructions, which repays a longer kernel
+
+
 @dataclass(frozen=True, kw_only=True)
 class Cpu(Machine):
     """The thresholds come from benchmarks on Zen 3 and Zen 5.
@@ -63,6 +82,11 @@ class Cpu(Machine):
     bucket_member_bytes: int = 1 << 18
     bucket_bytes: int = 1 << 22
 
+    # Reductions.
+    fewest_slabs: int = 16  # copies of a guest's result, each of which only one thread can fill
+    slab_share: int = 16  # elements for each cell of a copy, so that writing it does not show
+    longest_cached_column: int = 256  # a few vectors of such columns stay in the first two levels
+
     # Threads.
     parallel_work: int = 1 << 18  # about as many instructions repay waking the other threads
     parallel_words: int = 1 << 16  # likewise, words drawn from the random generator
@@ -85,10 +109,13 @@ class Cpu(Machine):
     light_reduction: int = 12  # ... which has at most this many instructions for each element
     most_idle_lanes: float = 1 / 8  # of a row's elements, beyond which narrower vectors are faster
     small_nest: int = 1 << 14  # elements, below which more code costs more than it gains
+    nest: NestCosts = field(default_factory=NestCosts)
 
     # Caches.
     block_elements: int  # of f32, which stay in the first level with their results
     shortest_block: int = 256  # elements, which repay finding out where a block lies
+    shortest_item_run: int = 512  # neighbours in memory that an item should take of each operand
+    first_level_tile_bytes: int  # of a staged nest, which leave room there for what streams by
     tile_side: int = 64  # of a transposed tile, whose f32 then fill half of a small first level
     kept_bytes: int  # what a thread may keep between sweeps, in the second level
     worth_keeping: int = 4  # instructions; keeping a value takes a store and a load
@@ -190,6 +217,14 @@ class Cpu(Machine):
     def has_free_masks(self) -> bool:
         """Whether a masked load or store costs no more than a whole one."""
         return self.vector_bits == 512 and "avx512f" in self.features
+
+    def can_mask(self, dtype: DType) -> bool:
+        """Whether it has masked loads and stores of such elements."""
+        return "avx512bw" in self.features or (self.has_masked_loads and dtype.bytes >= 4)
+
+    def can_permute(self, dtype: DType) -> bool:
+        """Whether we shuffle such elements by indices that are computed."""
+        return "avx2" in self.features and dtype.bytes <= 4
 
     @property
     def prefers_planar_weight_gradient(self) -> bool:
@@ -296,6 +331,7 @@ def _cpu(name: str, features: tuple[str, ...], for_products: str, core: Core) ->
         core=core,
         two_pass_row=block,
         block_elements=block,
+        first_level_tile_bytes=first * 2 // 3,
         kept_bytes=min(second, 1 << 19),  # more than Zen 3's is untried
         prefetched_bytes=max(second, 1 << 20),  # likewise less than Zen 5's
         share_bytes=last // 8,

@@ -22,4 +22,4 @@ from .host import Call, Draw, Fusion, Launch, Size
 from .indexing import Concat, Gather, Indexed, Pad, Reshape, Scatter, View
 from .memory import Alias, Empty, Free, Global, HasLoopOrder, Place, Store
 from .products import Bilinear, Contract
-from .reductions import PackBits, Reduce, UnpackBits
+from .reductions import PackBits, Reduce, Scan, UnpackBits

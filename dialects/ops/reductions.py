@@ -1,4 +1,4 @@
-"""Operations that make one element of many, and the inverse of the one that packs bits."""
+"""Operations that make an element of many, and the inverse of the one that packs bits."""
 
 from typing import Annotated, Any
 
@@ -57,6 +57,36 @@ class Reduce(HasLoopOrder, name="reduce", role="root", results=None):
         nothing = r.reduce(self.kind, x[None][:0], (0, *(axis + 1 for axis in self.axes)))
         others = r.size(self.output.shape[0]) - 1
         return [r.torch.cat([a[None], *[b] * others]) for a, b in zip(whole, nothing, strict=True)]
+
+
+class Scan(HasLoopOrder, name="scan", role="root", cost=4, recomputable=False):
+    """Each element with all those before it along an axis, summed or multiplied. Only a CPU has it.
+
+    As in eager, the running total of f32 is kept in f64, and a product of floats is formed in order.
+    """
+
+    input = Operand()
+    kind: Annotated[str, one_of(("sum", "prod"))] = required("which one")
+    axis: int = required("the axis along which it runs")
+    reverse: bool = optional("it starts from the end")
+
+    @property
+    def axes(self) -> tuple[int]:
+        return (self.axis,)
+
+    def verify(self) -> None:
+        super().verify()
+        dtype = self.input.dtype
+        require(0 <= self.axis < self.input.rank, "needs a valid axis")
+        is_wide = dtype.computed_in is dtype and dtype is not dtypes.BOOL
+        require(is_wide, f"does not accumulate in {dtype}: cast first")
+        same_dtype(self.input, self.output)
+        same_shape(self.input, self.output)
+
+    def evaluate(self, r: Reference, *operands: Any) -> Any:
+        (x,), flipped = operands, [self.axis] if self.reverse else []
+        scan = r.torch.cumsum if self.kind == "sum" else r.torch.cumprod
+        return scan(x.flip(flipped), self.axis, dtype=x.dtype).flip(flipped)
 
 
 class PackBits(HasLoopOrder, name="pack_bits", role="root", cost=1):

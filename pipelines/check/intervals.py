@@ -133,6 +133,8 @@ def _step(node: Node, xs: list[Interval], interpreter: reference.Interpreter) ->
     if isinstance(node, ops.Reduce):
         results = _reduce(node.kind, xs[0], node.axes)
         return [y.each(lambda t: t[None]) for y in results] if node.partial else results
+    if isinstance(node, ops.Scan):
+        return [_scan(node, xs[0], interpreter)]
     if isinstance(node, ops.Elementwise):
         return [_elementwise(node.fn, *xs)]
     if isinstance(node, ops.Cast):
@@ -148,6 +150,22 @@ def _step(node: Node, xs: list[Interval], interpreter: reference.Interpreter) ->
     moved, indices = (xs[:1], xs[1:]) if isinstance(node, ops.Gather) else (xs, [])
     low, high = (plain(*(x[end] for x in moved), *(i.value for i in indices)) for end in (1, 2))
     return [Interval(value, low, high).opened(_any([i.is_wide for i in indices]))]
+
+
+def _scan(node: ops.Scan, x: Interval, interpreter: reference.Interpreter) -> Interval:
+    """Only a sum of floats may be formed in another order, and that in f64."""
+    adding = node.clone(node.inputs)
+    adding.kind = "sum"
+
+    def running(t: Tensor) -> Tensor:
+        total: Tensor = adding.evaluate(interpreter, t.double())
+        return total
+
+    if node.kind == "prod" or not x.value.is_floating_point():
+        return Interval.point(node.evaluate(interpreter, x.value)).opened(running(x.is_wide) > 0)
+    reach, count = running(x.low.abs().maximum(x.high.abs())), x.value.shape[node.axis]
+    slack = reach * torch.finfo(torch.float64).eps * count
+    return x.each(running).widened(slack, x.value.dtype).opened(running(x.is_anything) > 0)
 
 
 def _contract(node: ops.Bilinear, bound: products.Bound) -> Interval:

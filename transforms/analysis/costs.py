@@ -10,17 +10,14 @@ An operation declares its instructions, and the machine model has every rate and
 that only compares a size with one of its limits reads that from `CostModel.machine`.
 """
 
-import itertools
 from collections.abc import Iterable
 
 from ...dialects import dtypes, ops, sizes, table
 from ...dialects.graph import Graph, Node, Value
 from ...dialects.machines import Cpu
 from ...dialects.sizes import Size
-from . import layout
+from .iteration_space import LONGEST_CHAIN, Bands, IterationSpace, suits_slabs
 from .layout import Layout
-
-_LONGEST_CHAIN = 512  # additions in a row, beyond which a column's f32 sum visibly drifts
 
 
 class CostModel:
@@ -121,15 +118,20 @@ class CostModel:
         is_cheap = instructions <= machine.cheap_instructions
         return is_cheap and sum(fetched.values()) <= machine.repeated_traffic * graph.bytes(value)
 
-    def reduction_parts(self, node: ops.Reduce) -> Size | None:
-        """Into how many parts a reduction is split to fill the machine, if at all."""
-        machine, (shape, order) = self.machine, layout.iteration(self.graph, node)
-        loops = (axis in node.axes for axis in order if shape[axis] != 1)
-        is_reduced = [key for key, _ in itertools.groupby(loops)]  # of each band, slowest first
+    def reduction_parts(self, node: ops.Reduce, is_spread: bool = False) -> Size | None:
+        """Into how many parts a reduction is split to fill the machine, if at all.
+
+        If its result `is_spread` over the operand again, one kernel may do both while that is cached.
+        """
+        machine, bands = self.machine, IterationSpace.of(self.graph, node).rows or ()
+        is_reduced = [each for _, each in bands]
         if not any(is_reduced):
             return None
-        length = sizes.product(shape[axis] for axis in node.axes)
+        length = sizes.product(extent for extent, each in bands if each)
         rows, expected = self.graph.estimate(node.output.numel), self.graph.estimate(length)
+        if len(bands) > 2 and len(node.outputs) == 1 and not is_spread:
+            if (parts := self._slabs(bands, length)) is not None:
+                return parts
         if is_reduced[-1]:
             if rows >= machine.few_rows or expected < 4 * machine.row_share:
                 return None
@@ -137,8 +139,22 @@ class CostModel:
             return min(expected // machine.row_share, most)
         if is_reduced.count(True) > 1 or expected < machine.few_columns:
             return None
-        parts = sizes.minimum(sizes.ceildiv(length, machine.column_share), machine.enough_parts)
-        return sizes.maximum(sizes.maximum(parts, sizes.ceildiv(length, _LONGEST_CHAIN)), 1)
+        if isinstance(machine, Cpu) and is_spread and expected <= machine.longest_cached_column:
+            if rows >= machine.enough_items * 2 * machine.lanes:
+                return None
+        return self._column_parts(length, machine.column_share)
+
+    def _column_parts(self, length: Size, share: int) -> Size:
+        parts = sizes.minimum(sizes.ceildiv(length, share), self.machine.enough_parts)
+        return sizes.maximum(sizes.maximum(parts, sizes.ceildiv(length, LONGEST_CHAIN)), 1)
+
+    def _slabs(self, bands: Bands, length: Size) -> Size | None:
+        """The parts of a large reduction that a CPU runs as the guest of any nest."""
+        machine, numel = self.machine, self.graph.estimate(sizes.product(n for n, _ in bands))
+        if not isinstance(machine, Cpu) or numel < machine.parallel_work:
+            return None
+        parts = self._column_parts(length, 2 * machine.slab_share)
+        return parts if suits_slabs(self.graph, bands, parts) else None
 
     def prefers_planar_weight_gradient(self, call: ops.Call) -> bool:
         """Whether a convolution's backward had better give the filter's gradient in NCHW."""

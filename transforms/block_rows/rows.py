@@ -71,7 +71,7 @@ def from_result(node: Node, rows: Rows) -> Step | None:
     match node:
         case ops.Contract():
             return _product(node, rows)
-        case ops.Reduce():
+        case ops.Reduce() | ops.Scan():
             return alike if set(rows.axes).isdisjoint(node.axes) else None
         case ops.Concat():
             return None if node.axis in rows.axes else alike

@@ -166,7 +166,7 @@ class _Grouper:
         is_too_long = a.instructions + b.instructions > self.machine.most_nest_instructions
         if is_too_long or len({*a.sources, *b.sources}) > self.machine.most_nest_operands:
             raise Refusal("the kernel would be too large")
-        if (a.needs_tiles or b.needs_tiles) and (space.rows or space.split):
+        if (a.needs_tiles or b.needs_tiles) and (space.rows or space.splits):
             raise Refusal("a reduction would have to gather an operand")
         if space.product:
             self._check_product(space, a, b)

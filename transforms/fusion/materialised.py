@@ -82,7 +82,7 @@ def _reduced(graph: Graph) -> set[Value]:
     found = set[Value]()
     for node in reversed(graph.nodes):
         is_passed_on = (node.traits.is_pointwise or node.role == "view") and node.output in found
-        if is_passed_on or isinstance(node, ops.Reduce):
+        if is_passed_on or isinstance(node, ops.Reduce | ops.Scan):
             found.update(node.inputs)
     return found
 
@@ -124,6 +124,8 @@ def _readers(graph: Graph) -> dict[Value, list[_Reader]]:
 
 def _reader(graph: Graph, node: Node, value: Value) -> _Reader:
     count = max(graph.estimate((node.output if isinstance(node, ops.Gather) else value).numel), 0)
+    if isinstance(node, ops.Pad):
+        count = min(count, graph.estimate(node.output.numel))
     if not isinstance(node, ops.Elementwise):
         return _Reader(count, None, 1)
     shape, order = layout.iteration(graph, node)
@@ -177,13 +179,17 @@ def _is_worth_inlining(
     if isinstance(node, ops.UnpackBits) or (is_cheap and not recipe.reads):
         return True
     numel = costs.graph.estimate(node.output.numel)
-    if broadcasts := [reader for reader in readers if reader.numel > numel]:
+    if broadcasts := [reader for reader in readers if reader.numel > machine.repeated_traffic * numel]:
         is_hoisted = all(x.fastest is None and x.run >= machine.long_run for x in broadcasts)
         if work > machine.trivial_instructions or len(recipe.reads) > (2 if is_hoisted else 1):
             return False
         if is_hoisted:
             return True
-    return len(readers) <= 1 or costs.is_worth_repeating(node.output, work, recipe.reads)
+    # Readers of slices that do not overlap repeat its code, but not its work.
+    is_divided = sum(reader.numel for reader in readers) <= numel
+    if len(readers) <= 1 or (is_divided and work * len(readers) <= machine.most_repeated_code):
+        return True
+    return costs.is_worth_repeating(node.output, work, recipe.reads)
 
 
 def is_readable(graph: Graph, node: Node) -> bool:

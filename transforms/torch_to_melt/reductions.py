@@ -139,14 +139,24 @@ def _blocked_scan(x: Tensor, kind: str, axis: int, machine: Machine, levels: int
     return before * own if kind == "prod" else before + own
 
 
+def _running(c: Context, x: Tensor, kind: str, axis: int) -> Tensor:
+    """scan(flip(x)) = flip(scan(x) from the end), so the flips around a gradient's scan cancel."""
+    flip, view = x.index({axis: x.shape[axis] - 1 - dim(axis)}), x.value.made_by(ops.View)
+    plain = x.view(x.shape, flip)
+    is_flipped = view is not None and not plain.value.made_by(ops.View)
+    operand = (plain if is_flipped else x).to(c.dtype).widen()
+    result = c.wrap(c.b.scan(kind, operand.value, axis, reverse=is_flipped)).to(c.dtype)
+    return result.view(x.shape, flip) if is_flipped else result
+
+
 @rule("cumsum cumprod")
 def _scan(c: Context, x: Tensor, axis: int, dtype: Any = None) -> Tensor:
-    x = x.to(c.dtype).widen()
     if not x.rank or 0 in x.shape:
         return x
     kind, axis = c.op.base_name.removeprefix("cum"), x.axis(axis)
-    if c.dtype is dtypes.F32 and not c.is_gpu:
-        x = x.to(dtypes.F64)  # as in eager, whose running total may leave f32's range and return
+    if not c.is_gpu and c.dtype is not dtypes.BOOL:
+        return _running(c, x, kind, axis)
+    x = x.to(c.dtype).widen()
     if kind == "prod" and x.dtype.is_float:
         position = positions(c.b, dim(axis), x.shape)
         factors = enumerate(_factors(x, axis, c.machine.short_scan))

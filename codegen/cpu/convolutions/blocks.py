@@ -12,8 +12,8 @@ from ...emitter import control
 from ...emitter.lanes import Lanes
 from ...emitter.pointers import Pointer, on_stack
 from ...emitter.scope import Scope, unflatten
+from ..accesses.memory import CpuMemory
 from ..functions import Functions
-from ..memory import CpuMemory
 from ..products import items
 from ..products.panels import Later
 from ..products.register_tiles import Sums, Tile, edge_widths

@@ -8,7 +8,7 @@ from ...emitter.lanes import Lanes
 from ...emitter.pointers import Pointer
 from ...emitter.scope import Scope
 from ...nests.nest import CHANNEL, Convolution, Nest
-from ..memory import CpuMemory
+from ..accesses.memory import CpuMemory
 from ..products import panels
 from ..products.factors import element_of
 

@@ -6,7 +6,7 @@ from ....dialects.dtypes import I64
 from ...emitter import control
 from ...emitter.lanes import Lanes
 from ...nests.nest import INNER_PART, ROW
-from .. import transposes
+from ..accesses import transposes
 from ..products.register_tiles import Sums
 from ..products.strips import in_pieces
 from ..vector_loops import Span

@@ -16,9 +16,9 @@ from ...emitter.lanes import Lanes
 from ...emitter.pointers import Pointer
 from ...emitter.scope import Scope
 from ...nests.nest import POSITIONS, Axis, Nest
-from .. import transposes
+from ..accesses import transposes
+from ..accesses.memory import CpuMemory
 from ..functions import Functions, varying
-from ..memory import CpuMemory
 from ..products.factors import element_of
 from ..vector_loops import Span, tail_mask
 from .schedule import Loading

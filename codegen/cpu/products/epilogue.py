@@ -8,8 +8,8 @@ from ...emitter.lanes import Lanes
 from ...emitter.pointers import Pointer
 from ...emitter.scope import Scope
 from ...nests.nest import COLUMN, PART, ROW
+from ..accesses.memory import CpuMemory
 from ..epilogue import RowEpilogue
-from ..memory import CpuMemory
 from ..vector_loops import Span, cover
 from .schedule import Blocked, contiguous_buffers
 

@@ -9,8 +9,8 @@ from ...emitter.lanes import Lanes
 from ...emitter.pointers import Pointer
 from ...emitter.scope import Scope, unflatten
 from ...nests.nest import INNER_PART
+from ..accesses.memory import CpuMemory
 from ..functions import Functions
-from ..memory import CpuMemory
 from ..vector_loops import Span
 from . import items
 from .epilogue import Epilogue

@@ -13,9 +13,9 @@ from ...emitter.lanes import Lanes
 from ...emitter.pointers import Pointer, on_stack
 from ...emitter.scope import Scope, exact
 from ...nests.nest import INNER, Nest
-from .. import transposes
+from ..accesses import transposes
+from ..accesses.memory import CpuMemory
 from ..functions import Functions
-from ..memory import CpuMemory
 from ..vector_loops import Span, cover, tail_mask
 from .arithmetic import Arithmetic
 from .factors import element_of, has_whole_words, large_loads, panel_width, strides_of

@@ -9,7 +9,7 @@ from ...emitter import control
 from ...emitter.lanes import Lanes
 from ...emitter.pointers import Pointer
 from ...emitter.scope import Scope
-from .. import transposes
+from ..accesses import transposes
 from ..functions import Functions
 from ..vector_loops import Span
 from . import strided

@@ -7,7 +7,7 @@ from ....dialects import dtypes, sizes
 from ....dialects.schema import Number
 from ....dialects.sizes import Shape, Size
 from ..rules import Context, rule
-from ..tensor import Tensor, dim, positions, where
+from ..tensor import Tensor, add_up, dim, positions, where
 from .views import accumulate
 
 
@@ -107,8 +107,30 @@ _BORDERS = [f"{mode}_pad{n}d" for mode in ("reflection", "replication") for n in
 
 @rule(" ".join(f"{name}_backward" for name in _BORDERS))
 def _border_backward(c: Context, grad: Tensor, x: Tensor, padding: Shape) -> Tensor:
-    entries = _border_map(c, x, padding)
-    return accumulate(c.full(0), grad, x.index(entries), sorted(entries))
+    """Along each axis in turn, the borders are folded back onto what lies between them."""
+    if not all(map(sizes.is_nonnegative, padding)) or 0 in x.shape:  # it crops
+        entries = _border_map(c, x, padding)
+        return accumulate(c.full(0), grad, x.index(entries), sorted(entries))
+    grad, is_reflected = grad.widen(), c.op.base_name.startswith("reflection")
+    for (axis, before), after in zip(_before(x.rank, padding).items(), padding[1::2], strict=True):
+        length, position = x.shape[axis], dim(axis)
+        total = grad.slice(axis, before, length)
+        borders = (0, before, before, 0), (before + length, after, length - 2, length - 1)
+        for start, width, mirror, edge in borders:
+            if width != 0:
+                border = grad.slice(axis, start, width)
+                border = border if is_reflected else _summed(border, axis)
+                entry = mirror - position if is_reflected else position - edge
+                total += border.pad(total.shape, total.index({axis: entry}))
+        grad = total
+    return grad
+
+
+def _summed(x: Tensor, axis: int) -> Tensor:
+    count = x.shape[axis]
+    if isinstance(count, int) and count <= x.b.graph.target.machine.most_unrolled_pieces:
+        return add_up(x.slice(axis, k, 1) for k in range(count))
+    return x.sum([axis])
 
 
 rule(" ".join(_BORDERS))(lambda c, x, padding: x.view(c.shape, x.index(_border_map(c, x, padding))))

@@ -10,7 +10,7 @@ from ....dialects import dtypes, ops, sizes
 from ....dialects.graph import Value
 from ....dialects.sizes import Shape, Size
 from ..rules import Context, Results, rule, short_rules
-from ..tensor import Tensor, dim, fn, positions, where
+from ..tensor import Tensor, dim, fn, positions
 
 _INTEGERS = {1: dtypes.U8, 2: dtypes.I16, 4: dtypes.I32, 8: dtypes.I64}  # by their bytes
 _RESHAPES = """
@@ -166,11 +166,12 @@ def _slice_backward(
     c: Context, grad: Tensor, shape: Any, axis: int, start: Any, end: Any, step: Size
 ) -> Tensor:
     axis = grad.axis(axis)
-    position = dim(axis) - start_of(start, c.shape[axis])
-    padded = grad.pad(c.shape, grad.index({axis: sizes.floordiv(position, step)}))
+    first = start_of(start, c.shape[axis])
     if step == 1:
-        return padded
-    return where(positions(c.b, sizes.mod(position, step), c.shape).eq(0), padded, 0)
+        return grad.pad(c.shape, grad.index({axis: dim(axis) - first}))
+    entries = grad.index({axis: dim(axis) // step - first // step})
+    # Of each `step` neighbours only one has a place, along a further axis of size 1.
+    return grad.reshape((*grad.shape, 1)).pad(c.shape, (*entries, dim(axis) % step - first % step))
 
 
 @rule("select_backward")

@@ -15,6 +15,8 @@ from ....dialects.sizes import Shape, Size
 from ..rules import Context, Results, rule
 from ..tensor import Decline, Tensor, add_up, dim, fn, positions, where
 
+_LARGEST_UNROLLED_BLOCK = 16  # elements; a larger one is worth the loops of a reduction
+
 
 @dataclass(frozen=True)
 class _Window:
@@ -170,6 +172,10 @@ def _avg_pool_backward(c: Context, grad: Tensor, x: Tensor, *args: Any) -> Tenso
 
 def block_sum(x: Tensor, factors: dict[int, Size], shape: Shape) -> Tensor:
     """Sum each block of `factors` neighbours into one element of `shape`."""
+    counts = [n for n in factors.values() if isinstance(n, int)]
+    if len(counts) == len(factors) and math.prod(counts) <= _LARGEST_UNROLLED_BLOCK:
+        steps = [[(a, dim(a) * n + k) for k in range(n)] for a, n in zip(factors, counts, strict=True)]
+        return add_up(x.view(shape, x.index(dict(each))) for each in itertools.product(*steps))
     split = [m for axis, n in enumerate(shape) for m in (n, factors.get(axis, 1))]
     kept = [i for i, n in enumerate(split) if n != 1]
     blocks = x.reshape(split[i] for i in kept)

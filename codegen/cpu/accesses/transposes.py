@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from ...dialects import dtypes
-from ...dialects.dtypes import I64, U8
-from ...dialects.machines import Cpu
-from ..emitter import control
-from ..emitter.lanes import Lanes
-from ..emitter.pointers import Pointer, on_stack
-from .functions import Functions
-from .vector_loops import tail_mask
+from ....dialects import dtypes
+from ....dialects.dtypes import I64, U8
+from ....dialects.machines import Cpu
+from ...emitter import control
+from ...emitter.lanes import Lanes
+from ...emitter.pointers import Pointer, on_stack
+from ..functions import Functions
+from ..vector_loops import tail_mask
 
 RAW = {1: dtypes.U8, 2: dtypes.I16, 4: dtypes.I32, 8: dtypes.I64}  # by their bytes
 _SEGMENT_BYTES = 16  # x86 shuffles cheaply within these, and among whole ones
