@@ -41,6 +41,7 @@ random: $(READY)
 	$(SWEEP).random_programs 0 1000 cpu
 	$(SWEEP).random_programs 0 1000 emulate:sm_90
 	$(SWEEP).random_effects 0 1000
+	$(SWEEP).random_shapes 0 1000 cpu cpu:x86-64-v3 cpu:x86-64-v2
 
 random-products: $(READY)
 	$(SWEEP).random_products 0 1000
@@ -66,6 +67,7 @@ arm: $(READY)
 	$(SWEEP).random_programs 0 500 cpu:neoverse-n1
 	$(SWEEP).random_programs 500 250 cpu:generic
 	$(SWEEP).random_programs 750 250 cpu:neoverse-v2
+	$(SWEEP).random_shapes 0 130 cpu:neoverse-n1
 	$(SWEEP).random_products 0 250 cpu:neoverse-n1 cpu:generic
 	PYTHONPATH=test "$(BIN)/pytest" -q -p sweeps.on_arm -k 'not outgrows_32_bits and not python_threads' $(ON_ARM)
 

@@ -1,6 +1,7 @@
 """Time steps on the CPU beside eager and Inductor, and print a Markdown table.
 
     python benchmarks/speed.py blocks [--infer] [--dynamic] [--chart FILE.svg]
+    python benchmarks/speed.py shapes [--seeds 0 1 2]
     python benchmarks/speed.py models
 
 Caches start cold. The contenders take turns in a shuffled order, so that a machine whose speed
@@ -16,6 +17,7 @@ import tempfile
 import time
 from functools import partial
 
+import shapes
 import torch
 import workloads
 from steps import Step
@@ -44,6 +46,12 @@ def medians(runs, rounds, at_least=0.0):
     return {name: 1e3 * statistics.median(times) for name, times in samples.items()}
 
 
+def programs(options):
+    if options.suite == "shapes":
+        return {name: build for seed in options.seeds for name, build in shapes.drawn(seed).items()}
+    return getattr(workloads, options.suite.upper())
+
+
 def measure(build, options):
     torch._dynamo.reset()
     ways = {"eager": None}
@@ -54,7 +62,7 @@ def measure(build, options):
         )
     steps = {name: Step(build, how, not options.infer) for name, how in ways.items()}
     first = {name: seconds(step) for name, step in steps.items()}
-    copy = {"copy": steps["eager"].copy_of_its_bytes()} if options.suite == "blocks" else {}
+    copy = {"copy": steps["eager"].copy_of_its_bytes()} if options.suite != "models" else {}
     times = medians(steps | copy, options.rounds, at_least=2 if copy else 15)
     row = {f"{name} ms": times[name] for name in ("eager", "inductor", *ways, *copy)}
     row["speed / best peer"] = min(times["eager"], times["inductor"]) / times["remelt"]
@@ -70,6 +78,7 @@ def summary(rows):
 
     figures = {
         "speed / best peer": statistics.geometric_mean(row["speed / best peer"] for row in rows),
+        "the worst": min(row["speed / best peer"] for row in rows),
         "speed / eager": mean("eager ms", "remelt ms"),
         "speed / Inductor": mean("inductor ms", "remelt ms"),
         "Inductor's first call / ours": mean("inductor first s", "remelt first s"),
@@ -103,7 +112,8 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("suite", choices=["blocks", "models"])
+    parser.add_argument("suite", choices=["blocks", "shapes", "models"])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="of the shapes")
     parser.add_argument("--infer", action="store_true", help="the forward alone")
     parser.add_argument("--dynamic", action="store_true", help="also with every size dynamic")
     parser.add_argument("--default-malloc", action="store_true", help="leave glibc as it is")
@@ -120,7 +130,7 @@ def main():
         for backend in ("inductor", "remelt"):  # imports count against no workload
             warm_up = torch.compile(lambda x: x.sin().sum(), backend=backend)
             warm_up(torch.ones(64, requires_grad=True)).backward()
-        for name, build in getattr(workloads, options.suite.upper()).items():
+        for name, build in programs(options).items():
             if options.k in name:
                 row = results[name] = measure(build, options)
                 if len(results) == 1:

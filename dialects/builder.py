@@ -198,7 +198,9 @@ class Builder:
     def scan(self, kind: str, x: Value, axis: int, reverse: bool = False) -> Value:
         if x.shape[axis] == 1:
             return x
-        return self._one(ops.Scan([x], [Value(x.shape, x.dtype)], kind=kind, axis=axis, reverse=reverse))
+        return self._one(
+            ops.Scan([x], [Value(x.shape, x.dtype)], kind=kind, axis=axis, reverse=reverse)
+        )
 
     def pack_bits(self, x: Value) -> Value:
         return self._one(ops.PackBits([x], [Value((sizes.ceildiv(x.numel, 8),), dtypes.U8)]))

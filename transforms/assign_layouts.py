@@ -126,7 +126,9 @@ def _read_results(graph: Graph) -> bool:
     for node in graph.nodes:
         for place in [copies[x] for x in node.inputs if x in copies and node is not copies[x]]:
             others = (x for x in node.inputs if x is not place.input and x.node is None)
-            is_met = node.traits.is_pointwise and any(x.strides == place.output.strides for x in others)
+            is_met = node.traits.is_pointwise and any(
+                x.strides == place.output.strides for x in others
+            )
             if is_met and place not in moved:
                 moved.add(place)
                 nodes.append(place)

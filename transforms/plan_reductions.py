@@ -41,14 +41,15 @@ class PlanReductions(GraphPass):
         def is_spread(node: ops.Reduce) -> bool:
             return max(widest[y] for y in node.outputs) >= graph.estimate(node.input.numel)
 
-        ends = defaultdict[Shape, set[int]](set)
+        ends, broken = defaultdict[Shape, set[int]](set), short_runs.broken_runs(graph)
         for node in (*filter(is_spread, graph.all(ops.Reduce)), *graph.all(ops.Scan)):
             if isinstance(node, ops.Scan) or short_runs.first_stage(graph, node) is node:
                 ends[node.input.shape].update(_first_of_each_band(graph, node))
 
         def rule(b: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
             if isinstance(node, ops.Elementwise):
-                return short_runs.with_suited_operands(b, node, inputs, ends[node.output.shape])
+                own = range(node.output.rank) if node.output in broken else ends[node.output.shape]
+                return short_runs.with_suited_operands(b, node, inputs, own)
             if not isinstance(node, ops.Reduce) or node.partial:
                 return None
             (x,), kind, axes = inputs, node.kind, node.axes
@@ -56,7 +57,10 @@ class PlanReductions(GraphPass):
             is_second_stage = isinstance(x.node, ops.Reduce) and x.node.partial
             is_whole = is_second_stage or 0 in x.shape
             first = node if is_whole else short_runs.first_stage(graph, node, ends[x.shape])
-            if not is_whole and (parts := costs.reduction_parts(first, is_spread(node))) is not None:
+            if (
+                not is_whole
+                and (parts := costs.reduction_parts(first, is_spread(node))) is not None
+            ):
                 types = [Value((parts, *y.shape), y.dtype) for y in first.outputs]
                 partial = b.add(ops.Reduce([x], types, kind=kind, axes=first.axes, partial=True))
                 rest = [0, *(axis + 1 for axis in axes if axis not in first.axes)]
@@ -65,7 +69,9 @@ class PlanReductions(GraphPass):
             if first is not node:
                 stage = [b.reshape(y, (1, *y.shape)) for y in b.reduce(kind, x, first.axes)]
                 rest = [axis + 1 for axis in axes if axis not in first.axes]
-                return [b.reshape(y, node.output.shape) for y in _finish(b, kind, stage, rest, length)]
+                return [
+                    b.reshape(y, node.output.shape) for y in _finish(b, kind, stage, rest, length)
+                ]
             if kind in _TWO_PASS and graph.estimate(length) <= costs.machine.two_pass_row:
                 return _TWO_PASS[kind](b, x, axes, length)
             return b.reduce(kind, x, axes)

@@ -16,6 +16,7 @@ from .analysis import layout
 from .analysis.layout import Order
 
 _LONGEST_RUN = 4  # vectors, beyond which a masked one at the end hardly shows
+_LONGEST_KEPT = 4096  # elements of a run whose sums stay in the first cache
 _LEAST_REUSE = 16  # of each element of a repeated operand, so that writing it does not show
 
 
@@ -36,12 +37,33 @@ def run_of(graph: Graph, node: Node, ends: Collection[int]) -> Order:
     return moving[-1:]
 
 
+def broken_runs(graph: Graph) -> set[Value]:
+    """What is computed from windows or lookups. Its nest's axes stay apart, whatever it reads."""
+    found = set[Value]()
+    for node in graph.nodes:
+        if node.role not in ("view", "compute") or not node.inputs:
+            continue
+        is_large = graph.estimate(node.inputs[0].numel) >= graph.target.machine.reuse_bytes // 4
+        is_window = isinstance(node, ops.Indexed) and layout.under_views(node.output)[1] is None
+        is_irregular = is_large and (is_window or isinstance(node, ops.Pad | ops.Gather))
+        if is_irregular or not found.isdisjoint(node.inputs):
+            found.add(node.output)
+    return found
+
+
 def first_stage(graph: Graph, node: ops.Reduce, ends: Collection[int] = ()) -> ops.Reduce:
     """The reduction without the axes of its run, if it keeps some of them and reduces others."""
     run, shape = run_of(graph, node, ends), list(node.output.shape)
-    axes = tuple(axis for axis in node.axes if axis not in run)
-    length = graph.estimate(sizes.product(node.input.shape[axis] for axis in axes))
-    if axes == node.axes or set(run) <= set(node.axes) or length < _LEAST_REUSE:
+
+    def count(axes: Order) -> int:
+        return graph.estimate(sizes.product(node.input.shape[axis] for axis in axes))
+
+    while run:
+        axes = tuple(axis for axis in node.axes if axis not in run)
+        if count(axes) >= _LEAST_REUSE and count(run) <= _LONGEST_KEPT:
+            break
+        run = run[1:]
+    if set(run).isdisjoint(node.axes) or set(run) <= set(node.axes):
         return node
     for axis in run:
         shape[axis] = node.input.shape[axis]

@@ -1,8 +1,9 @@
 """Chooses a kernel's schedule on a CPU, from the machine model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ...dialects import sizes
 from ...dialects.dtypes import F64
@@ -10,11 +11,12 @@ from ...dialects.machines import Cpu
 from ..nests import sweeps
 from ..nests.nest import Nest, walk
 from ..nests.sweeps import Sweep
-from ..schedules import NestSchedule, choose_tiling, common
+from ..schedules import NestSchedule, Tiling, choose_tiling, common
 from . import estimates, schedule
-from .accesses import prefetch
+from .accesses import lookups, prefetch
 from .attention import schedule as attention_schedule
 from .convolutions import choice as convolution_choice
+from .estimates import Candidate
 from .kernel_schedule import CpuSchedule
 from .products import choice as product_choice
 from .schedule import MOST_LANES, SweepSchedule, Tiled, Vectorised
@@ -28,18 +30,39 @@ _LONGEST_SUM = 4096  # elements in one level of a cascade; more would lose accur
 def choose(nests: Sequence[Nest], machine: Cpu) -> CpuSchedule:
     touched = sum(map(prefetch.touched_bytes, nests))
     shares = min(max(touched // machine.share_bytes, 1), machine.most_shares)
+    chosen = tuple(_choose_nest(nest, machine) for nest in nests)
     if any(nest.factors for nest in nests):  # whose threads steal items instead
         shares = 1
-    chosen = tuple(_choose_nest(nest, machine) for nest in nests)
     return CpuSchedule(nests=chosen, shares=shares, parallel_work=machine.parallel_work)
 
 
 def _choose_nest(nest: Nest, machine: Cpu) -> NestSchedule:
     if nest.attention:
         return attention_schedule.choose(nest, machine)
-    width, tiling = _width(nest, machine), None if nest.factors else choose_tiling(nest, machine)
-    if not nest.factors and (staged := staging.choose(nest, machine, _usual(nest, machine))):
-        return staged
+    if nest.factors or nest.estimate(nest.volume()) < machine.small_nest:
+        tiling = None if nest.factors else choose_tiling(nest, machine)
+        return _along_last(nest, machine, _width(nest, machine), tiling)
+    best = min(usual_candidates(nest, machine))
+    if best.instructions > machine.nest.hidden_share * estimates.of_memory(nest, machine):
+        staged = min(staging.candidates(nest, machine), default=best)
+        if staged.instructions < machine.nest.worth_staging * best.instructions:
+            best = staged
+    return best.build()
+
+
+def usual_candidates(nest: Nest, machine: Cpu) -> Iterator[Candidate]:
+    """With vectors along the last axis. A short one may take narrow vectors, or none."""
+    extent, widths = nest.axes[-1].extent, [_width(nest, machine)]
+    is_free = not (nest.is_fixed or nest.packs_bits or _is_serial(nest))
+    if is_free and isinstance(extent, int) and 1 < extent <= machine.lanes // 2:
+        widths = [1 << (extent - 1).bit_length(), 1]
+    tiling = choose_tiling(nest, machine)
+    for width in widths:
+        instructions = estimates.of_nest(nest, machine, width, tiling=tiling)
+        yield Candidate(instructions, partial(_along_last, nest, machine, width, tiling))
+
+
+def _along_last(nest: Nest, machine: Cpu, width: int, tiling: Tiling | None) -> NestSchedule:
     rows_at_once = 1 if nest.axes[-1].role == "row" else width
     row_bytes = 4 * nest.estimate(nest.volume("row")) * rows_at_once
     keep = sweeps.choose_kept(nest, machine.worth_keeping, machine.kept_bytes // max(row_bytes, 1))
@@ -76,6 +99,7 @@ def _choose_nest(nest: Nest, machine: Cpu) -> NestSchedule:
     if nest.convolution:
         return convolution_choice.choose(nest, machine, chosen)
     if tiling is None:
+        chosen = replace(chosen, lookups_ahead=_lookups_ahead(nest, machine))
         return replace(chosen, outer_blocks=_outer_blocks(nest, machine, chosen.block))
     side = machine.tile_side
     large = tuple(s.name for s in tiling.loads if prefetch.is_large(nest, s.data, machine))
@@ -83,11 +107,13 @@ def _choose_nest(nest: Nest, machine: Cpu) -> NestSchedule:
     return Tiled(**fields, rows=side, square=machine.lanes, prefetch_tiles=large)
 
 
-def _usual(nest: Nest, machine: Cpu) -> float:
-    """The instructions that it takes with vectors along its last axis."""
-    return estimates.of_nest(
-        nest, machine, _width(nest, machine), tiling=choose_tiling(nest, machine)
-    )
+def _lookups_ahead(nest: Nest, machine: Cpu) -> int:
+    """Where an index tensor picks rows of a table that does not stay in the second cache."""
+    tables = (nest.estimate(x.span) * x.dtype.bytes for x, _ in lookups.picked_rows(nest))
+    if max(tables, default=0) < machine.kept_bytes:
+        return 0
+    steps = machine.prefetch_distance // max(4 * nest.estimate(nest.axes[-1].extent), 1)
+    return min(max(steps, 2), machine.most_lookups_ahead)
 
 
 def _outer_blocks(nest: Nest, machine: Cpu, block: int) -> tuple[int, ...]:
@@ -120,11 +146,14 @@ def _outer_blocks(nest: Nest, machine: Cpu, block: int) -> tuple[int, ...]:
     return tuple(0 if blocks[axis] == axis.extent != 1 else blocks[axis] for axis in outer)
 
 
+def _is_serial(nest: Nest) -> bool:
+    return schedule.lanes_may_collide(nest) or schedule.multiplies_along_lanes(nest)
+
+
 def _width(nest: Nest, machine: Cpu) -> int:
     """Lanes for several registers at once, whose chains of instructions then overlap."""
     last, native = nest.axes[-1], machine.lanes
-    is_serial = schedule.lanes_may_collide(nest) or schedule.multiplies_along_lanes(nest)
-    if (is_serial or last.extent == 1) and not nest.packs_bits:
+    if (_is_serial(nest) or last.extent == 1) and not nest.packs_bits:
         return 1
     if nest.factors:  # wider ones would not divide its tiles
         is_double = nest.factors[0].stores[0].value.dtype is F64
@@ -143,7 +172,7 @@ def _width(nest: Nest, machine: Cpu) -> int:
     is_heavy = cost >= machine.heavy_instructions
     registers = machine.heavy_registers if is_heavy else machine.light_registers
     width = min(native * registers, MOST_LANES)
-    if any(scalar.dtype is F64 for scalar in scalars):
+    if any(scalar.dtype is F64 for scalar in scalars) and not nest.scans:
         width //= 2
     is_small = nest.estimate(nest.volume()) < machine.small_nest
     if is_small or cost > machine.heaviest_instructions:
@@ -180,6 +209,6 @@ def _unroll(nest: Nest, machine: Cpu, sweep: Sweep, width: int, is_streaming: bo
         return 1
     cost = sum(scalar.cost for scalar in walk(sweep.roots(nest), sweep.reloads))
     if carried and cost <= machine.light_reduction and not nest.factors:
-        return max(machine.reduction_registers * machine.lanes // width, 1)
+        return max(machine.reduction_registers * machine.lanes // max(width, machine.lanes), 1)
     has_softmax = any(reduction.kind == "softmax" for reduction in carried)
     return 0 if machine.has_free_masks and not is_streaming and not has_softmax else 1

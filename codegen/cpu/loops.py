@@ -1,7 +1,8 @@
 """Builds the code that one thread runs for a nest.
 
 Blocks of the parallel axes and the parts are flattened into *items*, of which a thread takes one
-contiguous share at a time. Vectors always lie along the last axis, whose role decides what an item does:
+contiguous share at a time. Vectors always lie along the last axis, whose role decides what an item
+does at each step of its outer blocks:
 
     parallel, and no row    a block of that axis; for each step of the split axes, if any
     parallel                one vector of it, each lane sweeping a row of its own
@@ -24,6 +25,7 @@ from ..nests import sweeps
 from ..nests.nest import PART, Axis, Reduction, walk
 from ..nests.sweeps import Sweep
 from . import scans, vector_loops
+from .accesses import lookups
 from .accesses.memory import CpuMemory
 from .guests import Guests
 from .schedule import Vectorised, outer_axes, prefetchable
@@ -95,14 +97,26 @@ class NestLoops:
             mask = None if is_whole else tail_mask(start, stop, self.width)
             self._row(at.lanes(last.name, start, self.width, mask))
 
+        def row(at: Scope) -> None:
+            self._look_ahead(at, self.emit.constant(0, self.nest.index))
+            self._row(at)
+
+        def block(at: Scope) -> None:
+            self._look_ahead(at, spans[last][0])
+            self._block(at, spans[last])
+
         if last.role == "split":
             self._over_blocks(scope, spans, part)
         elif last.role == "row":
-            self._over_part(scope, spans, self._row)
+            self._over_part(scope, spans, row)
         elif self.rows:
             self._over_blocks(scope, spans, columns)
         else:
-            self._over_part(scope, spans, lambda inner: self._block(inner, spans[last]))
+            self._over_part(scope, spans, block)
+
+    def _look_ahead(self, scope: Scope, first: Lanes) -> None:
+        if self.schedule.lookups_ahead:
+            lookups.prefetch(scope, self.memory, first, self.schedule.lookups_ahead)
 
     def _over_blocks(self, scope: Scope, spans: Spans, body: Callable[[Scope], None]) -> None:
         """Run `body` at each step of the outer parallel axes that belongs to this item."""

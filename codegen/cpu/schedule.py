@@ -16,6 +16,7 @@ from ..nests.nest import Axis, Buffer, Nest, Store, walk
 from ..nests.sweeps import Sweep
 from ..schedules import NestSchedule, Transposing, fields, verified_sweeps
 from ..schedules.fields import inside, require, require_among, require_length
+from .accesses import lookups
 from .accesses.patterns import LONGEST_STRIDE
 from .scratch import Scratch
 
@@ -51,6 +52,7 @@ class Vectorised(NestSchedule):
     scratch: Annotated[str, one_of(("stack", "heap"))] = "stack"  # where the kept values wait
     streaming: tuple[str, ...] = ()  # results that bypass the caches, on x86
     prefetch_level: Annotated[int, integer(1, 2)] = 2  # the cache that prefetches fill
+    lookups_ahead: Annotated[int, integer(0, 64)] = 0  # steps by which picked rows are prefetched
 
     def tile_bytes(self, nest: Nest) -> int:
         """Of scratch memory, besides the kept values."""
@@ -68,6 +70,9 @@ class Vectorised(NestSchedule):
             require(self.width >= 8, "width", self.width, "a vector must fill a byte of a mask")
         if lanes_may_collide(nest):
             require(self.width == 1, "width", self.width, "two lanes might add to one element")
+        if self.lookups_ahead:
+            has_rows = type(self) is Vectorised and bool(lookups.picked_rows(nest))
+            require(has_rows, "lookups_ahead", self.lookups_ahead, "no index picks a row")
         if multiplies_along_lanes(nest):
             require(self.width == 1, "width", self.width, "a product of floats is formed in order")
         sweeps = verified_sweeps(nest, self.keep)

@@ -13,6 +13,8 @@ from .loops import NestLoops
 from .schedule import Tiled
 from .vector_loops import Span, Spans, cover
 
+_FEW_ITEMS = 3  # along an axis, too many of which would prefetch past its end
+
 
 class TiledLoops(NestLoops):
     """An item fills a tile for each tiled load, and then runs over the tile's rows as usual."""
@@ -58,10 +60,14 @@ class TiledLoops(NestLoops):
 
     def _prefetch(self, scope: Scope, load: Scalar) -> None:
         """For the next tile. Each of its columns is too short for the hardware to notice."""
-        if load.name in self.prefetched:
-            step = sizes.slope(load.exprs[0], self.last.name) or 0
-            offset = load.exprs[0] + self.blocks[self.last] * step
-            self.memory.prefetch(scope, load.data, offset, self.schedule.prefetch_level)
+        if load.name not in self.prefetched:
+            return
+        for axis in reversed(self.nest.axes):  # the first along which several items follow
+            size = self.blocks.get(axis, 1)
+            if self.nest.estimate(axis.extent) > _FEW_ITEMS * size:
+                break
+        offset = load.exprs[0] + size * (sizes.slope(load.exprs[0], axis.name) or 0)
+        self.memory.prefetch(scope, load.data, offset, self.schedule.prefetch_level)
 
     def _prepare(self, scope: Scope, sweep: Sweep) -> None:
         super()._prepare(scope, sweep)

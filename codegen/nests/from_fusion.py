@@ -155,7 +155,9 @@ def _turns(nest: Nest, machine: Machine) -> int | None:
         return None
     for scalar in nest.scalars():
         for atom in sizes.atoms(scalar.exprs[0]) if scalar.kind == "within" else ():
-            count = atom.args[1] if atom.fn == "%" and atom.args[0] == sizes.symbol(last.name) else 0
+            count = (
+                atom.args[1] if atom.fn == "%" and atom.args[0] == sizes.symbol(last.name) else 0
+            )
             is_few = isinstance(count, int) and 1 < count <= machine.most_unrolled_pieces
             if is_few and isinstance(count, int) and sizes.exact_div(last.extent, count):
                 return count

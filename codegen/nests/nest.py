@@ -249,7 +249,9 @@ class Nest:
 
     def keeps(self, axis: Axis) -> bool:
         """Whether the axis must be neither merged with another nor divided."""
-        return (self.is_fixed and axis.role != "parallel") or (axis.role == "row" and bool(self.scans))
+        return (self.is_fixed and axis.role != "parallel") or (
+            axis.role == "row" and bool(self.scans)
+        )
 
     @property
     def scans(self) -> list[Scalar]:

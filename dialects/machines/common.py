@@ -14,6 +14,7 @@ class Machine:
     # Costs, in the time that reading one byte from memory takes.
     write_cost: float  # of writing one byte
     instruction_cost: float  # of one instruction on one element
+    nest_cost: float = 1 << 16  # of another loop nest, whatever it does
     flop_cost: float  # of one operation inside a library call
 
     # Reductions: the sizes at which one way overtakes another.

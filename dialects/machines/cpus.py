@@ -42,19 +42,22 @@ class ConvolutionCosts(NamedTuple):
 class NestCosts(NamedTuple):
     """In instructions on one register. They are fitted to timed schedules on Zen 5."""
 
-    byte: float = 0.45  # of an operand that comes from memory
-    trip: float = 3  # of a loop
-    access: float = 1.5  # a load or a store
-    masked_access: float = 4
-    shuffled_access: float = 5  # for the first register of its run, and a `shuffle` for each other
-    permuted_access: float = 16  # with indices that are computed
-    gathered_lane: float = 5
-    index_function: float = 3  # a division, a remainder or an extreme
-    shuffle: float = 2
-    across_lanes: float = 40  # to reduce them, and to wait for that
-    tile: float = 20  # to start on filling or emptying one
-    spilled_tile: float = 1.3  # as a factor, if the first cache cannot hold all tiles
-    hidden_share: float = 0.4  # so much of the memory's time passes for arithmetic at no cost
+    byte: float = 0.63  # of an operand that comes from memory
+    vector: float = 1  # an instruction, as an operation counts them
+    scalar: float = 0.85
+    trip: float = 3.9  # of a loop
+    access: float = 0.5  # a load or a store
+    masked_access: float = 3
+    shuffled_access: float = 10  # for the first register of its run, and a `shuffle` for each other
+    permuted_access: float = 12  # with indices that are computed
+    gathered_lane: float = 8
+    index_function: float = 0.6  # a division, a remainder or an extreme
+    shuffle: float = 1.6
+    halving: float = 3.6  # of the lanes that are reduced, and waiting for that
+    jump: float = 3  # to another place in a large operand
+    tile: float = 6  # to start on filling or emptying one
+    spilled_tile: float = 3  # for each of its vectors, if the first cache cannot hold all tiles
+    hidden_share: float = 0.3  # so much of the memory's time passes for arithmetic at no cost
     worth_staging: float = 0.85  # of the usual instructions, which repays a longer kernel
 
 
@@ -85,6 +88,7 @@ class Cpu(Machine):
     # Reductions.
     fewest_slabs: int = 16  # copies of a guest's result, each of which only one thread can fill
     slab_share: int = 16  # elements for each cell of a copy, so that writing it does not show
+    staged_lane_use: float = 0.7  # what is left of the lanes, once short rows are transposed
     longest_cached_column: int = 256  # a few vectors of such columns stay in the first two levels
 
     # Threads.
@@ -116,6 +120,7 @@ class Cpu(Machine):
     shortest_block: int = 256  # elements, which repay finding out where a block lies
     shortest_item_run: int = 512  # neighbours in memory that an item should take of each operand
     first_level_tile_bytes: int  # of a staged nest, which leave room there for what streams by
+    wide_tile_bytes: int = 1 << 13  # up to which those are two registers wide
     tile_side: int = 64  # of a transposed tile, whose f32 then fill half of a small first level
     kept_bytes: int  # what a thread may keep between sweeps, in the second level
     worth_keeping: int = 4  # instructions; keeping a value takes a store and a load
@@ -124,6 +129,7 @@ class Cpu(Machine):
     prefetch_level: int  # the cache to prefetch into
     prefetch_distance: int = 2048  # bytes that are used while a line arrives from memory
     next_row_bytes: int = 1 << 16  # of all operands; a row this short is fetched a whole row ahead
+    most_lookups_ahead: int = 32  # rows, whose reads from memory a core can have under way
     rows_ahead: int = 3  # short rows, which take about as long as a read from memory
     streaming_bytes: int  # a kernel that touches more pushes its own results out of the last level
     streamed_bytes: int  # a smaller result of such a kernel may well stay there

@@ -10,6 +10,7 @@ An operation declares its instructions, and the machine model has every rate and
 that only compares a size with one of its limits reads that from `CostModel.machine`.
 """
 
+import math
 from collections.abc import Iterable
 
 from ...dialects import dtypes, ops, sizes, table
@@ -118,10 +119,42 @@ class CostModel:
         is_cheap = instructions <= machine.cheap_instructions
         return is_cheap and sum(fetched.values()) <= machine.repeated_traffic * graph.bytes(value)
 
+    def lane_use(self, space: IterationSpace) -> float:
+        """The share of a CPU's lanes that do work in such loops, where a reduction ends them."""
+        machine, bands = self.machine, space.rows or (space.split.bands if space.split else ())
+        if not isinstance(machine, Cpu) or len(bands) < 2:
+            return 1
+        extent = bands[-1][0]
+        count = max(self.graph.estimate(extent), 1)
+        use = count / (-(-count // machine.lanes) * machine.lanes)
+        may_be_staged = isinstance(extent, int) and not space.packs_bits and space.fixed is None
+        return max(use, machine.staged_lane_use) if may_be_staged else use
+
+    def scatter_lane_use(self, node: ops.Scatter) -> float:
+        """Likewise. Lanes that may write to one place take turns."""
+        machine, (shape, order) = self.machine, layout.iteration(self.graph, node)
+        moving = [axis for axis in order if shape[axis] != 1]
+        if not (isinstance(machine, Cpu) and moving and node.indices):
+            return 1
+        is_apart = sizes.symbol(f"d{moving[-1]}") in node.map
+        return min((self.graph.estimate(shape[moving[-1]]) if is_apart else 1) / machine.lanes, 1)
+
+    def nest_time(self, space: IterationSpace, work: int, values: Iterable[Value]) -> float:
+        """Of loops that run so many instructions in all, and read or write those values."""
+        arithmetic = work * self.machine.instruction_cost / self.lane_use(space)
+        return math.hypot(arithmetic, sum(map(self.graph.bytes, values)))
+
+    def is_worth_idle_lanes(self, value: Value, instructions: int, use: float) -> bool:
+        """Whether a reader with that `use` of its lanes had better compute `value` than load it."""
+        idle = self.graph.estimate(value.numel) * instructions * (1 / max(use, 1e-3) - 1)
+        return (
+            idle * self.machine.instruction_cost <= self.round_trip(value) + self.machine.nest_cost
+        )
+
     def reduction_parts(self, node: ops.Reduce, is_spread: bool = False) -> Size | None:
         """Into how many parts a reduction is split to fill the machine, if at all.
 
-        If its result `is_spread` over the operand again, one kernel may do both while that is cached.
+        If its result `is_spread` over the operand again, one kernel may do both from the cache.
         """
         machine, bands = self.machine, IterationSpace.of(self.graph, node).rows or ()
         is_reduced = [each for _, each in bands]
@@ -129,9 +162,9 @@ class CostModel:
             return None
         length = sizes.product(extent for extent, each in bands if each)
         rows, expected = self.graph.estimate(node.output.numel), self.graph.estimate(length)
-        if len(bands) > 2 and len(node.outputs) == 1 and not is_spread:
-            if (parts := self._slabs(bands, length)) is not None:
-                return parts
+        may_be_guest = len(bands) > 2 and len(node.outputs) == 1 and not is_spread
+        if may_be_guest and (parts := self._slabs(bands, length)) is not None:
+            return parts
         if is_reduced[-1]:
             if rows >= machine.few_rows or expected < 4 * machine.row_share:
                 return None
@@ -139,8 +172,9 @@ class CostModel:
             return min(expected // machine.row_share, most)
         if is_reduced.count(True) > 1 or expected < machine.few_columns:
             return None
-        if isinstance(machine, Cpu) and is_spread and expected <= machine.longest_cached_column:
-            if rows >= machine.enough_items * 2 * machine.lanes:
+        if isinstance(machine, Cpu) and is_spread:
+            fills_machine = rows >= machine.enough_items * machine.light_registers * machine.lanes
+            if fills_machine and expected <= machine.longest_cached_column:
                 return None
         return self._column_parts(length, machine.column_share)
 

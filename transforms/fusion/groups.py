@@ -7,6 +7,7 @@ from ...dialects import ops
 from ...dialects.graph import Graph, Node, Value
 from ...dialects.sizes import Size
 from ..analysis import aliases, effects, layout, ordering
+from ..analysis.costs import CostModel
 from ..analysis.iteration_space import IterationSpace, Refusal
 from ..analysis.layout import Runs
 from . import materialised, products
@@ -22,6 +23,7 @@ class Member:
 
     node: Node
     numel: Size
+    instructions: int  # for each element
     reads: dict[Value, set[Access]]
 
 
@@ -60,7 +62,7 @@ def form_groups(graph: Graph) -> list[Group]:
 
 class _Grouper:
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.machine = graph, graph.target.machine
+        self.graph, self.machine, self.costs = graph, graph.target.machine, CostModel(graph)
         self.recipes = materialised.choose(graph)
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
         self.rank = {value: i for i, value in enumerate(values)}
@@ -118,7 +120,10 @@ class _Grouper:
         reads: dict[Value, set[Access]] = {}
         for source, where in sorted(recipe.reads, key=lambda read: self.rank[read[0]]):
             reads.setdefault(source, set()).add(where and (where.flat(order), where.offset))
-        group.members, group.instructions = [Member(node, space.numel, reads)], recipe.instructions
+        group.members, group.instructions = (
+            [Member(node, space.numel, recipe.instructions, reads)],
+            recipe.instructions,
+        )
         group.needs_tiles = materialised.needs_tiles(self.graph, node, recipe)
         if not stays_alone and space.numel != 0:
             group.space = space
@@ -170,12 +175,21 @@ class _Grouper:
             raise Refusal("a reduction would have to gather an operand")
         if space.product:
             self._check_product(space, a, b)
+        elif self._time(space, a, b) > self._time(a.space, a) + self._time(b.space, b):
+            raise Refusal("its loops would leave lanes idle, and be slower than two kernels")
         for producers, consumers in ((a, b), (b, a)):
             made = {value: m for m in producers.members for value in m.node.outputs}
             for consumer in consumers.members:
                 for value in consumer.reads.keys() & made.keys():
                     _check_edge(self.graph, space, made[value], consumer, consumer.reads[value])
         return space
+
+    def _time(self, space: IterationSpace, *groups: Group) -> float:
+        """Of one nest for all their members, as if it stored each."""
+        members = [member for group in groups for member in group.members]
+        work = sum(self.graph.estimate(member.numel) * member.instructions for member in members)
+        values = {x for member in members for x in (*member.reads, *member.node.outputs)}
+        return self.costs.nest_time(space, work, values) + self.machine.nest_cost
 
     def _check_product(self, space: IterationSpace, a: Group, b: Group) -> None:
         if a.has_product and b.has_product:

@@ -12,12 +12,15 @@ from ...dialects.graph import Graph, Node, Value
 from ...dialects.machines import Cpu
 from ..analysis import aliases, layout
 from ..analysis.costs import CostModel
+from ..analysis.iteration_space import IterationSpace
 from ..analysis.layout import Layout
 from .prologues import Prologues
 
 # These bound the time and the stack that compiling one inlined expression takes.
 MAX_READS = 32
 MAX_DEPTH = 48
+
+_WINDOW_INSTRUCTIONS = 4  # of a load whose place and mask are computed
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Recipe:
     reads: frozenset[tuple[Value, Layout | None]]
     instructions: int = 0
     depth: int = 0
+    windows: int = 0  # reads through a pad, each of which is a load of its own
 
     @staticmethod
     def reading(value: Value) -> "Recipe":
@@ -106,6 +110,7 @@ class _Reader(NamedTuple):
     numel: int  # how many elements it computes
     fastest: int | None  # the value's axis that its innermost loop moves along, if any
     run: int  # the length of that loop
+    lane_use: float = 1  # the share of the lanes that do work in it
 
 
 def _readers(graph: Graph) -> dict[Value, list[_Reader]]:
@@ -126,6 +131,10 @@ def _reader(graph: Graph, node: Node, value: Value) -> _Reader:
     count = max(graph.estimate((node.output if isinstance(node, ops.Gather) else value).numel), 0)
     if isinstance(node, ops.Pad):
         count = min(count, graph.estimate(node.output.numel))
+    if isinstance(node, ops.Scatter) and value is node.source:
+        return _Reader(count, None, 1, CostModel(graph).scatter_lane_use(node))
+    if isinstance(node, ops.Reduce):
+        return _Reader(count, None, 1, CostModel(graph).lane_use(IterationSpace.of(graph, node)))
     if not isinstance(node, ops.Elementwise):
         return _Reader(count, None, 1)
     shape, order = layout.iteration(graph, node)
@@ -155,6 +164,7 @@ def _recipe(node: Node, recipes: dict[Value, Recipe]) -> Recipe:
         frozenset().union(*(part.reads for part in parts)),
         node.cost + sum(part.instructions for part in parts),
         1 + max((part.depth for part in parts), default=0),
+        isinstance(node, ops.Pad) + sum(part.windows for part in parts),
     )
 
 
@@ -178,8 +188,13 @@ def _is_worth_inlining(
     is_cheap = work <= machine.cheap_instructions
     if isinstance(node, ops.UnpackBits) or (is_cheap and not recipe.reads):
         return True
+    use = min((reader.lane_use for reader in readers), default=1)
+    if not costs.is_worth_idle_lanes(node.output, work, use):
+        return False
     numel = costs.graph.estimate(node.output.numel)
-    if broadcasts := [reader for reader in readers if reader.numel > machine.repeated_traffic * numel]:
+    if broadcasts := [
+        reader for reader in readers if reader.numel > machine.repeated_traffic * numel
+    ]:
         is_hoisted = all(x.fastest is None and x.run >= machine.long_run for x in broadcasts)
         if work > machine.trivial_instructions or len(recipe.reads) > (2 if is_hoisted else 1):
             return False
@@ -189,6 +204,8 @@ def _is_worth_inlining(
     is_divided = sum(reader.numel for reader in readers) <= numel
     if len(readers) <= 1 or (is_divided and work * len(readers) <= machine.most_repeated_code):
         return True
+    if recipe.windows > 1:  # the loads of a stencil of stencils would multiply
+        work += recipe.windows * _WINDOW_INSTRUCTIONS
     return costs.is_worth_repeating(node.output, work, recipe.reads)
 
 

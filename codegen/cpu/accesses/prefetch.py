@@ -31,7 +31,9 @@ def streaming(nest: Nest, sweeps: list[Sweep], machine: Cpu, may_peel: bool) -> 
     return found
 
 
-def prefetches(nest: Nest, sweeps: list[Sweep], machine: Cpu, width: int, streamed: Collection[Buffer]) -> dict[Sweep, list[Prefetch]]:
+def prefetches(
+    nest: Nest, sweeps: list[Sweep], machine: Cpu, width: int, streamed: Collection[Buffer]
+) -> dict[Sweep, list[Prefetch]]:
     accesses, last = prefetchable(nest), nest.axes[-1]
     by_columns = last.role == "parallel" and bool(nest.having("row"))
     first: dict[str, Sweep] = {}
@@ -59,12 +61,14 @@ def prefetches(nest: Nest, sweeps: list[Sweep], machine: Cpu, width: int, stream
 
 
 def _ahead_of_columns(nest: Nest, offset: Size, elements: int, width: int, machine: Cpu) -> Size:
-    """Where each lane sweeps a column: the same place in a later matrix, or in later columns."""
+    """Where each lane sweeps a column: the same place in a later matrix, row or column."""
     length, extent = nest.estimate(nest.volume("row")), nest.estimate(nest.axes[-1].extent)
     outer = [axis for axis in nest.axes[:-1] if axis.role != "row"]
     step = sizes.slope(offset, outer[-1].name) if outer else None
     if step and 4 * length * extent <= machine.next_row_bytes:
         return step * -(-elements // max(length * extent, 1))
+    if 4 * length * width > machine.next_row_bytes:  # later columns would not stay in the cache
+        return (sizes.slope(offset, nest.having("row")[-1].name) or 0) * (2 * elements // width)
     return max(-(-elements // max(length * width, 1)), 2) * width
 
 

@@ -1,7 +1,7 @@
-"""Chooses the axis for the lanes of a staged nest, if any beats its last."""
+"""The ways to stage a nest: an axis for the lanes, the loops inside it, and a width."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import partial
 
 from ....dialects import sizes
 from ....dialects.machines import Cpu
@@ -10,33 +10,14 @@ from ...nests.nest import Axis, Nest
 from ...schedules import common
 from .. import estimates
 from ..accesses import prefetch
+from ..estimates import Candidate
 from ..schedule import MOST_LANES, SweepSchedule
 from ..scratch import Scratch
 from . import schedule, windows
 from .schedule import Staged
 
 
-class Option(NamedTuple):
-    instructions: float
-    nest: Nest  # with the lanes' axis last
-    inner: tuple[Axis, ...]
-    width: int
-    tiles: list[windows.Window]
-
-
-def choose(nest: Nest, machine: Cpu, usual: float) -> Staged | None:
-    """`usual` is how many instructions the nest takes otherwise."""
-    costs = machine.nest
-    is_small = nest.estimate(nest.volume()) < machine.small_nest
-    if is_small or usual < costs.hidden_share * estimates.of_memory(nest, machine):
-        return None
-    best = min(options(nest, machine), key=lambda option: option.instructions, default=None)
-    if best is None or best.instructions > costs.worth_staging * usual:
-        return None
-    return schedule_of(nest, best, machine)
-
-
-def options(nest: Nest, machine: Cpu) -> Iterator[Option]:
+def candidates(nest: Nest, machine: Cpu) -> Iterator[Candidate]:
     if not schedule.can_stage(nest):
         return
     is_large = nest.estimate(nest.volume()) >= machine.parallel_work
@@ -48,12 +29,15 @@ def options(nest: Nest, machine: Cpu) -> Iterator[Option]:
             if lane is nest.axes[-1] and not tiles:  # that is the usual schedule
                 continue
             whole = nest.estimate(sizes.product(a.extent for a in (*inner, *nest.having("row"))))
-            for width in dict.fromkeys([min(2 * machine.lanes, MOST_LANES), machine.lanes]):
+            for width in dict.fromkeys([machine.lanes, min(2 * machine.lanes, MOST_LANES)]):
                 items = min(nest.estimate(nest.volume()) // max(whole * width, 1), tasks)
-                fits = sum(windows.tile_bytes(tiles, width, width)) <= machine.kept_bytes
+                # Wider vectors hide latency, but a large tile is filled in one long burst.
+                room = machine.kept_bytes if width == machine.lanes else machine.wide_tile_bytes
+                fits = sum(windows.tile_bytes(tiles, width, width)) <= room
                 if fits and (items >= machine.few_rows or not is_large):
                     instructions = estimates.of_nest(moved, machine, width, inner, tiles)
-                    yield Option(instructions, moved, inner, width, tiles)
+                    build = partial(_schedule, nest, moved, inner, width, machine)
+                    yield Candidate(instructions, build)
 
 
 def _inner_loops(nest: Nest, moved: Nest) -> list[tuple[Axis, ...]]:
@@ -71,8 +55,8 @@ def _inner_loops(nest: Nest, moved: Nest) -> list[tuple[Axis, ...]]:
     return list(dict.fromkeys(tuple(a for a in others if a.name in names) for names in found))
 
 
-def schedule_of(nest: Nest, option: Option, machine: Cpu) -> Staged:
-    _, moved, inner, width, tiles = option
+def _schedule(nest: Nest, moved: Nest, inner: tuple[Axis, ...], width: int, machine: Cpu) -> Staged:
+    tiles = windows.find(moved, inner)
     row = max(nest.estimate(nest.volume("row")), 1)
     keep = sweeps.choose_kept(moved, machine.worth_keeping, machine.kept_bytes // (4 * row * width))
     plan = sweeps.plan_sweeps(moved, keep)

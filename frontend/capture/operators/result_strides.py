@@ -68,6 +68,10 @@ _ON_IMAGES = (
     *(aten.reflection_pad2d.default, aten.reflection_pad3d.default),
     *(aten.replication_pad2d.default, aten.replication_pad3d.default),
 )
+_OF_BORDERS = (
+    *(aten.reflection_pad2d_backward.default, aten.reflection_pad3d_backward.default),
+    *(aten.replication_pad2d_backward.default, aten.replication_pad3d_backward.default),
+)
 _CONTIGUOUS = (
     *(aten.pow.Scalar, aten.isin.Tensor_Tensor, aten.isin.Tensor_Scalar),
     *(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor),
@@ -75,6 +79,7 @@ _CONTIGUOUS = (
 _STRIDES: dict[OpOverload, _Strides] = {
     **dict.fromkeys(_BINARY, _binary),
     **dict.fromkeys(_ON_IMAGES, _image),
+    **dict.fromkeys(_OF_BORDERS, lambda y, grad, x, *_: _image(y, x)),
     **dict.fromkeys(_CONTIGUOUS, _contiguous),
     aten.angle.default: lambda y, x: _contiguous(y) if x.is_complex() else y.stride(),
     aten.log_sigmoid_forward.default: lambda y, x: _contiguous(y) if y.is_cpu else y.stride(),

@@ -155,10 +155,11 @@ def _group_norm_backward(
     mean, rstd = _saved(x, mean, [2, 3]), _saved(x, rstd, [2, 3])
     (weight,) = _channels(x, (*x.shape[1:3], 1), weight)
     scale, count = _affine(rstd, weight, None), x.count([2, 3])
-    total, along = grad.sum([3]), (grad * (x - mean)).sum([3])
-    slope = -((along * scale).sum([2]) * rstd * rstd).over(count)
-    dx = fma(grad, scale, fma(x - mean, slope, -(total * scale).sum([2]).over(count)))
-    return dx, (along * rstd).sum([0]), total.sum([0])
+    # All four sums are of whole groups or of all samples, so one kernel can form them and `dx`.
+    along = grad * (x - mean)
+    slope = -((along * scale).sum([2, 3]) * rstd * rstd).over(count)
+    dx = fma(grad, scale, fma(x - mean, slope, -(grad * scale).sum([2, 3]).over(count)))
+    return dx, (along * rstd).sum([0, 3]), grad.sum([0, 3])
 
 
 rule("_fused_rms_norm_backward")(

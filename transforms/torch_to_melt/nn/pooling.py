@@ -174,7 +174,9 @@ def block_sum(x: Tensor, factors: dict[int, Size], shape: Shape) -> Tensor:
     """Sum each block of `factors` neighbours into one element of `shape`."""
     counts = [n for n in factors.values() if isinstance(n, int)]
     if len(counts) == len(factors) and math.prod(counts) <= _LARGEST_UNROLLED_BLOCK:
-        steps = [[(a, dim(a) * n + k) for k in range(n)] for a, n in zip(factors, counts, strict=True)]
+        steps = [
+            [(a, dim(a) * n + k) for k in range(n)] for a, n in zip(factors, counts, strict=True)
+        ]
         return add_up(x.view(shape, x.index(dict(each))) for each in itertools.product(*steps))
     split = [m for axis, n in enumerate(shape) for m in (n, factors.get(axis, 1))]
     kept = [i for i, n in enumerate(split) if n != 1]
