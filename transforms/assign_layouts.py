@@ -122,7 +122,7 @@ def _read_results(graph: Graph) -> bool:
         is_computed = x.node is not None and x.node.role == "compute"
         if is_large and is_computed and _fastest(graph, x) != _fastest(graph, place.output):
             copies[x] = place
-    nodes, moved = [], set[Node]()
+    nodes, moved = list[Node](), set[Node]()
     for node in graph.nodes:
         for place in [copies[x] for x in node.inputs if x in copies and node is not copies[x]]:
             others = (x for x in node.inputs if x is not place.input and x.node is None)

@@ -43,7 +43,7 @@ class PlanReductions(GraphPass):
 
         ends, broken = defaultdict[Shape, set[int]](set), short_runs.broken_runs(graph)
         for node in (*filter(is_spread, graph.all(ops.Reduce)), *graph.all(ops.Scan)):
-            if isinstance(node, ops.Scan) or short_runs.first_stage(graph, node) is node:
+            if not isinstance(node, ops.Reduce) or short_runs.first_stage(graph, node) is node:
                 ends[node.input.shape].update(_first_of_each_band(graph, node))
 
         def rule(b: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:

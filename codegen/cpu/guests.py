@@ -7,7 +7,6 @@ and every element is added to its cell in the slab of the item that it belongs t
 The items are cut into *tasks*, each of which has slabs of its own and runs on one thread.
 """
 
-import functools
 from collections.abc import Callable
 
 from ...dialects import sizes
@@ -34,7 +33,9 @@ class Guests:
     def run(self, scope: Scope, items: Size, team: tuple[Lanes, Lanes], item: _Item) -> None:
         """Run a thread's share of the tasks. The items of each take turns at its slabs."""
         emit, index = self.emit, scope.nest.index
-        tasks = functools.reduce(sizes.minimum, self.parts.values(), _MOST_TASKS)
+        tasks: Size = _MOST_TASKS
+        for parts in self.parts.values():
+            tasks = sizes.minimum(tasks, parts)
 
         def task(number: Lanes, _: list[Lanes]) -> None:
             count = scope.first(tasks)

@@ -118,11 +118,12 @@ class NestLoops:
         if self.schedule.lookups_ahead:
             lookups.prefetch(scope, self.memory, first, self.schedule.lookups_ahead)
 
-    def _over_blocks(self, scope: Scope, spans: Spans, body: Callable[[Scope], None]) -> None:
+    def _over_blocks(self, scope: Scope, spans: Spans, body: Callable[[Scope], object]) -> None:
         """Run `body` at each step of the outer parallel axes that belongs to this item."""
         left = [axis for axis in spans if axis is not self.last and axis.name not in scope.indices]
         if not left:
-            return body(scope)
+            body(scope)
+            return
         self._hoist(scope, self.sweeps[0])
         cover(
             scope,

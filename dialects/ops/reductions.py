@@ -62,7 +62,7 @@ class Reduce(HasLoopOrder, name="reduce", role="root", results=None):
 class Scan(HasLoopOrder, name="scan", role="root", cost=4, recomputable=False):
     """Each element with all those before it along an axis, summed or multiplied. Only a CPU has it.
 
-    As in eager, the running total of f32 is kept in f64, and a product of floats is formed in order.
+    As in eager, the running total of f32 is kept in f64, and floats are multiplied in order.
     """
 
     input = Operand()

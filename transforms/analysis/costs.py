@@ -17,6 +17,7 @@ from ...dialects import dtypes, ops, sizes, table
 from ...dialects.graph import Graph, Node, Value
 from ...dialects.machines import Cpu
 from ...dialects.sizes import Size
+from . import layout
 from .iteration_space import LONGEST_CHAIN, Bands, IterationSpace, suits_slabs
 from .layout import Layout
 

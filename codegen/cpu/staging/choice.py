@@ -65,8 +65,10 @@ def _schedule(nest: Nest, moved: Nest, inner: tuple[Axis, ...], width: int, mach
     sparse = {w.buffer for w in tiles if w.mode == "bit" or w.stride > 2 * w.length}
     sparse |= {buffer for r in nest.reductions for buffer, _ in r.partials}
     large = (b for b in nest.buffers if prefetch.is_large(nest, b, machine) and b not in sparse)
+    fields = common(nest)
+    fields["kind"] = "staged"
     return Staged(
-        **common(nest) | {"kind": "staged"},
+        **fields,
         width=width,
         block=max(1 << (machine.block_elements // max(each, 1)).bit_length() >> 1, width),
         sweeps=tuple(SweepSchedule(unroll=0) for _ in plan),

@@ -2,8 +2,10 @@
 
 Along each axis an output pixel is a weighted sum of a few input pixels, its *taps*. Where their
 positions are an integer formula of the pixel's own, they are views. A gradient is gathered from the
-few outputs that may have a pixel as a tap, or else scattered. Eager has several kernels for each operator, and chooses among them
-by size, layout and device. Where they would read different pixels, the operator stays a call.
+few outputs that may have a pixel as a tap, or else scattered.
+
+Eager has several kernels for each operator, and chooses among them by size, layout and device.
+Where they would read different pixels, the operator stays a call.
 """
 
 import functools
@@ -147,13 +149,13 @@ def _at_each(formula: Size, axis: int, count: int, hints: Mapping[str, int]) -> 
 
 
 def _formula(a: _Axis, ratio: Fraction, shift: Fraction, pixels: Any) -> Size | None:
-    """floor(ratio * d + shift) in integers, if that gives eager's `pixels`, once within the axis."""
+    """floor(ratio * d + shift) in integers, if that gives eager's `pixels` within the axis."""
     scale = math.lcm(ratio.denominator, shift.denominator)
     formula = (dim(a.axis) * int(ratio * scale) + int(shift * scale)) // scale
     if pixels is None:
         return formula
-    is_narrow = scale * max(ratio, 1) * len(pixels) < 2**30  # for a kernel's indices
-    ours = np.minimum(_at_each(formula, a.axis, len(pixels), {}), a.old - 1)
+    is_narrow = scale * max(ratio, Fraction(1)) * len(pixels) < 2**30  # for a kernel's indices
+    ours = np.minimum(_at_each(formula, a.axis, len(pixels), {}), sizes.evaluate(a.old, {}) - 1)
     return formula if is_narrow and np.array_equal(ours, pixels) else None
 
 
@@ -257,7 +259,7 @@ def _taps(c: Context, a: _Axis, rank: int, align_corners: bool) -> list[_Tap]:
 
 
 def _left_formula(a: _Axis, dtype: DType, align_corners: bool, is_cubic: bool) -> Size | None:
-    """The pixel at or before each output's place, as `_taps` computes it, if a formula gives that."""
+    """The pixel at or before each output's place, as in `_taps`, if a formula gives that."""
     if (ratio := a.fraction(align_corners)) is None:
         return None
     pixels, real = None, np.float32 if dtype is dtypes.F32 else np.float64
