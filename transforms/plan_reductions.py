@@ -42,8 +42,12 @@ class PlanReductions(GraphPass):
             return max(widest[y] for y in node.outputs) >= graph.estimate(node.input.numel)
 
         ends, broken = defaultdict[Shape, set[int]](set), short_runs.broken_runs(graph)
-        for node in (*filter(is_spread, graph.all(ops.Reduce)), *graph.all(ops.Scan)):
-            if not isinstance(node, ops.Reduce) or short_runs.first_stage(graph, node) is node:
+        for node in graph.nodes:
+            if isinstance(node, ops.Scan) or (
+                isinstance(node, ops.Reduce)
+                and is_spread(node)
+                and short_runs.first_stage(graph, node) is node
+            ):
                 ends[node.input.shape].update(_first_of_each_band(graph, node))
 
         def rule(b: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:

@@ -62,15 +62,14 @@ class NestBuilder:
     def _store(self, value: Value, index: Shape, element: Scalar, per_row: bool) -> None:
         self.stores.append(Store(self.buffers[value], self._offset(value, index), element, per_row))
 
-    def results(self, space: IterationSpace, anchors: list[Node], only: int | None) -> Nest:
-        """`only` is the one piece of an uneven concatenation that this nest writes."""
+    def results(self, space: IterationSpace, anchors: list[Node], start: Size = 0) -> Nest:
         for node in anchors:
             if isinstance(node, ops.Reduce):
                 self._reduce(node)
             elif isinstance(node, ops.Scan) and node.output not in self.buffers:
                 continue
             elif isinstance(node, ops.Concat):
-                self._concat(node, space, only)
+                self._concat(node, space, start)
             elif isinstance(node, ops.PackBits):
                 index = self._index(node, node.input.shape, False)
                 self._store(node.output, index, self.elements.at(node.input, index), False)
@@ -88,13 +87,13 @@ class NestBuilder:
                     nest.guests[reduction] = own.parts
         return nest
 
-    def _concat(self, node: ops.Concat, space: IterationSpace, only: int | None) -> None:
-        per_row = node.parts[only or 0].numel != space.numel
-        index = self._index(node, node.parts[only or 0].shape, per_row)
+    def _concat(self, node: ops.Concat, space: IterationSpace, start: Size) -> None:
+        per_row = node.parts[0].numel != space.numel
+        index = self._index(node, node.parts[0].shape, per_row)
         shifted = list(index)
-        for number, piece in enumerate(node.parts):
-            if only in (None, number):
-                self._store(node.output, tuple(shifted), self.elements.at(piece, index), per_row)
+        shifted[node.axis] += start
+        for piece in node.parts:
+            self._store(node.output, tuple(shifted), self.elements.at(piece, index), per_row)
             shifted[node.axis] += piece.shape[node.axis]
 
     def _reduce(self, node: ops.Reduce) -> None:

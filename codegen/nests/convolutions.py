@@ -34,7 +34,7 @@ def build_nest(
     )
     builder = EpilogueBuilder(body, in_place, axes)
     stored = [each for each in anchors if each is not node or node.output in body.outputs]
-    nest = annotated(builder.results(space, stored, None))
+    nest = annotated(builder.results(space, stored))
 
     def factor(name: str, operand: Value, extents: Mapping[str, Size], index: _Index) -> Nest:
         own = [Axis(axis, extent, "parallel") for axis, extent in extents.items()]

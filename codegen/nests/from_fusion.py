@@ -1,4 +1,4 @@
-"""Turns the body of a fusion into loop nests."""
+"""Turns the body of a fusion into a loop nest."""
 
 import functools
 import math
@@ -18,11 +18,11 @@ from .builder import NestBuilder, finished
 from .nest import FILTER_AXES, POSITIONS, Axis, Nest, Role
 
 
-def build_nests(body: Graph, in_place: Sequence[int]) -> list[Nest]:
-    """The nests that compute `body.outputs`, which share an iteration space.
+def build_nest(body: Graph, in_place: Sequence[int], start: Size = 0) -> Nest:
+    """The nest that computes `body.outputs`, which share an iteration space.
 
-    Only a concatenation of uneven pieces takes more than one. Their buffers are the body's
-    arguments and then its results. An *anchor* is a node that is stored, reduces or multiplies.
+    Its buffers are the body's arguments and then its results. An *anchor* is a node that is stored,
+    reduces or multiplies. A concatenation writes its pieces from `start` on.
     """
     nodes = dict.fromkeys(value.node for value in body.outputs)
     if None in nodes or len(set(body.outputs)) < len(body.outputs):
@@ -35,23 +35,20 @@ def build_nests(body: Graph, in_place: Sequence[int]) -> list[Nest]:
         if body.target.is_gpu and body.all(ops.Scan):
             raise Refusal("'melt.scan' needs a CPU target")
         if found := body.all(ops.Attention):
-            return [attention.build_nest(body, in_place, found[0])]
-        if any(isinstance(node, ops.Scatter) or _is_uneven(node) for node in anchors):
-            if len(anchors) > 1 or (isinstance(first, ops.Scatter) and first.base.node):
+            return attention.build_nest(body, in_place, found[0])
+        if any(isinstance(node, ops.Scatter) or is_uneven(node) for node in anchors):
+            if len(anchors) > 1 or not isinstance(first, ops.Scatter) or first.base.node:
                 raise Refusal("a scatter or an uneven concatenation has loops of its own")
-            if isinstance(first, ops.Scatter):
-                return [NestBuilder(body, in_place, _scatter_axes(body, first)).scatter(first)]
-            own = (IterationSpace.of(body, first, piece.shape) for piece in first.inputs)
-            return [_refined(body, in_place, space, anchors, i) for i, space in enumerate(own)]
+            return NestBuilder(body, in_place, _scatter_axes(body, first)).scatter(first)
         shapes = {n: n.parts[0].shape if isinstance(n, ops.Concat) else None for n in anchors}
         spaces = [IterationSpace.of(body, node, shape) for node, shape in shapes.items()]
         spaces.sort(key=lambda space: space.rows is None)
         space = functools.reduce(lambda a, b: a.join(body, b), spaces)
         if body.all(ops.Windowed):
-            return [convolutions.build_nest(body, in_place, space, anchors)]
+            return convolutions.build_nest(body, in_place, space, anchors)
         if space.product:
-            return [products.build_nest(body, in_place, space, anchors)]
-        return [_refined(body, in_place, space, anchors, None)]
+            return products.build_nest(body, in_place, space, anchors)
+        return _refined(body, in_place, space, anchors, start)
     except Refusal as refusal:
         raise Diagnostic(f"no schedule accepts this fusion: {refusal}", body.loc) from None
 
@@ -67,7 +64,7 @@ def _check_size_names(body: Graph) -> None:
             raise Diagnostic(f"the size '{name}' has the name of a kernel's loop", body.loc)
 
 
-def _is_uneven(node: Node) -> bool:
+def is_uneven(node: Node | None) -> bool:
     return isinstance(node, ops.Concat) and len({piece.shape for piece in node.parts}) > 1
 
 
@@ -91,7 +88,7 @@ def _refined(
     in_place: Sequence[int],
     space: IterationSpace,
     anchors: list[Node],
-    only: int | None,
+    start: Size,
 ) -> Nest:
     """Build the nest, splitting axes until no reshape needs to divide an index."""
     machine = body.target.machine
@@ -104,7 +101,7 @@ def _refined(
     ] or [(1, "parallel")]
     while True:
         axes = [Axis(f"v{i}", extent, role) for i, (extent, role) in enumerate(loops)]
-        nest = NestBuilder(body, in_place, axes).results(space, anchors, only)
+        nest = NestBuilder(body, in_place, axes).results(space, anchors, start)
         if (found := _divided_axis(nest, machine)) is None:
             break
         position, outer, inner = found
@@ -121,7 +118,7 @@ def _refined(
         builder = NestBuilder(body, in_place, axes)
         for number in range(count):
             builder.unrolled[piece] = number
-            nest = builder.results(space, anchors, only)
+            nest = builder.results(space, anchors, start)
     return finished(nest)
 
 

@@ -1,24 +1,24 @@
 """The loop nests of a whole fusion, which run side by side in one kernel."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...dialects import ops, sizes
 from ...dialects.diagnostics import Diagnostic
-from ...dialects.graph import Graph, Value
+from ...dialects.graph import Graph, Node, Value
 from ...dialects.sizes import Size
 from . import from_fusion
 from .nest import Nest
 
 # Choosing schedules and lowering both need each nest, and building it twice would be slow.
-_BUILT: dict[str, list[Nest]] = {}
+_BUILT: dict[str, Nest] = {}
 _MOST_BUILT = 1024
 
 
 class Wiring(NamedTuple):
-    key: tuple[str, int]  # equal for equal nests
+    key: str  # equal for equal nests
     operands: tuple[int, ...]  # for each buffer of the nest, its position in the launch
 
 
@@ -43,24 +43,24 @@ def kernel_of(graph: Graph, fusion: ops.Fusion) -> Kernel:
         raise Diagnostic("a fusion has no destinations: run 'plan-memory' first", fusion.loc)
     numbers = fusion.nests or (0,) * len(body.outputs)
     streams = _streams_as_sizes(body)
-    nests, wirings = [], []
+    nests, wirings, parts = [], [], _Parts(graph, fusion)
+    places = {x: position for position, x in enumerate(body.inputs)}
     for number in dict.fromkeys(numbers):
         results = [i for i, own in enumerate(numbers) if own == number]
-        part = _part(graph, fusion, [body.outputs[i] for i in results])
         in_place = [k for k, i in enumerate(results) if i in fusion.in_place]
-        operands = (*map(body.inputs.index, part.inputs), *(len(body.inputs) + i for i in results))
-        fingerprint = _fingerprint(part, in_place)
-        for position, nest in enumerate(_nests(part, in_place, fingerprint)):
-            nests.append(nest)
-            wirings.append(Wiring((fingerprint, position), operands))
+        for part, start in parts.giving([body.outputs[i] for i in results]):
+            operands = (*map(places.__getitem__, part.inputs), *(len(places) + i for i in results))
+            fingerprint = _fingerprint(part, in_place, start)
+            nests.append(_nest(part, in_place, start, fingerprint))
+            wirings.append(Wiring(fingerprint, operands))
     return Kernel(tuple(nests), tuple(wirings), len(fusion.inputs), streams, graph.hints)
 
 
-def _nests(part: Graph, in_place: Sequence[int], fingerprint: str) -> list[Nest]:
+def _nest(part: Graph, in_place: Sequence[int], start: Size, fingerprint: str) -> Nest:
     if (found := _BUILT.get(fingerprint)) is None:
         if len(_BUILT) >= _MOST_BUILT:
             _BUILT.clear()
-        found = _BUILT[fingerprint] = from_fusion.build_nests(part, in_place)
+        found = _BUILT[fingerprint] = from_fusion.build_nest(part, in_place, start)
     return found
 
 
@@ -74,17 +74,41 @@ def _streams_as_sizes(body: Graph) -> dict[str, Size]:
     return {name: stream for stream, name in names.items()}
 
 
-def _part(graph: Graph, fusion: ops.Fusion, outputs: list[Value]) -> Graph:
-    """What a fusion's body needs for some of its results."""
-    needed = fusion.body.needed(outputs)
-    nodes = [node for node in fusion.body.nodes if node in needed]
-    inputs = dict.fromkeys(x for node in nodes for x in node.inputs if x.node is None)
-    return Graph("", list(inputs), nodes, outputs, graph.attrs, loc=fusion.loc)
+class _Parts:
+    """Cuts from a fusion's body what one nest computes, in a time that goes by the part's size."""
+
+    def __init__(self, graph: Graph, fusion: ops.Fusion) -> None:
+        self.graph, self.loc = graph, fusion.loc
+        self.positions = {node: position for position, node in enumerate(fusion.body.nodes)}
+
+    def giving(self, outputs: list[Value]) -> Iterator[tuple[Graph, Size]]:
+        """Each piece of an uneven concatenation is a part of its own, which has a start."""
+        whole = outputs[0].made_by(ops.Concat)
+        if len(outputs) > 1 or whole is None or not from_fusion.is_uneven(whole):
+            yield self._graph(self._needed(outputs), outputs), 0
+            return
+        start: Size = 0
+        for piece in whole.parts:
+            alone = whole.clone([piece])
+            yield self._graph([*self._needed([piece]), alone], alone.outputs), start
+            start += piece.shape[whole.axis]
+
+    def _needed(self, values: list[Value]) -> list[Node]:
+        found, pending = set[Node](), list(values)
+        while pending:
+            if (node := pending.pop().node) and node not in found:
+                found.add(node)
+                pending += node.inputs
+        return sorted(found, key=self.positions.__getitem__)
+
+    def _graph(self, nodes: list[Node], outputs: list[Value]) -> Graph:
+        inputs = dict.fromkeys(x for node in nodes for x in node.inputs if x.node is None)
+        return Graph("", list(inputs), nodes, outputs, self.graph.attrs, loc=self.loc)
 
 
-def _fingerprint(part: Graph, in_place: Sequence[int]) -> str:
-    """All that its nests depend on."""
-    text = repr((_structure(part), in_place, part.target))
+def _fingerprint(part: Graph, in_place: Sequence[int], start: Size) -> str:
+    """All that its nest depends on."""
+    text = repr((_structure(part), in_place, start, part.target))
     used = part.hints.keys() & re.findall(r"\w+", text) if part.hints else ()
     return text + repr([(name, part.hints[name]) for name in sorted(used)])
 

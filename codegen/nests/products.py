@@ -30,7 +30,7 @@ def build_nest(
     columns = Axis(COLUMN, first.extents[2], "parallel" if space.rows is None else "row")
     builder = EpilogueBuilder(body, in_place, [*parts, *batch, rows, columns])
     stored = [node for node in anchors if node not in contracts or node.output in body.outputs]
-    nest = annotated(builder.results(space, stored, None))
+    nest = annotated(builder.results(space, stored))
 
     factors: dict[tuple[Value, bool], Nest] = {}
     for node in contracts:

@@ -40,7 +40,7 @@ def test_equal_fusions_and_both_passes_share_one_nest(monkeypatch):
         return x
 
     monkeypatch.setattr(kernel, "_BUILT", {})
-    with mock.patch.object(from_fusion, "build_nests", wraps=from_fusion.build_nests) as build:
+    with mock.patch.object(from_fusion, "build_nest", wraps=from_fusion.build_nest) as build:
         compiled = check(fn, torch.randn(8, 8), torch.randn(8, 8))
     assert (len(compiled.report.kernels), build.call_count) == (3, 1)
 

@@ -155,7 +155,7 @@ def _formula(a: _Axis, ratio: Fraction, shift: Fraction, pixels: Any) -> Size | 
     if pixels is None:
         return formula
     is_narrow = scale * max(ratio, Fraction(1)) * len(pixels) < 2**30  # for a kernel's indices
-    ours = np.minimum(_at_each(formula, a.axis, len(pixels), {}), sizes.evaluate(a.old, {}) - 1)
+    ours = np.minimum(_at_each(formula, a.axis, len(pixels), {}), sizes.estimate(a.old, {}) - 1)
     return formula if is_narrow and np.array_equal(ours, pixels) else None
 
 
