@@ -1,6 +1,7 @@
 """Builds graphs, folding what is trivial and reusing what has been built already."""
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch_mlir import ir
@@ -52,6 +53,16 @@ class Builder:
         if dropped:
             del self.graph.nodes[count:]
             self._built = {key: node for key, node in self._built.items() if node not in dropped}
+
+    @contextlib.contextmanager
+    def unchecked(self) -> Iterator[None]:
+        """For nodes whose indices are valid by construction, and which so are free to move."""
+        marks = self.marks
+        self.marks = {name: mark for name, mark in marks.items() if name != "may_fail"}
+        try:
+            yield
+        finally:
+            self.marks = marks
 
     def _one(self, node: Node) -> Value:
         return self.add(node)[0]

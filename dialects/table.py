@@ -113,7 +113,7 @@ MATRIX_PRODUCTS = frozenset(
 )
 INTEGER_PRODUCT = "aten._int_mm.default"
 CONVOLUTIONS = frozenset(["aten.convolution.default", "aten.convolution_backward.default"])
-COND = "higher_order.cond"  # takes a predicate, two functions, and their arguments
+CONTROL_FLOW = "higher_order."  # how the calls start that run other functions: a `cond`, or a loop
 FOR_BLOCKS = "remelt.for_blocks"  # runs a function on blocks of rows: see `block-rows`
 SEED = "aten.randint.low"  # draws the seed of `melt.random`
 SCALAR = "remelt.scalar"  # brings a Python number or a 0-d host tensor to the device
@@ -121,6 +121,9 @@ CHECK = "remelt.check_"  # how the calls start that raise where eager would, and
 COPY = "remelt.copy"  # into new memory, with given strides
 SNAPSHOT = "remelt.snapshot"  # a copy that shares its memory until either is written
 RETYPE = "aten.view.dtype"  # the same memory, as another type
+AS_REAL = "remelt.as_real"  # a snapshot of a complex tensor, with its parts along a last axis
+AS_COMPLEX = "remelt.as_complex"  # such memory, as a complex tensor
+SETTLE_TIES = "remelt.settle_ties"  # puts equal elements in the order of ATen's `topk` or `sort`
 ASSIGN_DATA = "remelt.assign_data.default"  # `x.data = value`, for the caller's tensor in a slot
 RESIZE_STORAGE = "inductor.resize_storage_bytes_.default"  # of an argument
 

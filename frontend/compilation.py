@@ -17,11 +17,13 @@ from ..dialects.diagnostics import Diagnostic, OptionError
 from ..dialects.target import Target
 from ..pipelines import check, compiler, plans, progress
 from ..pipelines.reproducers import InternalError
+from ..runtime.torch_internals import pytree
 from ..transforms.collectives import LowerCollectives, NumberCollectives, OverlapCollectives
 from ..transforms.form_convolutions import FormConvolutions
 from ..transforms.plan_runs import PlanRuns
 from . import budgets, capture, importer, report, reporting
-from .capture.tracer import device_of, tensors_of
+from .capture import exposed
+from .capture.tracer import device_of
 from .importer import wrapped_numbers
 from .options import Options
 from .torch_internals import operators
@@ -58,6 +60,14 @@ def _quantises(node: fx.Node) -> bool:
     """Tracing takes a quantised tensor for an ordinary one, so only its making shows."""
     types = (x for x in (*node.args, *node.kwargs.values()) if isinstance(x, torch.dtype))
     return any(dtype in _QUANTISED for dtype in types) or "_quantized_tensor" in str(node.target)
+
+
+def _is_dense_or_a_gradient(node: fx.Node) -> bool:
+    """Tracing gets the arithmetic of sparse tensors wrong, but a lookup's gradient is only passed on."""
+    values = pytree.tree_leaves(node.meta.get("val"))
+    if all(x.layout == torch.strided for x in values if isinstance(x, torch.Tensor)):
+        return True
+    return node.op == "call_function" and exposed.is_backward(node)
 
 
 def compile_or_refuse(gm: fx.GraphModule, forward_outputs: int | None, options: Options) -> Result:
@@ -120,7 +130,7 @@ def compile_graph(
 
 
 def _refuse_unsupported(gm: fx.GraphModule, device: torch.device) -> None:
-    if any(x.layout != torch.strided for x in tensors_of(gm)):
+    if not all(map(_is_dense_or_a_gradient, gm.graph.nodes)):
         raise NotImplementedError("it has a sparse tensor")
     if any(map(_quantises, gm.graph.nodes)):
         raise NotImplementedError("it has a quantised tensor")

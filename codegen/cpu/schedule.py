@@ -141,7 +141,7 @@ def is_cascaded(nest: Nest) -> bool:
 
 
 def lanes_may_collide(nest: Nest) -> bool:
-    return nest.axes[-1].role == "split" and any(s.combine == "add" for s in nest.stores)
+    return nest.axes[-1].role == "split" and any(s.is_update for s in nest.stores)
 
 
 def multiplies_along_lanes(nest: Nest) -> bool:

@@ -87,10 +87,10 @@ class Scope:
                 self.values[scalar] = states[scalar.data[0]][scalar.data[1]]
 
     def write(self, store: Store, value: Lanes) -> None:
-        """Set the element that `store` points to, or add to it if no other thread does."""
-        if store.combine == "add":
+        """Set the element that `store` points to, or update it if no other thread does."""
+        if store.is_update:
             old = self.memory.load(self, store.buffer, store.offset, None)
-            value = functions.apply("or" if value.dtype is BOOL else "add", old, value)
+            value = functions.apply("or" if value.dtype is BOOL else store.combine, old, value)
         self.memory.put(self, store.buffer, store.offset, value)
 
     def put_partials(self, reduction: Reduction, state: list[Lanes]) -> None:

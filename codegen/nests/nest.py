@@ -90,7 +90,7 @@ class Scalar:
 
 @dataclass(eq=False)
 class Store:
-    """`combine` is "set", "add" for a scatter that accumulates, or "bit" for a packed mask.
+    """`combine` is "set", "bit" for a packed mask, or the function by which a scatter updates.
 
     The offset of a bit counts bits, and every 8 neighbours along the last axis share a byte.
     """
@@ -101,6 +101,10 @@ class Store:
     per_row: bool = False
     combine: str = "set"
     name: str = ""  # in a schedule
+
+    @property
+    def is_update(self) -> bool:
+        return self.combine not in ("set", "bit")
 
 
 @dataclass(eq=False)

@@ -10,6 +10,9 @@ from ..sizes import Shape
 from .constraints import fits, known_indices, may_be_equal, require, same_dtype, same_shape
 from .memory import HasLoopOrder
 
+# The functions by which a scatter can combine, and torch's names for them.
+COMBINATIONS = {"add": "sum", "mul": "prod", "maximum": "amax", "minimum": "amin"}
+
 
 class Indexed(Node):
     """An operation that addresses its first operand through an index map."""
@@ -133,8 +136,8 @@ class Scatter(Indexed, HasLoopOrder, name="scatter", role="root", cost=8, recomp
     base = Operand()
     source = Operand()
     indices = Operands()
-    combine: Annotated[str, one_of(("set", "add"))] = required(
-        "what happens to the element that is there"
+    combine: Annotated[str, one_of(("set", *COMBINATIONS))] = required(
+        "what happens to the element that is there; a GPU only sets and adds"
     )
 
     @property
@@ -148,10 +151,14 @@ class Scatter(Indexed, HasLoopOrder, name="scatter", role="root", cost=8, recomp
     def verify(self) -> None:
         super().verify()
         same_shape(self.base, self.output)
+        is_number = self.output.dtype.kind != "bool"
+        require(is_number or self.combine in ("set", "add"), f"cannot {self.combine} bools")
         self.verify_map(self.source, self.indices)
 
     def evaluate(self, r: Reference, *operands: Any) -> Any:
         base, source, *indices = operands
         positions = self.positions(r, base, self.source, indices).reshape(-1)
-        flat = base.reshape(-1).index_put((positions,), source.reshape(-1), self.combine == "add")
-        return flat.view(base.shape)
+        flat, items = base.reshape(-1), source.reshape(-1)
+        if self.combine in ("set", "add"):
+            return flat.index_put((positions,), items, self.combine == "add").view(base.shape)
+        return flat.scatter_reduce(0, positions, items, COMBINATIONS[self.combine]).view(base.shape)

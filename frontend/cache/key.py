@@ -44,7 +44,10 @@ _MODULES = {
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, type)
 _COLLECTIVES = ("_c10d_functional.", "_c10d_functional_autograd.")
 _NAMESPACES = ("aten.", "prims.", *_COLLECTIVES)
-_HIGHER_ORDER = ("autograd_function_apply", "cond", "flex_attention", "tag_activation_checkpoint")
+_HIGHER_ORDER = (
+    *("autograd_function_apply", "flex_attention", "tag_activation_checkpoint"),
+    *("cond", "while_loop", "scan", "map_impl"),
+)
 
 
 class Unkeyable(Exception):

@@ -18,7 +18,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx
 
-from ...runtime.torch_internals import OpOverload, pytree
+from ...runtime.plans import control_flow
+from ...runtime.torch_internals import HigherOrderOperator, OpOverload, pytree
 from ..torch_internals import dispatcher, modes, tracing
 from . import exposed
 from .operators import attention, decompositions, undecomposed
@@ -68,9 +69,15 @@ class Tracer:
         return gm
 
 
+def is_control_flow(target: Any) -> bool:
+    """Whether it is a branch or a loop whose bodies the runtime can run."""
+    is_higher_order = isinstance(target, HigherOrderOperator)
+    return is_higher_order and f"higher_order.{target.__name__}" in control_flow.HELPERS
+
+
 def _is_kept(node: fx.Node) -> bool:
     """In eager, an unused operator still draws or raises. Our own passes know which ones can."""
-    if node.target is torch.ops.higher_order.cond:
+    if is_control_flow(node.target):
         return not exposed.is_backward(node)
     if not isinstance(node.target, OpOverload) or node.target.is_view:
         return False

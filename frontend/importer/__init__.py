@@ -23,7 +23,7 @@ from ...runtime.plans import calls
 from ...runtime.torch_internals import HigherOrderOperator, OpOverload, pytree, schema_of
 from ...transforms.torch_to_melt.memory import views
 from .. import sources
-from ..capture import checkpoints, exposed, gates
+from ..capture import checkpoints, exposed, gates, tracer
 from ..torch_internals import dynamo
 from ..torch_internals.symbols import Symbols, fixed_float, is_symbol
 from . import pure_forms, schemas
@@ -53,7 +53,7 @@ def import_graph(
 ) -> Imported:
     """Import into the current context. `forward_outputs` is None unless the graph is joint.
 
-    Raises NotImplementedError for what cannot even be called, such as a `while_loop`.
+    Raises NotImplementedError for what cannot even be called, such as an `associative_scan`.
     """
     importer = _Importer(gm, device, is_joint=forward_outputs is not None)
     function = importer.function
@@ -215,8 +215,8 @@ class _Importer:
             self.values[node] = known
         elif isinstance(target, OpOverload):
             self.operator(node, target)
-        elif target is torch.ops.higher_order.cond:
-            self.cond(node)
+        elif tracer.is_control_flow(target):
+            self.control_flow(node)
         elif isinstance(target, HigherOrderOperator):
             raise NotImplementedError(f"cannot compile the higher-order operator '{target}'")
         else:
@@ -254,23 +254,32 @@ class _Importer:
         self.constants[key] = data
         self.emit(node, torch_ir.CONSTANT, (key,), data, {})
 
-    def cond(self, node: fx.Node) -> None:
-        """Each side becomes a function of the operands, and of the sizes that are known here."""
-        predicate, *sides, operands = self.argument(node.args)
-        known = self.symbols.in_scope
-        functions = [self.branch(side, known) for side in sides]
+    def control_flow(self, node: fx.Node) -> None:
+        """Each body becomes a function of the sizes that are known here, and of its operands."""
+        name, known = getattr(node.target, "__name__", ""), self.symbols.in_scope
+        args = self.argument(node.args)
+        if node.kwargs:
+            raise NotImplementedError(f"cannot compile a '{name}' that writes to its operands")
+        bodies = [x for x in args if isinstance(x, fx.GraphModule)]
+        functions = [self.branch(body, known, name) for body in bodies]
         if self.phase == "backward" and any(map(_draws, self.branches)):
-            # Eager's backward runs a side again, with all of its draws. Tracing keeps only some.
-            raise NotImplementedError("a side of a differentiated 'cond' draws random numbers")
+            # Eager's backward runs a body again, with all of its draws. Tracing keeps only some.
+            raise NotImplementedError(f"the body of a differentiated '{name}' draws random numbers")
         attrs = {}
         if any("effects" in op.attrs for function in functions for op in function.ops):
             attrs = {"effects": "ordered"} | ({"phase": self.phase} if self.is_joint else {})
-        names = (Tagged("function", function.name) for function in functions)
-        self.emit(node, table.COND, (predicate, *names, (*known, *operands)), _example(node), attrs)
+        names = [Tagged("function", function.name) for function in functions]
+        if name == "cond":
+            args = args[0], *names, (*known, *args[-1])
+        elif None in calls.leaves(args):
+            raise NotImplementedError(f"cannot compile a '{name}' that carries None")
+        else:
+            args = *names, tuple(known), *args[len(bodies) :]
+        self.emit(node, table.CONTROL_FLOW + name, args, _example(node), attrs)
         op = self.function.ops[-1]
         op.results = [var for var in op.results if var]  # as in its functions
 
-    def branch(self, gm: fx.GraphModule, known: list[Size]) -> Function:
+    def branch(self, gm: fx.GraphModule, known: list[Size], name: str) -> Function:
         inner = _Importer(gm, self.device, is_joint=False)
         inner.symbols, inner.constants = self.symbols.nested(), self.constants
         inner.branches, function = self.branches, inner.function
@@ -279,15 +288,27 @@ class _Importer:
         for node in gm.graph.nodes:
             if node.op in ("get_attr", "call_function"):
                 inner.node(node)
-        results = calls.leaves(inner.argument(gm.graph.output_node().args[0]))
-        function.outputs = [data for data in results if data is not None]
         written = (var for op in function.ops for var in op.operands_at(op.writes))
-        returned = (x for x in function.outputs if isinstance(x, Var) and x.is_tensor)
-        if not inner.borrowed.isdisjoint((*written, *returned)):
-            raise NotImplementedError("a branch of 'cond' writes to an operand, or returns one")
+        if not inner.borrowed.isdisjoint(written):
+            raise NotImplementedError(f"the body of a '{name}' writes to an operand")
+        for data in calls.leaves(inner.argument(gm.graph.output_node().args[0])):
+            if isinstance(data, Var) and data.is_tensor:
+                function.outputs.append(inner.copy(data, gm.graph.output_node()))
+            elif data is not None:
+                function.outputs.append(data)
         function.name, function.branch = f"branch{len(self.branches)}", True
         self.branches.append(function)
         return function
+
+    def copy(self, var: Var, node: fx.Node) -> Var:
+        """A call's results share no memory. This costs nothing where the value has its own."""
+        strides = sizes.row_major(var.shape) if var.order is None else var.strides
+        result = Var(var.shape, var.dtype, strides, device=var.device)
+        attrs = {"keywords": ("memory_format",)}
+        self.function.ops.append(
+            Op("aten.clone.default", (var, None), [result], attrs, _location("clone", node))
+        )
+        return result
 
     def operator(self, node: fx.Node, op: OpOverload) -> None:
         formals = schema_of(op).arguments

@@ -18,6 +18,7 @@ from torch import Tensor
 from ...dialects import ops, table
 from ...dialects.graph import Graph, Node, Value
 from ...dialects.machines import Cpu, Machine
+from ...dialects.ops.indexing import COMBINATIONS
 from . import convolutions, products, reference
 
 ULPS = 8  # of an approximated function; docs/numerics.md has the measured errors
@@ -369,13 +370,19 @@ def _scatter(node: ops.Scatter, xs: list[Interval], interpreter: reference.Inter
     position = node.positions(interpreter, value, node.source, looked_up).reshape(-1)
     dtype = value.dtype
 
-    def put(into: Tensor, items: Tensor, how: str) -> Tensor:
+    def put(into: Tensor, items: Tensor, how: str, own: bool = True) -> Tensor:
         flat, items = into.reshape(-1), items.reshape(-1)
-        return flat.scatter_reduce(0, position, items, how, include_self=how == "sum").view_as(into)
+        return flat.scatter_reduce(0, position, items, how, include_self=own).view_as(into)
 
     if node.combine == "set":
-        low, high = put(base.low, source.low, "amin"), put(base.high, source.high, "amax")
-        result = Interval(value, low, high)
+        low = put(base.low, source.low, "amin", own=False)
+        result = Interval(value, low, put(base.high, source.high, "amax", own=False))
+    elif node.combine in ("maximum", "minimum"):
+        pairs = zip(base, source, strict=True)
+        result = Interval(*(put(a, b, COMBINATIONS[node.combine]) for a, b in pairs))
+    elif node.combine == "mul":  # it is formed in order, so only wide factors leave a doubt
+        is_wide = put(base.is_wide, source.is_wide, "amax")
+        result = Interval(value, value, value).opened(is_wide)
     elif dtype.is_floating_point:
         pairs = zip(base, source, strict=True)
         result = Interval(*(put(a.double(), b.double(), "sum") for a, b in pairs))

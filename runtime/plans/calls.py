@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import collectives, snapshots, torch_internals
-from . import assignments, attention, blocks
+from . import assignments, attention, blocks, control_flow
 
 _SCALAR_FUNCTIONS: dict[str, tuple[Any, str]] = {
     "operator": (
@@ -133,14 +133,33 @@ def _check_fits(value: Any, dtype: str, lowest: float, highest: float) -> None:
         raise RuntimeError(f"value cannot be converted to type {dtype} without overflow")
 
 
-def _cond(
-    predicate: Any, then: Callable[..., Any], otherwise: Callable[..., Any], arguments: list[Any]
-) -> Any:
-    return (then if predicate else otherwise)(arguments)
+def as_real(z: Tensor) -> Tensor:
+    """A snapshot, since no pass knows that a write to `z` would change it."""
+    return torch.view_as_real(snapshots.take(z.resolve_conj().resolve_neg()))
+
+
+def _as_complex(parts: Tensor) -> Tensor:
+    """Unlike a view, it may be written in place when autograd has it."""
+    return torch.view_as_complex(parts).detach()
+
+
+def _settle_ties(
+    indices: Tensor, is_tied: Tensor, x: Tensor, name: str, axis: int, is_descending: bool
+) -> Tensor:
+    """Which of two equal elements goes first depends on the C++ library. So ask it."""
+    settled = indices.clone()
+    if not is_tied.any():
+        return settled
+    if name == "sort":  # whose algorithm depends on the layout
+        return x.argsort(axis, is_descending)
+    rows, count = is_tied.movedim(axis, -1)[..., 0], indices.shape[axis]
+    found = x.movedim(axis, -1)[rows].topk(count, largest=is_descending)
+    settled.movedim(axis, -1)[rows] = found.indices
+    return settled
 
 
 _HELPERS: dict[str, Callable[..., Any]] = {
-    "higher_order.cond": _cond,
+    **control_flow.HELPERS,
     **collectives.HELPERS,
     "remelt.check_nonempty": _check_nonempty,
     "remelt.check_fits": _check_fits,
@@ -149,6 +168,9 @@ _HELPERS: dict[str, Callable[..., Any]] = {
     "remelt.copy": snapshots.copy,
     "remelt.snapshot": snapshots.take,
     "remelt.scalar": _scalar,
+    "remelt.as_real": as_real,
+    "remelt.as_complex": _as_complex,
+    "remelt.settle_ties": _settle_ties,
     "remelt.scaled_dot_product_attention.default": attention.forward,
     "remelt.scaled_dot_product_attention_backward.default": attention.backward,
 }

@@ -60,6 +60,8 @@ _TOO_LARGE = (
     "compile with the option index_width=64"
 )
 
+_TRUSTED = (snapshots.take, calls.as_real, blocks.for_blocks)
+
 missing_tangents = contextvars.ContextVar("of the running backward, as a bit mask", default=0)
 
 
@@ -334,7 +336,7 @@ class _Writer(Script):
         for out in step["outs"]:
             self.bind(out)
         self.check_budget()
-        is_trusted = step["is_library"] or function in (snapshots.take, blocks.for_blocks)
+        is_trusted = step["is_library"] or function in _TRUSTED
         for out in step["outs"]:
             self.ensure_result(out, f"a result of '{target}'", is_trusted)
 

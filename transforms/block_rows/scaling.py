@@ -112,7 +112,7 @@ def _is_linear(node: Node, dependent: set[Value]) -> bool:
             return are_fixed(*operands[1:])
         case ops.Elementwise(fn="where"):
             return are_fixed(operands[0]) and are_terms(*operands[1:])
-        case ops.Scatter():
+        case ops.Scatter(combine="set" | "add"):
             return are_terms(node.base, node.source) and are_fixed(*node.indices)
         case ops.Cast():
             return node.input.dtype.is_float and node.output.dtype.is_float

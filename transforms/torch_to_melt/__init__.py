@@ -4,6 +4,7 @@ from . import (  # noqa: F401
     factories,
     memory,
     nn,
+    ordering,
     pointwise,
     products,
     reductions,

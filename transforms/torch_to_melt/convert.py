@@ -1,5 +1,6 @@
 """The pass: applies rules, calls what no rule covers, and keeps eager's layouts at the boundary."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,8 @@ from .. import functionalize, writes
 from ..analysis import layout
 from ..analysis.effects import is_fence
 from ..base import Pass
-from . import rules
+from . import complex_numbers, rules
+from .complex_numbers import Pair
 from .rejections import RunTimeChecks, is_rejected
 from .tensor import Decline, Tensor
 
@@ -28,6 +30,7 @@ _TARGET = Tagged("device", "target")
 _ANY_I64 = (-(2**63), 2**63 - 1, ())  # the least, the most and the shape of a seed
 _NUMBERS = {"float": dtypes.F64, "number": dtypes.F64, "int": dtypes.I64, "bool": dtypes.BOOL}
 _ITEMS = ("aten._local_scalar_dense.default", "builtins.float")
+_CHANGING_VIEWS = ("view_as_complex", "view_as_real", "_conj", "_neg_view")  # of type, or of sign
 _UPDATING = (
     "native_batch_norm",
     "_batch_norm_with_update",
@@ -93,6 +96,10 @@ def _is_covered(op: Op) -> bool:
     return all(var.is_generated for var in op.results if var)
 
 
+def _as_real(z: Value) -> Value:
+    return Value((*z.shape, 2), complex_numbers.PARTS[z.dtype], (*(2 * n for n in z.strides), 1))
+
+
 class _Converter:
     def __init__(self, source: Function) -> None:
         self.source = source
@@ -108,6 +115,7 @@ class _Converter:
         self.fenced = set(source.ops[: max(fences, default=0)])  # those that a fence follows
         self.aliases: dict[Var, Var] = {}
         self.holders: dict[Var, Var] = {}  # the 0-d tensor that a number was read from
+        self.pairs: dict[Var, Pair] = {}  # the parts of the complex tensors that rules have given
         self.locations: dict[Var, ir.Location | None] = {}
         self.seeds: dict[str | None, Value] = {}
         self.streams = 0
@@ -153,6 +161,8 @@ class _Converter:
             self.aliases[result] = op.args[0]
             return [self.alias(self.memory(op.args[0]), result)]
         try:
+            if complex_numbers.covers(op):
+                return [self.expand_complex(op)]
             results = [x.value if x is not None else None for x in self.expand(op)]
         except Decline:
             return self.view_in_memory(op) if op.aliases is not None else self.call(op)
@@ -201,21 +211,64 @@ class _Converter:
         rule = rules.find(op)
         if rule is None or not _is_covered(op):
             raise Decline
+        args = torch_ir.map_vars(op.args, self.tensor)
+        with self.attempt(op) as context:
+            results = context.apply(rule, args)
+        self.checks.add(op)
+        return [None] * (wanted - len(results)) + results
+
+    @contextlib.contextmanager
+    def attempt(self, op: Op) -> Iterator[rules.Context]:
+        """What a rule has built is dropped if it declines."""
 
         def draw(shape: Shape, dtype: DType) -> Value:
             self.streams += 1
             return self.b.random(self.seed(op.phase), self.streams - 1, shape, dtype)
 
-        args = torch_ir.map_vars(op.args, self.tensor)
         count, seeds = len(self.graph.nodes), dict(self.seeds)
         try:
-            results = rules.Context(self.b, op, draw, self.facts).apply(rule, args)
+            yield rules.Context(self.b, op, draw, self.facts)
         except Decline:
             self.b.discard(count)
             self.seeds = seeds
             raise
-        self.checks.add(op)
-        return [None] * (wanted - len(results)) + results
+
+    def expand_complex(self, op: Op) -> Value:
+        """The value of a complex result is its memory, which is pruned unless something reads it."""
+        (var,), is_view = filter(None, op.results), op.aliases is not None
+        is_plain_view = is_view and op.base_name not in _CHANGING_VIEWS
+        if is_plain_view and op.args[0] not in self.pairs:
+            raise Decline
+        with self.attempt(op) as context:
+            found = complex_numbers.expand(context, torch_ir.map_vars(op.args, self.parts))
+        if op in self.fenced and not is_view:
+            found = self.parts_apart(found)
+        if isinstance(found, Tensor):
+            return found.value
+        self.pairs[var] = found
+        return self.complex_memory(var)
+
+    def parts(self, var: Var) -> Any:
+        """An operand as the rules for complex numbers see it."""
+        if not complex_numbers.is_complex(var):
+            return self.tensor(var)
+        if var in self.pairs:
+            return self.pairs[var]
+        parts = self.helper(table.AS_REAL, self.values[var], _as_real(self.values[var]))
+        return Pair.of_last_axis(Tensor(self.b, parts))
+
+    def parts_apart(self, found: Pair | Tensor) -> Pair | Tensor:
+        def apart(x: Tensor) -> Tensor:
+            return x.wrap(self.apart(x.value, Var(x.shape, x.dtype, sizes.row_major(x.shape))))
+
+        return apart(found) if isinstance(found, Tensor) else found.map(apart)
+
+    def complex_memory(self, var: Var) -> Value:
+        """New memory that holds a pair."""
+        whole = Value(var.shape, var.dtype, None if var.order is None else var.strides)
+        parts = self.pairs[var].along_last_axis().value
+        memory = self.b.place(parts, _as_real(whole).strides, owner=next(self.owners))
+        return self.helper(table.AS_COMPLEX, memory, whole)
 
     def tensor(self, var: Var) -> Any:
         """An operand as rules see it."""
@@ -311,6 +364,8 @@ class _Converter:
         value = self.values[var]
         if var in self.arguments or not var.is_tensor or var.device:
             return value
+        if var in self.pairs and var not in self.owned and var.order is not None:
+            self.owned[var] = self.complex_memory(var)
         if var not in self.owned:
             self.owned[var] = self.b.place(value, var.strides, owner=next(self.owners))
         return self.owned[var]

@@ -106,7 +106,7 @@ def _logaddexp(x: Tensor, y: Tensor, base: float = math.e) -> Tensor:
     return where(x.eq(y) & abs(x).eq(INF), x, total)
 
 
-def _hypot(x: Tensor, y: Tensor) -> Tensor:
+def hypot(x: Tensor, y: Tensor) -> Tensor:
     large, small = fn("maximum", abs(x), abs(y)), fn("minimum", abs(x), abs(y))
     ratio = small / large
     length = where(large.eq(0), 0, large * fn("sqrt", fma(ratio, ratio, 1)))
@@ -172,7 +172,7 @@ formulas(
         "bitwise_right_shift __rshift__": primitive("shr"),
         "logaddexp": _logaddexp,
         "logaddexp2": lambda x, y: _logaddexp(x, y, 2),
-        "hypot": _hypot,
+        "hypot": hypot,
         "lcm": _lcm,
         "xlogy": _xlog("log"),
         "special_xlog1py": _xlog("log1p"),

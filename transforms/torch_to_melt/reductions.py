@@ -56,14 +56,17 @@ def _truth(c: Context, x: Tensor, axes: Axes = None, keepdim: bool = False) -> T
     return x.to(dtypes.BOOL).reduce(kind, [] if axes == () else x.axes(axes))
 
 
+def extreme(x: Tensor, kind: str, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The extreme of each row, and the position of its first NaN or else first occurrence."""
+    best = x.reduce(kind, axes)
+    found = x.eq(best) | x.ne(x) if x.dtype.is_float else x.eq(best)
+    position = positions(x.b, dim(axes[0]) if axes else 0, x.shape)
+    return best, where(found, position, x.count(axes)).reduce("min", axes)
+
+
 @rule("max.dim min.dim")
 def _extreme(c: Context, x: Tensor, axis: int, keepdim: bool = False) -> Sequence[Tensor]:
-    """The extreme of each row, and the position of its first NaN or else first occurrence."""
-    x, axes = x.widen(), x.axes(axis)
-    best = x.reduce(c.op.base_name[-3:], axes)
-    found = x.eq(best) | x.ne(x) if x.dtype.is_float else x.eq(best)
-    position = positions(c.b, dim(axes[0]) if axes else 0, x.shape)
-    return best, where(found, position, x.count(axes)).reduce("min", axes)
+    return extreme(x.widen(), c.op.base_name[-3:], x.axes(axis))
 
 
 @rule("argmax argmin")

@@ -1,16 +1,17 @@
 """Reading and writing at positions that a tensor gives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ....dialects import dtypes, ops, sizes
+from ....dialects.ops.indexing import COMBINATIONS
 from ....dialects.sizes import Shape, Size
 from .. import scalars
 from ..rules import Context, rule
-from ..tensor import Decline, Operand, Tensor, broadcast_shape, where
+from ..tensor import Decline, Operand, Tensor, broadcast_shape, fn, where
 
 
-class _Lookup:
+class Lookup:
     """`x[indices]` as an iteration space, index tensors of its shape, and a map into `x`."""
 
     def __init__(self, x: Tensor, indices: Sequence[Tensor | None], wrap: bool = False) -> None:
@@ -68,17 +69,17 @@ def _scatter(
     return x.scatter(source, indices, index, combine)
 
 
-def _along(x: Tensor, axis: int, index: Tensor, wrap: bool = False) -> _Lookup:
+def _along(x: Tensor, axis: int, index: Tensor, wrap: bool = False) -> Lookup:
     x, axis = x.reshape(x.shape or (1,)), x.axis(axis)
-    return _Lookup(x, [*[None] * axis, index.reshape(index.shape or (1,))], wrap)
+    return Lookup(x, [*[None] * axis, index.reshape(index.shape or (1,))], wrap)
 
 
 rule("index.Tensor index.Tensor_hacked_twin _unsafe_index")(
-    lambda c, x, indices: _Lookup(x, indices, wrap=True).read()
+    lambda c, x, indices: Lookup(x, indices, wrap=True).read()
 )
 rule("index_select")(lambda c, x, axis, index: _along(x, axis, index).read())
-rule("take")(lambda c, x, index: _Lookup(x.reshape([x.value.numel]), [index], wrap=True).read())
-rule("embedding")(lambda c, weight, tokens, *_: _Lookup(weight, [tokens]).read())
+rule("take")(lambda c, x, index: Lookup(x.reshape([x.value.numel]), [index], wrap=True).read())
+rule("embedding")(lambda c, weight, tokens, *_: Lookup(weight, [tokens]).read())
 
 
 @rule("index_put _unsafe_index_put _index_put_impl")
@@ -91,7 +92,7 @@ def _index_put(
         mask = mask.reshape((*mask.shape, *[1] * (x.rank - axis - mask.rank)))
         x, value = x.widen(), values.reshape(()).to(x.dtype).widen()
         return where(mask, x + value if add else value, x)
-    lookup = _Lookup(x, indices, wrap=True)
+    lookup = Lookup(x, indices, wrap=True)
     extra = max(values.rank - len(lookup.shape), 0)
     return lookup.write(values.reshape(values.shape[extra:]), "add" if add else "set")
 
@@ -117,7 +118,7 @@ def _index_fill(c: Context, x: Tensor, axis: int, index: Tensor, value: Operand)
 
 @rule("put")
 def _put(c: Context, x: Tensor, index: Tensor, source: Tensor, add: bool = False) -> Tensor:
-    lookup = _Lookup(x.reshape([x.value.numel]), [index], wrap=True)
+    lookup = Lookup(x.reshape([x.value.numel]), [index], wrap=True)
     return lookup.write(source.reshape(index.shape), "add" if add else "set")
 
 
@@ -127,11 +128,11 @@ def _embedding_backward(
 ) -> Tensor:
     grad, column = grad.widen(), tokens.reshape((*tokens.shape, 1))
     if by_frequency:
-        counts = _Lookup(c.full(0, (rows,)), [column]).write(c.lift(1), "add")
-        grad = grad / _Lookup(counts, [column]).read()
+        counts = Lookup(c.full(0, (rows,)), [column]).write(c.lift(1), "add")
+        grad = grad / Lookup(counts, [column]).read()
     if padding != -1:
         grad = where(column.ne(padding), grad, 0)
-    return _Lookup(c.full(0), [tokens]).write(grad, "add")
+    return Lookup(c.full(0), [tokens]).write(grad, "add")
 
 
 def _pointwise_map(x: Tensor, axis: int, index: Tensor) -> tuple[Tensor, Tensor, Shape]:
@@ -149,6 +150,12 @@ def _gather_along(c: Context, x: Tensor, axis: int, index: Tensor, sparse: bool 
     return _gather(x, [index.value], entries)
 
 
+def _write_along(x: Tensor, axis: int, index: Tensor, source: Tensor, combine: str) -> Tensor:
+    x, index, entries = _pointwise_map(x, axis, index)
+    source = source.view(index.shape, sizes.dims(source.rank))
+    return _scatter(x, source, [index.value], entries, combine)
+
+
 @rule("scatter scatter_add")
 def _scatter_along(
     c: Context, x: Tensor, axis: int, index: Tensor, source: Operand, reduce: str | None = None
@@ -157,18 +164,47 @@ def _scatter_along(
         return x
     if reduce not in (None, "add"):
         raise Decline
-    x, index, entries = _pointwise_map(x, axis, index)
-    source = c.lift(source, c.dtype)
-    source = source.view(index.shape, sizes.dims(source.rank))
     combine = "add" if reduce or c.op.base_name == "scatter_add" else "set"
-    return _scatter(x, source, [index.value], entries, combine)
+    return _write_along(x, axis, index, c.lift(source, c.dtype), combine)
+
+
+_Write = Callable[[Tensor, Tensor, str], Tensor]  # of a base, a source and how they combine
+_COMBINES = {reduce: combine for combine, reduce in COMBINATIONS.items()} | {"mean": "add"}
+
+
+def _reduce_into(c: Context, x: Tensor, source: Tensor, reduce: str, own: bool, write: _Write) -> Tensor:
+    """Unless its `own` elements count, those of `x` that receive anything start from nothing."""
+    combine, dtype = _COMBINES.get(reduce), x.dtype
+    if combine is None or (combine != "add" and (c.is_gpu or dtype is dtypes.BOOL)):
+        raise Decline
+    if not own:
+        neutral = {"add": 0, "mul": 1, "maximum": dtype.lowest, "minimum": dtype.highest}[combine]
+        x = x if x.known == neutral else write(x, c.lift(neutral, dtype), "set")
+    total = write(x, source, combine)
+    if reduce != "mean":
+        return total
+    counts = write(c.full(int(own), x.shape), c.lift(1, dtype), "add").to(dtype).widen()
+    counts = where(counts.eq(0), 1, counts)
+    return total.widen() / counts if dtype.is_float else fn("floordiv", total, counts)
 
 
 @rule("scatter_reduce.two")
 def _scatter_reduce(
     c: Context, x: Tensor, axis: int, index: Tensor, source: Tensor, reduce: str, own: bool = True
 ) -> Tensor:
-    if reduce != "sum":
+    def write(base: Tensor, items: Tensor, combine: str) -> Tensor:
+        return _write_along(base, axis, index, items, combine)
+
+    return x if 0 in index.shape else _reduce_into(c, x, source, reduce, own, write)
+
+
+@rule("index_reduce")
+def _index_reduce(
+    c: Context, x: Tensor, axis: int, index: Tensor, source: Tensor, reduce: str, own: bool = True
+) -> Tensor:
+    def write(base: Tensor, items: Tensor, combine: str) -> Tensor:
+        return _along(base, axis, index).write(items, combine)
+
+    if reduce == "sum":  # which eager refuses
         raise Decline
-    x = x if own else _scatter_along(c, x, axis, index, 0)
-    return _scatter_along(c, x, axis, index, source, "add")
+    return _reduce_into(c, x, source.reshape(_along(x, axis, index).shape), reduce, own, write)

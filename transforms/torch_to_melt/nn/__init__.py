@@ -1,3 +1,3 @@
 """Rules for the layers of neural networks."""
 
-from . import activations, attention, losses, norms, pooling, resizing  # noqa: F401 (for the rules)
+from . import activations, attention, bags, losses, norms, pooling, resizing  # noqa: F401
