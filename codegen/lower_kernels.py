@@ -14,7 +14,8 @@ from . import choose_schedules
 from .cpu.kernels import CpuKernels
 from .gpu.kernels import GpuKernels
 from .nests.kernel import Kernel, kernel_of
-from .schedules import INDEX_MARGIN, KernelSchedule, fields
+from .nests.nest import Nest
+from .schedules import INDEX_MARGIN, KernelSchedule, NestSchedule, fields
 
 
 @dataclass(frozen=True)
@@ -117,10 +118,7 @@ class _Lowering:
 
     def _build(self, fusion: ops.Fusion, kernel: Kernel) -> ops.Launch:
         schedule = self._schedule(fusion, kernel)
-        kinds = [  # what reports call them
-            nest.kind if nest.kind == "scatter" or each.kind == "staged" else each.kind
-            for nest, each in zip(kernel.nests, schedule.nests, strict=False)
-        ]
+        kinds = list(map(_reported_kind, kernel.nests, schedule.nests))
         name = self._name(fusion, kinds[0] if len(kinds) == 1 else "horizontal")
         launch = ops.Launch([], [], kernel=name, sizes=tuple(map(sizes.symbol, kernel.symbols)))
         self.kernels.add(launch, kernel, schedule)
@@ -139,6 +137,13 @@ class _Lowering:
             number += 1
         self.names.add(f"{stem}_{number}")
         return f"{stem}_{number}"
+
+
+def _reported_kind(nest: Nest, schedule: NestSchedule) -> str:
+    """Staging is a way to run any kind of work. For pointwise work, it comes to a transpose."""
+    if schedule.kind == "staged":
+        return "transpose" if nest.kind == "pointwise" else nest.kind
+    return nest.kind if nest.kind == "scatter" else schedule.kind
 
 
 def _limits(kernel: Kernel, schedule: KernelSchedule) -> tuple[Size, ...]:

@@ -114,6 +114,7 @@ MATRIX_PRODUCTS = frozenset(
 INTEGER_PRODUCT = "aten._int_mm.default"
 CONVOLUTIONS = frozenset(["aten.convolution.default", "aten.convolution_backward.default"])
 CONTROL_FLOW = "higher_order."  # how the calls start that run other functions: a `cond`, or a loop
+COND = f"{CONTROL_FLOW}cond"
 FOR_BLOCKS = "remelt.for_blocks"  # runs a function on blocks of rows: see `block-rows`
 SEED = "aten.randint.low"  # draws the seed of `melt.random`
 SCALAR = "remelt.scalar"  # brings a Python number or a 0-d host tensor to the device

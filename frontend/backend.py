@@ -62,7 +62,7 @@ def compile_dynamo_graph(
     if caches and not dynamo.has_ragged_sizes():
         function = cache.load_or_compile(gm, arguments, options, report, compile_, eager)
     else:
-        _, function = compile_()
+        _, function = compile_(False)
     if function is None:
         return eager.function
     return _guarded(assignments.applied(function) if assigns_data else function, gm, eager)
@@ -74,6 +74,7 @@ def _compile(
     options: Options,
     report: Report,
     eager: fallback.Eager,
+    caches_ir: bool,
 ) -> tuple[Traced | None, Callable[..., Any] | None]:
     """A graph's whole way from torch to a launch. Both are None if it must run in eager."""
     from . import compilation, loading  # these import MLIR
@@ -90,7 +91,9 @@ def _compile(
             dynamo_graph.capturing(gm, arguments, has_budget=eager.budget is not None) as captured,
         ):
             forward_outputs = captured.stages.forward_outputs
-            result = compilation.compile_or_refuse(captured.graph, forward_outputs, options)
+            result = compilation.compile_or_refuse(
+                captured.graph, forward_outputs, options, caches_ir
+            )
             loaded = loading.load(captured, result, options, eager)
     except capture.Refused as refusal:
         eager.accept(str(refusal))

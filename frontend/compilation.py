@@ -1,9 +1,10 @@
 """Compiles one traced graph: imports it into MLIR, and runs the pipelines on it."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,17 @@ from ..codegen.choose_schedules import ChooseSchedules
 from ..codegen.workspaces import ScheduledBlockRows, ScheduledPartition
 from ..dialects import encoding, melt, serialize
 from ..dialects.diagnostics import Diagnostic, OptionError
+from ..dialects.graph import Graph
 from ..dialects.target import Target
 from ..pipelines import check, compiler, plans, progress
 from ..pipelines.reproducers import InternalError
+from ..runtime.plans.program import Program
 from ..runtime.torch_internals import pytree
 from ..transforms.collectives import LowerCollectives, NumberCollectives, OverlapCollectives
 from ..transforms.form_convolutions import FormConvolutions
 from ..transforms.plan_runs import PlanRuns
 from . import budgets, capture, importer, report, reporting
+from .cache.imported import Lowered, load_or_lower
 from .capture import exposed
 from .capture.tracer import device_of
 from .importer import wrapped_numbers
@@ -29,6 +33,10 @@ from .options import Options
 from .torch_internals import operators
 
 _FUSED_LSTM_BACKWARD = torch.ops.aten.mkldnn_rnn_layer_backward.default
+_SPARSE_GRADIENTS = (
+    *("aten._sparse_coo_tensor", "aten._embedding_bag_backward."),
+    *("aten.add.", "aten.mul.", "aten._to_copy."),
+)
 _QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 
@@ -38,7 +46,9 @@ class Rejected(ValueError):
 
 @dataclass(frozen=True)
 class Result:
-    compiled: compiler.Compiled
+    program: Program
+    hosts: dict[str, Graph]
+    fused: dict[str, Graph]  # empty if the passes did not have to run
     imported: importer.Imported
     report: report.Report
     device: torch.device
@@ -63,20 +73,25 @@ def _quantises(node: fx.Node) -> bool:
 
 
 def _is_dense_or_a_gradient(node: fx.Node) -> bool:
-    """Tracing gets the arithmetic of sparse tensors wrong, but a lookup's gradient is only passed on."""
+    """No pass knows the memory of a sparse tensor. A lookup's gradient is only handed on."""
     values = pytree.tree_leaves(node.meta.get("val"))
-    if all(x.layout == torch.strided for x in values if isinstance(x, torch.Tensor)):
+    if node.op == "output" or all(
+        getattr(x, "layout", torch.strided) == torch.strided for x in values
+    ):
         return True
-    return node.op == "call_function" and exposed.is_backward(node)
+    return exposed.is_backward(node) and str(node.target).startswith(_SPARSE_GRADIENTS)
 
 
-def compile_or_refuse(gm: fx.GraphModule, forward_outputs: int | None, options: Options) -> Result:
+def compile_or_refuse(
+    gm: fx.GraphModule, forward_outputs: int | None, options: Options, caches: bool
+) -> Result:
     """Raises `Refused` if the graph is to run in eager. Errors in the options stay errors.
 
     So does a fault of the compiler's, for whoever is testing or debugging it.
     """
     try:
-        return compile_graph(gm, forward_outputs, options, options.target_for(device_of(gm)))
+        target = options.target_for(device_of(gm))
+        return compile_graph(gm, forward_outputs, options, target, caches=caches)
     except NotImplementedError as error:
         raise capture.Refused(str(error)) from error
     except (InternalError, Rejected) as error:
@@ -93,10 +108,11 @@ def compile_graph(
     target: Target,
     stride_orders: Mapping[int, Sequence[int]] | None = None,
     attributes: Mapping[str, Any] | None = None,
+    caches: bool = False,
 ) -> Result:
     """`forward_outputs` is None unless the graph is joint. `stride_orders` go by FX output.
 
-    The function is given the further `attributes`.
+    The function is given the further `attributes`. If it `caches`, the passes may not have to run.
     """
     device = device_of(gm)
     _refuse_unsupported(gm, device)
@@ -118,15 +134,26 @@ def compile_graph(
         attributes = {**(attributes or {}), **budgets.attributes(options, imported.symints)}
         for name, attribute in serialize.prefixed(attributes).items():
             imported.module.body.operations[-1].attributes[name] = attribute
-        compiled = _run_pipelines(imported, target, options, dump)
-        summary = reporting.describe(compiled)
-        if options._is_explained:
-            summary._details[reporting.details(compiled, summary, device)] = 1
-        if options.check:
-            compiled = replace(compiled, program=check.checked(compiled))
-    for fallback in summary.fallbacks:
+        lower = functools.partial(_lower, imported, target, options, dump, device)
+        lowered = load_or_lower(imported.module, options, lower) if caches else lower()
+    for fallback in lowered.report.fallbacks:
         report.announce(fallback)
-    return Result(compiled, imported, summary, device)
+    return Result(lowered.program, lowered.hosts, lowered.fused, imported, lowered.report, device)
+
+
+def _lower(
+    imported: importer.Imported,
+    target: Target,
+    options: Options,
+    dump: Path | None,
+    device: torch.device,
+) -> Lowered:
+    compiled = _run_pipelines(imported, target, options, dump)
+    summary = reporting.describe(compiled)
+    if options._is_explained:
+        summary._details[reporting.details(compiled, summary, device)] = 1
+    program = check.checked(compiled) if options.check else compiled.program
+    return Lowered(program, compiled.hosts, summary, compiled.fused)
 
 
 def _refuse_unsupported(gm: fx.GraphModule, device: torch.device) -> None:

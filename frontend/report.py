@@ -156,15 +156,22 @@ class Launch:
     has_sizes: bool  # they are only guesses if data decides them
     producers: tuple[Kernel | str, ...]  # the kernels and calls whose results it reads
     products: tuple[Product, ...]
+    runs: int  # in a step: once, or for each block of rows
 
 
 @dataclass(frozen=True)
-class ProductCall:
-    """What it takes to run a library's product alone."""
+class Call:
+    """What it takes to run a library call or a fallback alone."""
 
-    product: Product
+    op: str
+    phase: str
+    source: str
+    is_library: bool
     step: Data
-    operands: tuple[Operand, ...] | None  # None if some are no tensors, or data decides sizes
+    operands: tuple[Operand, ...] | None  # None if it cannot run alone
+    sizes: dict[str, int]
+    runs: int
+    product: Product | None
 
 
 @dataclass(frozen=True)
@@ -184,7 +191,7 @@ class Details:
     program: Program
     device: torch.device
     launches: list[Launch]
-    calls: list[ProductCall]
+    calls: list[Call]
     memory: list[Moment]
     stages: dict[str, str]
     seconds: dict[object, float | None] = field(default_factory=dict)  # of what has been timed

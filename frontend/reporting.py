@@ -11,11 +11,14 @@ from ..dialects import ops, sizes, table
 from ..dialects.graph import Graph, Node, Value
 from ..pipelines.compiler import Compiled
 from ..pipelines.plans import source_of
+from ..runtime import collectives
+from ..runtime.plans.plan import Data
 from ..runtime.plans.program import launches
 from ..transforms.analysis import aliases, peak
 from . import attention_reports, product_reports
 from .product_reports import is_product, op_of, plain_shape
 from .report import (
+    Call,
     Collective,
     Details,
     Fallback,
@@ -24,7 +27,6 @@ from .report import (
     Loop,
     Moment,
     Operand,
-    ProductCall,
     Recomputed,
     Report,
     Saved,
@@ -33,7 +35,14 @@ from .report import (
 # How the calls start that are no fallback: work on numbers, drawing a seed, choosing a branch.
 _OURS = (
     *("operator.", "math.", "builtins.", "torch.", "aten._assert_scalar.", table.CHECK),
-    *(table.SEED, table.CONTROL_FLOW, table.FOR_BLOCKS, table.SCALAR, table.ASSIGN_DATA, table.SNAPSHOT),
+    *(
+        table.SEED,
+        table.CONTROL_FLOW,
+        table.FOR_BLOCKS,
+        table.SCALAR,
+        table.ASSIGN_DATA,
+        table.SNAPSHOT,
+    ),
     *(table.AS_REAL, table.AS_COMPLEX, table.SETTLE_TIES),
 )
 _WORKING = ops.Fusion, ops.Draw, ops.Call  # on the host
@@ -84,9 +93,11 @@ def describe(compiled: Compiled) -> Report:
 def details(compiled: Compiled, report: Report, device: torch.device) -> Details:
     kernels, steps = iter(report.kernels), launches(compiled.program.plans)
     products = iter(report.products)
-    all_steps = (step for plan in compiled.program.plans.values() for step in plan["steps"])
-    call_steps = (step for step in all_steps if is_product(step.get("target", "")))
+    loops = {loop.body for loop in report.loops}
     found: dict[Node, Launch] = {}
+
+    def runs(graph: Graph) -> int:
+        return -(-graph.estimate(graph.rows) // graph.block_rows) if graph.name in loops else 1
 
     def launch(graph: Graph, node: ops.Launch, fusion: Node) -> Launch:
         operands, given = _operands(graph, node), tuple(map(graph.estimate, node.sizes))
@@ -95,26 +106,47 @@ def details(compiled: Compiled, report: Report, device: torch.device) -> Details
         makers = [x.node for x in map(aliases.base, node.inputs[: -len(node.outputs)]) if x.node]
         producers = tuple(found[n].kernel if n in found else _label(n) for n in makers if _label(n))
         kernel, step = next(kernels), next(steps)
-        return Launch(kernel, step, operands, given, has_sizes, producers, own)
+        return Launch(kernel, step, operands, given, has_sizes, producers, own, runs(graph))
 
-    def call(graph: Graph, node: ops.Call) -> ProductCall:
-        is_static = all(x.is_tensor for x in node.inputs) and not _symbols(node)
-        operands = _operands(graph, node) if is_static else None
-        return ProductCall(next(products), next(call_steps), operands)
+    def call(graph: Graph, node: ops.Call, step: Data) -> Call:
+        return Call(
+            node.target,
+            graph.name,
+            source_of(node.loc),
+            node.is_library,
+            step,
+            _operands(graph, node) if _can_run_alone(node) else None,
+            {name: graph.estimate(sizes.symbol(name)) for name in _symbols(node)},
+            runs(graph),
+            next(products) if is_product(node.target) else None,
+        )
 
     memory, calls = [], []
     curves = peak.timeline(*compiled.fused.values())
     for graph, curve in zip(compiled.hosts.values(), curves, strict=True):
         fused = compiled.fused[graph.name].nodes
+        own = compiled.program.plans[graph.name]["steps"]
+        call_steps = (step for step in own if _is_listed(step.get("target")))
         for node, original, held in zip(graph.nodes, fused, curve[1:], strict=True):
             if isinstance(node, ops.Launch):
                 found[node] = launch(graph, node, original)
-            elif isinstance(node, ops.Call) and is_product(node.target):
-                calls.append(call(graph, node))
+            elif isinstance(node, ops.Call) and _is_listed(node.target):
+                calls.append(call(graph, node, next(call_steps)))
             if not graph.branch and (label := _label(node)):  # its caller counts it
                 total = held + report.workspace
                 memory.append(Moment(graph.name, label, source_of(node.loc), total))
     return Details(compiled.program, device, list(found.values()), calls, memory, compiled.stages)
+
+
+def _is_listed(target: str | None) -> bool:
+    """Whether a call is a library's or a fallback."""
+    return target is not None and not target.startswith(_OURS) and target not in collectives.HELPERS
+
+
+def _can_run_alone(call: ops.Call) -> bool:
+    """Nothing of the program's is to happen twice. A draw is undone."""
+    has_sizes = all(name.startswith("s") for name in _symbols_of_operands(call))
+    return has_sizes and all(x.is_tensor for x in call.inputs) and call.effects in (None, "random")
 
 
 def _operands(graph: Graph, node: Node) -> tuple[Operand, ...]:
@@ -125,7 +157,11 @@ def _operands(graph: Graph, node: Node) -> tuple[Operand, ...]:
 
 
 def _symbols(node: Node) -> frozenset[str]:
-    return node.symbols | sizes.symbols(*(n for x in node.inputs for n in x.type_sizes))
+    return node.symbols | _symbols_of_operands(node)
+
+
+def _symbols_of_operands(node: Node) -> frozenset[str]:
+    return sizes.symbols(*(n for x in node.inputs for n in x.type_sizes))
 
 
 def _label(node: Node) -> str:

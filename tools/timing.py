@@ -1,9 +1,10 @@
-"""Times a kernel beside a copy that moves as many bytes, and a product beside the FMA limit.
+"""Times a kernel beside a copy of as many bytes, a product beside the FMA limit, and any call.
 
 Each runs alone. Its operands are made up, so the backward can be timed and nothing of the program's
 runs again.
 """
 
+import contextlib
 import functools
 import statistics
 import time
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 import torch
 
 from ..dialects import dtypes
-from ..frontend.report import Details, Launch, Product, ProductCall, Report, Speed
+from ..frontend.report import Call, Details, Launch, Product, Report, Speed
 from ..runtime import torch_internals
 from ..runtime.launchers.gpu import GpuKernels
 from ..runtime.plans import plan
@@ -43,6 +44,11 @@ def measure(details: Details) -> list[Timing | None]:
         return Timing(seconds, copying(launch.kernel.bytes)) if seconds else None
 
     return list(map(timing, details.launches))
+
+
+def of_calls(details: Details) -> list[float | None]:
+    """The seconds of each library call and fallback."""
+    return list(map(_Timer(details).of_call, details.calls))
 
 
 def speeds(report: Report) -> list[Speed | None]:
@@ -78,8 +84,12 @@ class _Timer:
             if launch.products:
                 yield launch.products, self.of_launch(launch)
         for call in self.details.calls:
-            key = call.step["target"], call.operands
-            yield [call.product], self._once(key, functools.partial(self._calling, call))
+            if call.product:
+                yield [call.product], self.of_call(call)
+
+    def of_call(self, call: Call) -> float | None:
+        key = call.op, repr([call.step["args"], call.step["kwargs"]]), call.operands
+        return self._once(key, functools.partial(self._calling, call))
 
     def of_launch(self, launch: Launch) -> float | None:
         if not launch.has_sizes:
@@ -94,20 +104,28 @@ class _Timer:
                 known[key] = take()  # some kernels draw
         return known.get(key)
 
-    def _calling(self, call: ProductCall) -> float | None:
-        """It runs as a plan of one step."""
+    def _calling(self, call: Call) -> float | None:
+        """It runs as a plan of one step, which is given the sizes and then the operands."""
         if call.operands is None:
             return None
-        device, step = self.details.device, call.step
-        inputs = [{"id": number} for number in step["operands"]]
-        steps = [step | {"outs": [{"id": out["id"]} for out in step["outs"]]}]
-        data = {"name": "", "inputs": inputs, "steps": steps, "outputs": [], "overwritten": []}
+        device, count = self.details.device, len(call.sizes) + len(call.operands)
+        inputs = [{"id": number, "size": name} for number, name in enumerate(call.sizes)]
+        inputs += [{"id": number} for number in range(len(call.sizes), count)]
+        outs = [
+            {"id": count + number, "strides": out.get("strides")}
+            for number, out in enumerate(call.step["outs"])
+        ]
+        for out in outs[: len(outs) - len(call.step["writes"])]:
+            del out["strides"]
+        step = call.step | {"operands": list(range(len(call.sizes), count)), "outs": outs}
+        data = {"name": "", "inputs": inputs, "steps": [step], "outputs": [], "overwritten": []}
         run = plan.build(data, self.kernels, {}, {})
-        tensors = [_made_up(*operand, 1, device) for operand in call.operands]
-        try:
-            return _seconds(lambda: run(list(tensors)), device)
-        except RuntimeError:  # the library may lack the types of a backward that never runs
-            return None
+        for integer in (0, 1):
+            tensors = [_made_up(*operand, integer, device) for operand in call.operands]
+            given = [*call.sizes.values(), *tensors]
+            with contextlib.suppress(Exception):  # it may refuse such values, in any way it likes
+                return _seconds(lambda given=given: run(list(given)), device)  # type: ignore[misc]
+        return None
 
 
 def _launching(kernels: plan.Kernels, launch: Launch) -> float | None:

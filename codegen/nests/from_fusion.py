@@ -34,7 +34,9 @@ def build_nest(body: Graph, in_place: Sequence[int], start: Size = 0) -> Nest:
     try:
         if body.target.is_gpu and body.all(ops.Scan):
             raise Refusal("'melt.scan' needs a CPU target")
-        if body.target.is_gpu and any(x.combine not in ("set", "add") for x in body.all(ops.Scatter)):
+        if body.target.is_gpu and any(
+            x.combine not in ("set", "add") for x in body.all(ops.Scatter)
+        ):
             raise Refusal("a GPU's scatter only sets and adds")
         if found := body.all(ops.Attention):
             return attention.build_nest(body, in_place, found[0])

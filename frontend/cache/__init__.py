@@ -22,7 +22,8 @@ from ..report import Fallback, Report, announce
 from ..torch_internals import dynamo
 from . import folder, key
 
-Compile = Callable[[], tuple[Traced | None, Callable[..., Any] | None]]
+# It is told whether to look for its imported graph in the cache.
+Compile = Callable[[bool], tuple[Traced | None, Callable[..., Any] | None]]
 
 log = logging.getLogger("remelt.cache")
 
@@ -45,13 +46,14 @@ def load_or_compile(
     eager: Eager,
 ) -> Callable[..., Any] | None:
     """`compile_` is to add its fallbacks to `report`."""
+    if torch.compiler.config.force_disable_caches or not options.is_cacheable:
+        log.info("bypass: an option or a setting asks for the passes to run")
+        return compile_(False)[1]
     try:
-        if torch.compiler.config.force_disable_caches or not options.is_cacheable:
-            raise key.Unkeyable("an option or a setting asks for the passes to run")
         digest = key.digest(gm, arguments, options)
     except key.Unkeyable as reason:
         log.info("bypass: %s", reason)
-        return compile_()[1]
+        return compile_(True)[1]
     if data := folder.read(digest):
         log.info("hit: %s", digest)
         return _revive(pickle.loads(data), gm, eager)
@@ -59,7 +61,7 @@ def load_or_compile(
 
     lines = list(_lines(gm))  # tracing adds nodes
     with dynamo.watching_guards() as guards:
-        traced, function = compile_()
+        traced, function = compile_(False)
     if traced is None or traced.caller is None:
         log.info("not kept: it runs in eager, or on merged arguments or tensor subclasses")
     elif guards.has_others:
@@ -67,11 +69,11 @@ def load_or_compile(
     elif guards.has_new_symbols:
         log.info("not kept: a guard has a symbol that only tracing makes")
     else:
-        _keep(digest, _Entry(traced, guards.conditions, report.fallbacks, lines))
+        keep(digest, _Entry(traced, guards.conditions, report.fallbacks, lines))
     return function
 
 
-def _keep(digest: str, entry: _Entry) -> None:
+def keep(digest: str, entry: object) -> None:
     if not key.is_source_unchanged():
         log.info("not kept: Remelt's source has changed since it was imported")
         return

@@ -69,6 +69,17 @@ def digest(gm: fx.GraphModule, arguments: Sequence[Any], options: Options) -> st
         repr(dynamo.managed_by_fsdp(gm)),
         *_graph(gm, list(dynamo.held(gm))),
     ]
+    return _hashed(parts)
+
+
+def digest_of_ir(text: str, options: Options) -> str:
+    """For an imported graph, which has all that tracing has read."""
+    _require_stock_compiler()
+    tag = torch.compiler.config.cache_key_tag
+    return _hashed([_installation(), repr(options), repr(tag), text])
+
+
+def _hashed(parts: Sequence[str]) -> str:
     return hashlib.sha256("\n".join(parts).encode(errors="backslashreplace")).hexdigest()
 
 

@@ -13,8 +13,8 @@ from .replay import Recipe, Type
 
 def recipe(result: Result, arguments: Sequence[Any], overwritten: Collection[int]) -> Recipe:
     """The call changes the `overwritten` arguments."""
-    forward = result.compiled.hosts["forward"]
-    hosts = (host for name, host in result.compiled.hosts.items() if name != "backward")
+    forward = result.hosts["forward"]
+    hosts = (host for name, host in result.hosts.items() if name != "backward")
     nodes = [node for host in hosts for node in host.nodes]
     targets = [node.target for node in nodes if isinstance(node, ops.Call)]
     effects = [node.effects for node in nodes if isinstance(node, ops.Call | ops.Launch)]

@@ -82,6 +82,8 @@ def capturing(gm: fx.GraphModule, arguments: Sequence[Any], has_budget: bool) ->
     )
     tracer, backward = Tracer(), _Backward()
     with settings, modes.restored_on_error(), contextlib.ExitStack() as stack:
+        if any(_has_while_loop(module) for module in dynamo.graphs(gm)):
+            stack.enter_context(fake_tensors.reading_numbers(fake_tensors.mode_of(None)))
         with refusing():
             inputs = [dynamo.stand_in(x) for x in arguments[len(dynamo.held(gm)) :]]
             first_stage = functools.partial(aot.Stages, stack, gm, inputs, tracer.trace, backward)
@@ -99,6 +101,11 @@ def capturing(gm: fx.GraphModule, arguments: Sequence[Any], has_budget: bool) ->
             _refuse_backward_unlike_eagers(found)
             _mark_inputs(found, has_budget)
         yield found
+
+
+def _has_while_loop(gm: fx.GraphModule) -> bool:
+    """Its backward looks up each step's operands by a number that it reads from a tensor."""
+    return bool(gm.graph.find_nodes(op="call_function", target=torch.ops.higher_order.while_loop))
 
 
 class _Backward:

@@ -11,6 +11,8 @@ from ...runtime.torch_internals import (
     OpOverloadPacket,
     is_any_autocast_enabled,
     is_zero_tensor,
+    pytree,
+    storage_identity,
 )
 from ..torch_internals import dynamo
 from . import Refused
@@ -25,14 +27,26 @@ def refuse(gm: fx.GraphModule, arguments: Sequence[Any]) -> None:
     tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
     if any(x.is_mkldnn for x in tensors):
         raise Refused("an argument has oneDNN's own layout")
-    if any(x.is_neg() or x.is_conj() or is_zero_tensor(x) for x in tensors):
-        raise Refused("an argument's memory does not hold its values, as in a conjugated view")
+    if any(map(is_zero_tensor, tensors)):
+        raise Refused("an argument is a tensor of zeros that has no memory")
+    if any(x.is_neg() or x.is_conj() for x in tensors) and _exposes_lazy_view(gm):
+        raise Refused("it overwrites or returns the memory of a conjugated or negated view")
     nodes = [node for module in dynamo.graphs(gm) for node in module.graph.nodes]
     layers = [node for node in nodes if _name(node) in _LAYERS]
     if any(map(_has_dropout, layers)):
         raise Refused("tracing leaves out the dropout between recurrent layers")
     if layers and (is_any_autocast_enabled() or any(node.target in _AUTOCASTS for node in nodes)):
         raise Refused("tracing gives a recurrent layer other types under autocast")
+
+
+def _exposes_lazy_view(gm: fx.GraphModule) -> bool:
+    """The graph works on a copy of such an argument."""
+    inputs = (node for op in ("placeholder", "get_attr") for node in gm.graph.find_nodes(op=op))
+    tensors = [x for x in map(dynamo.example, inputs) if isinstance(x, torch.Tensor)]
+    lazy = {storage_identity(x) for x in tensors if x.is_neg() or x.is_conj()}
+    results = map(dynamo.example, pytree.tree_leaves(gm.graph.output_node().args))
+    exposed = *filter(dynamo.is_written, tensors), *results
+    return any(isinstance(x, torch.Tensor) and storage_identity(x) in lazy for x in exposed)
 
 
 def _name(node: fx.Node) -> str:

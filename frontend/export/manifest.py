@@ -14,7 +14,7 @@ from .trace import Trace
 
 def describe(trace: Trace, result: compilation.Result, is_training: bool, prefix: str) -> Data:
     """The names of its constants start with `prefix`, and no attribute's path does."""
-    signature, forward = _signature(trace, result.device), result.compiled.hosts["forward"]
+    signature, forward = _signature(trace, result.device), result.hosts["forward"]
     packings = {position: packing for position, *packing in forward.packings or ()}
     count = len(signature["inputs"])
     for position, value in enumerate(signature["inputs"]):
@@ -30,7 +30,7 @@ def describe(trace: Trace, result: compilation.Result, is_training: bool, prefix
         signature["modes"] = sorted(trace.modes)
     if is_training:
         signature["backward"] = _backward(trace, result)
-    plans = result.compiled.program.plans
+    plans = result.program.plans
     return {
         "signature": signature,
         "plans": {name: _without_folders(plan) for name, plan in plans.items()},
@@ -84,7 +84,7 @@ def _signature(trace: Trace, device: torch.device) -> Data:
 
 def _backward(trace: Trace, result: compilation.Result) -> Data:
     """What `runtime.autograd.gradients` needs to know."""
-    saved = result.compiled.hosts["forward"].outputs[trace.count :]
+    saved = result.hosts["forward"].outputs[trace.count :]
     slots = result.imported.slots[trace.count :]
     return {
         "results": trace.count,

@@ -14,6 +14,7 @@ from torch.export.graph_signature import InputKind
 from ...pipelines.plans import plain
 from ...runtime.plans.plan import Data
 from ...runtime.torch_internals import HigherOrderOperator, pytree
+from ..capture.tracer import is_control_flow
 from ..torch_internals import fake_tensors
 from ..torch_internals.fake_tensors import UNBOUNDED, FakeTensorMode, ShapeEnv
 from ..torch_internals.symbols import Symbols
@@ -36,7 +37,9 @@ class _Mode(FakeTensorMode):  # type: ignore[no-untyped-call]
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(func, HigherOrderOperator):
-            raise NotImplementedError(f"cannot export the higher-order operator '{func}'")
+            if not is_control_flow(func):
+                raise NotImplementedError(f"cannot export the higher-order operator '{func}'")
+            return fake_tensors.run_higher_order(self, func, types, args, kwargs or {})
         takes_tensor = func not in self.lift_fns and args and isinstance(args[0], torch.Tensor)
         if takes_tensor and not self.is_our_fake(args[0]):
             args = (self.from_tensor(args[0], static_shapes=True), *args[1:])

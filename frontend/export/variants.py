@@ -162,16 +162,16 @@ class _Compiler:
                 or self._gains(trace, result, symbol)
             )
         ]
-        return Variant(data, result.compiled.program, result.device, tensors, fallbacks, wishes)
+        return Variant(data, result.program, result.device, tensors, fallbacks, wishes)
 
     def _gains(self, trace: Trace, result: compilation.Result, symbol: Data) -> bool:
         """Whether a weight would then be multiplied by just a few rows."""
-        machine, forward = self.target.machine, result.compiled.fused["forward"]
+        machine, forward = self.target.machine, result.fused["forward"]
         if self.is_training or not isinstance(machine, Cpu):
             return False
         size = trace.inputs[symbol["input"]].fake.shape[symbol["axis"]].node.expr
         names = [name for name, x in result.imported.symints.items() if x.node.expr == size]
-        overwritten = result.compiled.program.plans["forward"]["overwritten"]
+        overwritten = result.program.plans["forward"]["overwritten"]
         has_cache = any(trace.inputs[i].state for i in overwritten)
 
         def has_few_rows(product: ops.Contract) -> bool:

@@ -161,6 +161,14 @@ class _Importer:
             self.function.inputs.append(var)
             self.borrowed.add(var)
             self.values[node] = var if var.expr is None else var.expr
+            if isinstance(example, torch.Tensor) and (example.is_conj() or example.is_neg()):
+                self.values[node] = self.resolved(var, node)
+
+    def resolved(self, var: Var, node: fx.Node) -> Var:
+        """ATen's copy of an argument whose memory does not hold its values."""
+        result = self.copy(var, node)
+        var.device = var.device or "lazy"
+        return result
 
     def var(self, example: Any, base: Var | None = None) -> Var | None:
         """A new value of the example's type. With a `base`, it is a view of that."""
@@ -169,9 +177,9 @@ class _Importer:
         if not isinstance(example, torch.Tensor):
             kind = next((k for k, types in _KINDS.items() if isinstance(example, types)), "any")
             return Var(kind=kind, expr=self.symbols.bind(example) if kind == "int" else None)
-        shape, dtype = tuple(map(self.symbols.bind, example.shape)), schemas.dtype(example.dtype)
         if example.layout != torch.strided:
-            return Var(shape, dtype, sizes.row_major(shape), device=str(example.layout))
+            return Var(kind="any")
+        shape, dtype = tuple(map(self.symbols.bind, example.shape)), schemas.dtype(example.dtype)
         strides = (_unless_empty(self.symbols.bind(n), shape) for n in example.stride())
         var = Var(shape, dtype, tuple(strides))
         var.device = "" if self.is_target(example.device) else str(example.device)

@@ -24,7 +24,7 @@ def load(
     captured: Captured, result: Result, options: Options, eager: Eager
 ) -> tuple[Traced, Callable[..., Any]]:
     """The function takes `captured.arguments`. The `Traced` is what the cache can keep of it."""
-    program = result.compiled.program
+    program = result.program
     partition_stubs.guard_sizes(result, options)
     if "budget" in program.plans["forward"]:
         program.plans["forward"]["budget"]["is_shared"] = True
@@ -72,7 +72,7 @@ def _with_backward(traced: Traced, saved: Saved, captured: Captured, result: Res
         results=[*slots[:count], *saved.outputs],
         gradients=[None if slot is None else slot - saved.first for slot in slots[count:]],
         saved=saved.places,
-        tangents=len(captured.inputs) - len(result.compiled.hosts["forward"].inputs),
+        tangents=len(captured.inputs) - len(result.hosts["forward"].inputs),
         overwritten=captured.stages.overwritten,
         reach=captured.reach or None,
         parts=captured.parts,
@@ -85,7 +85,7 @@ def _changed(captured: Captured, result: Result) -> set[int]:
     through_data = captured.through_data
     if not captured.graph.meta.get("may_be_replayed"):  # of the others, their versions will tell
         return through_data.written | through_data.assigned
-    in_place = result.compiled.program.plans["forward"]["overwritten"]
+    in_place = result.program.plans["forward"]["overwritten"]
     return {*captured.stages.overwritten, *in_place, *through_data.assigned}
 
 

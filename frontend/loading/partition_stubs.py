@@ -28,7 +28,7 @@ def _symbolic(size: Size, symints: Mapping[str, torch.SymInt]) -> Any:
 
 def guard_sizes(result: Result, options: Options) -> None:
     """Have Dynamo compile again when sizes outgrow 32 bits or a budget, or break a fact."""
-    plans, hosts = result.compiled.program.plans, result.compiled.hosts
+    plans, hosts = result.program.plans, result.hosts
     limits = [
         hosts[name].largest(sizes.parse(str(limit)))
         for name, plan in plans.items()
@@ -58,7 +58,7 @@ class Saved:
 
     @staticmethod
     def of(result: Result, inputs: Sequence[fx.Node]) -> "Saved":
-        forward = result.compiled.hosts["forward"]
+        forward = result.hosts["forward"]
         arguments = dict(zip(forward.inputs, inputs, strict=False))
         saved = Saved(len(forward.outputs) - len(forward.saved), [], {}, [])
         for i, value in enumerate(forward.outputs[saved.first :], saved.first):
@@ -89,7 +89,7 @@ class Saved:
 
 def build(captured: Captured, saved: Saved, result: Result) -> tuple[fx.GraphModule, ...]:
     """The forward's stub and the backward's."""
-    forward, count = result.compiled.hosts["forward"], captured.stages.forward_outputs
+    forward, count = result.hosts["forward"], captured.stages.forward_outputs
     examples = [(node.name, node.meta.get("val")) for node in captured.inputs]
     primals, tangents = examples[: len(forward.inputs)], examples[len(forward.inputs) :]
     outputs, symints = captured.outputs, result.imported.symints

@@ -4,12 +4,14 @@ A *fake* tensor has only a type, sizes and strides. A *wrapper* is a tensor subc
 `DTensor`, that holds other tensors. A `ShapeEnv` owns the symbols, their ranges and their guards.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import _guards
 from torch._dynamo.source import ConstantSource
+from torch._higher_order_ops.utils import registered_hop_fake_fns
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import symbolic_shapes
 from torch.utils import _python_dispatch
@@ -29,6 +31,23 @@ def unwrapped(x: Any) -> list[Any]:
     if not is_wrapper(x):
         return [getattr(x, "real_obj", x)]  # an object is traced as a fake of itself
     return [part for name in x.__tensor_flatten__()[0] for part in unwrapped(getattr(x, name))]
+
+
+def run_higher_order(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Torch finds some such operators' rules by the mode's very type, and so not for a subclass."""
+    if operator in registered_hop_fake_fns:
+        return FakeTensorMode.dispatch(mode, operator, types, args, kwargs)
+    return operator.python_key_table[FakeTensorMode](mode, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def reading_numbers(mode: Any) -> Iterator[None]:
+    """Let `item()` give a symbol, as it does under `fullgraph=True`."""
+    before, mode.allow_scalar_outputs = mode.allow_scalar_outputs, True
+    try:
+        yield
+    finally:
+        mode.allow_scalar_outputs = before
 
 
 ShapeEnv = symbolic_shapes.ShapeEnv

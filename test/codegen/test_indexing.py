@@ -42,8 +42,7 @@ def test_deterministic_algorithms_leave_a_gpus_scatters_to_aten(target, determin
     def fn(x, index):
         return F.pad(F.embedding(index, x), (2, 1), mode="reflect").sin()
 
-    racing = ["aten.embedding_dense_backward.default", "aten.reflection_pad1d_backward.default"]
-    fallbacks = [] if target == "cpu" else racing
+    fallbacks = [] if target == "cpu" else ["aten.embedding_dense_backward.default"]
     check(fn, leaf(12, 40), torch.randint(12, (5, 7)), target=target, fallbacks=fallbacks)
 
 

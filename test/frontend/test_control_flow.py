@@ -93,7 +93,8 @@ def bodies(report):
 
 
 def test_a_while_loop_runs_as_often_as_its_data_says():
-    compiled = check(until_large, leaf(3, 4), leaf(4, 4))
+    reads_step = ["aten._local_scalar_dense.default"]  # in the backward
+    compiled = check(until_large, leaf(3, 4), leaf(4, 4), fallbacks=reads_step)
     agree(compiled, until_large, (leaf(3, 4) * 0 + 3, leaf(4, 4)))
     assert len(bodies(compiled.report)) == 4
     assert compiled.graphs == 1

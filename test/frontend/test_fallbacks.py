@@ -26,9 +26,9 @@ def reasons(report):
 
 
 def beside_a_sparse_lookup(fn):
-    """The table's gradient is sparse, which takes the whole graph to eager."""
+    """The table's gradient is sparse and then divided, which takes the whole graph to eager."""
     table = leaf(3, 2)
-    return lambda *args: (fn(*args), F.embedding(ROW, table, sparse=True))
+    return lambda *args: (fn(*args), F.embedding(ROW, table / 2, sparse=True))
 
 
 def seeded(fn, module, args):
@@ -91,11 +91,14 @@ def test_a_checkpoint_may_update_a_modules_state():
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
-            self.table = nn.Embedding(3, 4, sparse=True)
+            self.table = nn.Parameter(torch.randn(3, 4))
             self.block = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.4))
 
         def forward(self, x):
-            return checkpoint(self.block, checkpoint(self.block, x + self.table(ROW)))
+            return checkpoint(
+                self.block,
+                checkpoint(self.block, x + F.embedding(ROW, self.table / 2, sparse=True)),
+            )
 
     model, args = Model(), (leaf(5, 4),)
     other, compiled = copy.deepcopy(model), Compiled(model)

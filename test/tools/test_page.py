@@ -1,6 +1,7 @@
 """`remelt.explain`, and its page."""
 
 import os
+import re
 import runpy
 from html.parser import HTMLParser
 
@@ -141,3 +142,23 @@ def test_a_failed_write_leaves_the_old_page(path, monkeypatch):
     with pytest.raises(OSError, match="the disk is full"):
         Explanation().to_html(path)
     assert path.read_text() == "old" and list(path.parent.iterdir()) == [path]
+
+
+def test_calls_are_timed_and_the_shares_add_up(path):
+    ran = []
+
+    @torch.library.custom_op("remelt_test::noted", mutates_args=["x"])
+    def noted(x: torch.Tensor) -> None:
+        ran.append(x.add_(1))
+
+    def fn(x, counts):
+        noted(counts)
+        return (x.long() @ x.long().t()) + x.logcumsumexp(1).exp().sum()
+
+    report = remelt.explain(fn, torch.rand(64, 512), torch.zeros(2))
+    page, (details,) = Page(report, path), report._details
+    timed = {x.op: bool(s) for x, s in zip(details.calls, timing.of_calls(details), strict=True)}
+    expected = {"aten.mm.default": True, "aten.logcumsumexp.default": True}
+    assert timed == expected | {"remelt_test.noted.default": False} and len(ran) == 1
+    rows = re.findall(r"[µm]s (\d+)%", page.text["kernels"] + page.text["calls"])
+    assert len(rows) > 2 and abs(sum(map(int, rows)) - 100) <= len(rows)

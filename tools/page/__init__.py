@@ -11,7 +11,7 @@ import jinja2
 import torch
 
 from ... import __version__
-from ...frontend.report import Kernel, Product, Report, Speed, spell_rate
+from ...frontend.report import Call, Kernel, Product, Report, Speed, spell_rate
 from ...pipelines import progress
 from ...runtime import files
 from ...transforms import budget
@@ -54,11 +54,20 @@ class _ProductRow:
         return self.count * self.speed.seconds if self.speed else 0.0
 
 
+@dataclass
+class _CallRow:
+    """The calls of one operator from one line. Its time is that of all together."""
+
+    call: Call
+    count: int = 0
+    seconds: float = 0.0
+
+
 def write(report: Report, path: files.FilePath) -> None:
     files.destination(path)
     with progress.shown("timing the kernels"):
         rows = _rows(report)
-        products = _product_rows(report, rows)
+        products, calls = _product_rows(report, rows), _call_rows(report)
     large = [row for row in rows if row.share]
     seconds = sum(row.seconds for row in large)
     environment = jinja2.Environment(
@@ -79,6 +88,7 @@ def write(report: Report, path: files.FilePath) -> None:
         report=report,
         rows=rows,
         products=products,
+        calls=calls,
         share=sum(row.copy_seconds for row in large) / seconds if large else None,
         listing=Listing(_marks(report, rows)),
         charts=[chart.lay_out(details.memory) for details in report._details],
@@ -102,10 +112,20 @@ def _rows(report: Report) -> list[_Row]:
                 else:
                     row.producers[rows[graph, producer].label] = rows[graph, producer]
             row.products.update(launch.products)
-            row.count += runs
+            row.count += (count := runs * launch.runs)
             if time:
-                row.seconds += runs * time.seconds
-                row.copy_seconds += runs * time.copy_seconds
+                row.seconds += count * time.seconds
+                row.copy_seconds += count * time.copy_seconds
+    return list(rows.values())
+
+
+def _call_rows(report: Report) -> list[_CallRow]:
+    rows: dict[tuple[str, str, str], _CallRow] = {}
+    for details, runs in report._details.items():
+        for call, seconds in zip(details.calls, timing.of_calls(details), strict=True):
+            row = rows.setdefault((call.op, call.phase, call.source), _CallRow(call))
+            row.count += runs * call.runs
+            row.seconds += runs * call.runs * (seconds or 0)
     return list(rows.values())
 
 

@@ -119,7 +119,7 @@ def _curve(
     for node, before, during in zip(graph.nodes, held, held[1:], strict=False):
         inside = (x for name in _called(node) for moment in callees.get(name, ()) for x in moment)
         # A loop allocates its results first. A branch allocates them among its own tensors.
-        is_loop = isinstance(node, ops.Call) and node.target == table.FOR_BLOCKS
+        is_loop = isinstance(node, ops.Call) and node.target != table.COND
         in_callees = ((during if is_loop else before) + x for x in dict.fromkeys(inside))
         curve.append([during + measure(graph, costs.scratch_bytes(node)), *in_callees])
     return curve

@@ -101,11 +101,14 @@ def _partwise(c: Context, args: Sequence[Any]) -> Pair:
             return tuple(part(item, name) for item in x)
         return getattr(_pair(c, x, c.dtype), name)
 
-    positions, found = _PARTWISE[c.op.base_name], []
-    for name in ("real", "imag"):
+    def apply(name: str) -> Tensor:
+        positions = _PARTWISE[c.op.base_name]
         own = [part(x, name) if i in positions else x for i, x in enumerate(args)]
-        found += filter(lambda x: x is not None, c.apply(rule, own))
-    return Pair(*found)  # type: ignore[arg-type]
+        (found,) = c.apply(rule, own)
+        assert found is not None
+        return found
+
+    return Pair(apply("real"), apply("imag"))
 
 
 def _pair(c: Context, x: Any, dtype: DType) -> Pair:

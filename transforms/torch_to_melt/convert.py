@@ -234,7 +234,7 @@ class _Converter:
             raise
 
     def expand_complex(self, op: Op) -> Value:
-        """The value of a complex result is its memory, which is pruned unless something reads it."""
+        """The value of a complex result is its memory, which is pruned unless it is read."""
         (var,), is_view = filter(None, op.results), op.aliases is not None
         is_plain_view = is_view and op.base_name not in _CHANGING_VIEWS
         if is_plain_view and op.args[0] not in self.pairs:

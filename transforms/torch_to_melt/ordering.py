@@ -76,7 +76,9 @@ def _topk(
     return _settled(c, x, axis, largest, indices, is_tied.broadcast(peak.shape))
 
 
-def _settled(c: Context, x: Tensor, axis: int, is_descending: bool, indices: Tensor, is_tied: Tensor) -> Sequence[Tensor]:
+def _settled(
+    c: Context, x: Tensor, axis: int, is_descending: bool, indices: Tensor, is_tied: Tensor
+) -> Sequence[Tensor]:
     """The values and their indices, which are ATen's own in the rows that are tied."""
     b = c.b
     operands = [b.place(y.value, sizes.row_major(y.shape)) for y in (indices, is_tied)]

@@ -18,6 +18,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
@@ -25,7 +27,7 @@ from torch.utils.checkpoint import checkpoint
 from remelt.frontend import report
 from remelt.frontend.cache import folder, key
 from remelt.frontend.capture import dynamo_graph
-from remelt.pipelines import registry
+from remelt.pipelines import compiler, registry
 from remelt.transforms.torch_to_melt import pointwise, rules
 
 from support.compiled import agree, leaf
@@ -237,7 +239,7 @@ def test_a_changed_backward_of_a_function_is_noticed(restarts, monkeypatch):
     assert restarts.run(HITS["function"], leaf(4), leaf(4)) == 1
 
 
-def test_what_may_change_behind_the_graph_is_not_kept(restarts):
+def test_what_may_change_behind_the_graph_is_traced_again_but_compiled_once(restarts, monkeypatch):
     factor = [0]
 
     @torch.library.custom_op("remelt_test::kept", mutates_args=())
@@ -252,10 +254,26 @@ def test_what_may_change_behind_the_graph_is_not_kept(restarts):
     def opaque(x):
         return x * factor[0]
 
-    for factor[0] in (2, 3):
-        assert restarts.run(lambda x: custom(x) * 2, leaf(4)) == 1
+    monkeypatch.setattr(compiler, "compile_module", mock.Mock(wraps=compiler.compile_module))
+    for factor[0], compiles in ((2, 2), (3, 4), (2, 4)):
+        assert restarts.run(lambda x: custom(x) * 2, leaf(4), dynamic=True) == 1
         assert restarts.run(lambda x: opaque(x) * 2, leaf(4)) == 1
-    assert not entries()
+        assert compiler.compile_module.call_count == compiles
+
+
+def test_a_graph_of_dtensors_is_compiled_once(restarts, monkeypatch):
+    monkeypatch.setattr(compiler, "compile_module", mock.Mock(wraps=compiler.compile_module))
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        mesh, x, gradients = init_device_mesh("cpu", (2,)), leaf(4, 3), []
+        for placement, compiles in ((Shard(0), 1), (Replicate(), 2), (Shard(0), 2)):
+            compiled = restarts.compile(lambda x: x.sin().sum(1))
+            compiled(DTensor.from_local(x, mesh, [placement])).to_local().sum().backward()
+            gradients.append(x.grad.clone())
+            assert compiler.compile_module.call_count == compiles
+        torch.testing.assert_close(gradients[-1], 3 * x.cos())
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.mark.filterwarnings("ignore:Warning only once for all operators")

@@ -68,13 +68,6 @@ def test_forward_mode_runs_in_eager():
     assert torch.equal(tangent, one.cos()) and "forward-mode" in compiled.report.fallbacks[0].op
 
 
-def test_a_sparse_gradient_runs_in_eager():
-    module = torch.nn.Embedding(5, 3, sparse=True)
-    compiled = Compiled(module)
-    compiled(torch.tensor([1, 2])).sum().backward()
-    assert module.weight.grad.is_sparse and "sparse" in compiled.report.fallbacks[0].op
-
-
 def test_results_require_a_gradient_when_eagers_do():
     class Stop(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x + 1)

@@ -39,7 +39,7 @@ FORMULAS = {
     "products": lambda z, w, r: (z * w, z * r, z * (1 - 2j), z * w.conj(), z / w, z / 3, r / z),
     "parts": lambda z, w, r: (z.abs(), z.angle(), z.real * w.imag, z.sgn(), torch.complex(r, r)),
     "turns": lambda z, w, r: (torch.polar(r.abs(), r), (1j * r).exp(), z.exp()),
-    "movement": lambda z, w, r: (torch.cat([z * w, r[None]]).t()[1:].flip(0), (z * w)[[1, 1]]),
+    "movement": lambda z, w, r: (torch.cat([z * w, w]).t()[1:].flip(0), (z * w)[[1, 1]]),
     "sums along": lambda z, w, r: ((z * w).sum(0), z.mean(), z.where(r > 0, w), z.cdouble()),
 }
 

@@ -108,10 +108,10 @@ def test_adam_takes_a_small_step_in_f16():
 @pytest.mark.parametrize("first", [0, 1e-200, INF])
 @pytest.mark.parametrize("length", [9, 600])
 def test_products_are_formed_in_eagers_order(first, length):
-    """Only short ones are generated."""
+    """A scan keeps that order. Of whole products, only short ones are generated."""
     x = torch.full((length, 3), 1e-100 if first == INF else 1e100, dtype=torch.float64)
     x[:2] = first
-    calls = ["aten.cumprod.default", "aten.prod.dim_int"] if length > 16 else []
+    calls = ["aten.prod.dim_int"] if length > 16 else []
     check(lambda x: (x.cumprod(0) + 0, x.prod(0)), x, fallbacks=calls)
 
 

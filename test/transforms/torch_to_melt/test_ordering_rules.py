@@ -10,7 +10,9 @@ SPECIAL = torch.tensor([0.0, -0.0, 1.0, -1.0, float("inf"), -float("inf"), float
 
 def crowded(shape, dtype=torch.float32):
     """Half of its elements have equals."""
-    x = SPECIAL[torch.randint(len(SPECIAL), shape)].where(torch.rand(shape) < 0.5, torch.randn(shape))
+    x = SPECIAL[torch.randint(len(SPECIAL), shape)].where(
+        torch.rand(shape) < 0.5, torch.randn(shape)
+    )
     return x.to(dtype) if dtype.is_floating_point else (x.nan_to_num(0, 9, -9) * 9).to(dtype)
 
 

@@ -172,7 +172,9 @@ _Write = Callable[[Tensor, Tensor, str], Tensor]  # of a base, a source and how 
 _COMBINES = {reduce: combine for combine, reduce in COMBINATIONS.items()} | {"mean": "add"}
 
 
-def _reduce_into(c: Context, x: Tensor, source: Tensor, reduce: str, own: bool, write: _Write) -> Tensor:
+def _reduce_into(
+    c: Context, x: Tensor, source: Tensor, reduce: str, own: bool, write: _Write
+) -> Tensor:
     """Unless its `own` elements count, those of `x` that receive anything start from nothing."""
     combine, dtype = _COMBINES.get(reduce), x.dtype
     if combine is None or (combine != "add" and (c.is_gpu or dtype is dtypes.BOOL)):

@@ -69,7 +69,10 @@ def _bags(c: Context, indices: Tensor, offsets: Tensor, count: Size) -> _Even | 
         raise Decline
     # Offsets must start at 0 and never fall. One that does is turned into an index that raises.
     offsets = offsets.to(dtypes.I64)
-    before, is_first = offsets.pad(offsets.shape, [dim(0) - 1]), positions(c.b, dim(0), offsets.shape).eq(0)
+    before, is_first = (
+        offsets.pad(offsets.shape, [dim(0) - 1]),
+        positions(c.b, dim(0), offsets.shape).eq(0),
+    )
     offsets = where(where(is_first, offsets.eq(0), offsets >= before), offsets, -1)
     zeros = c.lift(0, dtypes.I64).broadcast((total + 1,))
     starts = Lookup(zeros, [offsets]).write(c.lift(1, dtypes.I64), "add").slice(0, 0, total)
