@@ -11,7 +11,7 @@ from ..codegen import targets
 from ..pipelines import progress
 from ..runtime.plans import assignments, calls
 from ..runtime.torch_internals import dispatch_mode_count, dual_level
-from . import budgets, cache, capture, fallback
+from . import budgets, cache, capture, fallback, pieces
 from .calling import overlaps
 from .calling.traced import Traced
 from .capture import flex, untraceable
@@ -48,7 +48,9 @@ def compile_dynamo_graph(
 ) -> Callable[..., Any]:
     """Compile `gm`, afresh unless it `caches`, and add to `report` what became of it."""
     dynamo.unify_data_assignments(gm)
-    regions.inline(gm)
+    cuts = None if options.memory_budget is not None else pieces.cut(gm)
+    if cuts is None:
+        regions.inline(gm)
     options = budgets.for_graph(options, gm, example_inputs)
     eager = fallback.Eager(gm, options, report)
     # DDP gives fake examples for real arguments. Otherwise Dynamo guards that they stay fake.
@@ -56,6 +58,36 @@ def compile_dynamo_graph(
     if any(isinstance(part, FakeTensor) for part in parts) and not dynamo.is_split_by_ddp():
         eager.accept("an argument is a fake tensor", takes_memory=False)
         return eager.function
+    if cuts is None:
+        return _compile_whole(gm, example_inputs, options, report, eager, caches)
+
+    def compile_piece(
+        piece: fx.GraphModule, examples: list[Any]
+    ) -> Callable[[], Callable[..., Any]]:
+        regions.inline(piece)
+        own = Report()
+        function = _compile_whole(
+            piece, examples, options, own, fallback.Eager(piece, options, own), caches
+        )
+
+        def use() -> Callable[..., Any]:
+            report._extend(own)
+            return function
+
+        return use
+
+    eager.build()
+    return _guarded(pieces.joined(gm, cuts, compile_piece), gm, eager)
+
+
+def _compile_whole(
+    gm: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Options,
+    report: Report,
+    eager: fallback.Eager,
+    caches: bool,
+) -> Callable[..., Any]:
     arguments = [*dynamo.held(gm).values(), *example_inputs]
     assigns_data = bool(dynamo.data_assignments(gm))
     compile_ = functools.partial(_compile, gm, arguments, options, report, eager)

@@ -7,7 +7,7 @@ a condition that it tests before each call, to see whether the compiled graph st
 import contextlib
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
@@ -167,6 +167,38 @@ def is_all_in_inference_mode(gm: fx.GraphModule) -> bool:
         elif node.op.startswith("call_") and entered[-1:] != [True]:
             return False
     return bool(gm.graph.find_nodes(op="call_function", target=grad_mode._enter_inference_mode))
+
+
+def are_in_entry_modes(gm: fx.GraphModule, nodes: Collection[fx.Node]) -> bool:
+    """Whether those nodes run in the modes in which the graph is entered.
+
+    A call without a value may set a mode. Only grad mode and autocast are followed.
+    """
+    has_grad, autocasts = torch.is_grad_enabled(), 0
+    for node in gm.graph.nodes:
+        if node.target is torch._C._set_grad_enabled:
+            has_grad = bool(node.args[0])
+        elif node.target in (ENTER_AUTOCAST, autocast_mode._exit_autocast):
+            autocasts += 1 if node.target is ENTER_AUTOCAST else -1
+        elif node in nodes:
+            if autocasts or has_grad != torch.is_grad_enabled():
+                return False
+        elif node.op.startswith("call_") and example(node) is None:
+            if node.target not in (operator.setitem, torch._C._log_api_usage_once):
+                return False
+    return True
+
+
+def is_weight(node: fx.Node) -> bool:
+    """Whether it is the argument for a parameter or a buffer."""
+    return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def describe_inputs(gm: Any, originals: Sequence[fx.Node]) -> None:
+    """Make `gm` like one of Dynamo's graphs. Its arguments stand for nodes of another."""
+    gm._param_name_to_source = {}
+    for node, original in zip(gm.graph.find_nodes(op="placeholder"), originals, strict=True):
+        node.meta, node._dynamo_source = dict(original.meta), None
 
 
 def has_backward(gm: fx.GraphModule) -> bool:

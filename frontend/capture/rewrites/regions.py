@@ -1,6 +1,6 @@
 """Inlines the regions of `torch.compiler.nested_compile_region`, so that kernels fuse across them.
 
-Equal kernels are generated once in any case.
+That is for those that `pieces` does not compile apart.
 """
 
 import itertools

@@ -19,7 +19,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
@@ -266,12 +266,12 @@ def test_a_graph_of_dtensors_is_compiled_once(restarts, monkeypatch):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     try:
         mesh, x, gradients = init_device_mesh("cpu", (2,)), leaf(4, 3), []
-        for placement, compiles in ((Shard(0), 1), (Replicate(), 2), (Shard(0), 2)):
-            compiled = restarts.compile(lambda x: x.sin().sum(1))
+        for placement, compiles in ((Shard(0), 1), (Shard(1), 2), (Shard(0), 2)):
+            compiled = restarts.compile(lambda x: x.sin() * x.shape[0])
             compiled(DTensor.from_local(x, mesh, [placement])).to_local().sum().backward()
             gradients.append(x.grad.clone())
             assert compiler.compile_module.call_count == compiles
-        torch.testing.assert_close(gradients[-1], 3 * x.cos())
+        torch.testing.assert_close(gradients[-1], (8 + 4 + 8) * x.cos())
     finally:
         dist.destroy_process_group()
 

@@ -1,0 +1,169 @@
+"""Compiles the body of a repeated `nested_compile_region` once, by cutting the graph at its calls.
+
+    embed, region(layer 0), region(layer 1), head     ->     three pieces, of which one runs twice
+
+Each piece is a graph of its own, as after a graph break. Where a cut could show, or would save
+little time, the regions are inlined instead.
+"""
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .torch_internals import dynamo, fake_tensors
+
+Function = Callable[..., Any]
+
+_REGION = torch.ops.higher_order.invoke_subgraph
+_FEWEST_SPARED = 48  # operators, whose compiling repays that of further graphs, and their calls
+
+
+def cut(gm: fx.GraphModule) -> list[list[fx.Node]] | None:
+    """The nodes of each piece, if the graph is to be cut."""
+    calls = gm.graph.find_nodes(op="call_function", target=_REGION)
+    counts = Counter(dynamo.attribute(gm, call.args[0]) for call in calls)
+    if sum(len(body.graph.nodes) * (n - 1) for body, n in counts.items()) < _FEWEST_SPARED:
+        return None
+    is_distributed = dynamo.is_split_by_ddp() or dynamo.managed_by_fsdp(gm)
+    has_collectives = any("c10d" in module.code for module in dynamo.graphs(gm))
+    if is_distributed or has_collectives or dynamo.held(gm) or dynamo.data_assignments(gm):
+        return None
+    if dynamo.has_saved_tensors_hooks(gm) or not dynamo.are_in_entry_modes(gm, calls):
+        return None
+    pieces = [piece for piece in _pieces(gm) if piece]
+    passed = {node for piece in pieces for node in (*_inputs(piece), *_outputs(piece))}
+    return pieces if all(map(_can_be_passed, passed)) else None
+
+
+def _pieces(gm: fx.GraphModule) -> Iterator[list[fx.Node]]:
+    """A region's has its call, and the nodes that take its results apart."""
+    piece, taken = list[fx.Node](), set[fx.Node]()
+    for node in gm.graph.nodes:
+        if node.target is _REGION:
+            taken.update(node.users)
+            yield from (piece, [node, *node.users])
+            piece = []
+        elif node.op.startswith("call_") and node not in taken:
+            piece.append(node)
+    yield piece
+
+
+def _inputs(piece: list[fx.Node]) -> list[fx.Node]:
+    own = set(piece)
+    used = (x for node in piece for x in node.all_input_nodes if x.op != "get_attr")
+    return [x for x in dict.fromkeys(used) if x not in own]
+
+
+def _outputs(piece: list[fx.Node]) -> list[fx.Node]:
+    own = set(piece)
+    return [node for node in piece if not own.issuperset(node.users)]
+
+
+def _can_be_passed(node: fx.Node) -> bool:
+    x = dynamo.example(node)
+    if isinstance(x, torch.SymInt):
+        return bool(fake_tensors.has_example(x))
+    if type(x) not in dynamo.TENSORS or x.layout != torch.strided or dynamo.is_written(x):
+        return False
+    symbolic = [n for n in (*x.shape, *x.stride()) if isinstance(n, torch.SymInt)]
+    is_described = node.op == "placeholder" or not symbolic or _dense_order(x) is not None
+    is_lazy = x.is_conj() or x.is_neg()
+    return is_described and not is_lazy and all(map(fake_tensors.has_example, symbolic))
+
+
+def _dense_order(x: Tensor) -> list[int] | None:
+    """Its axes, slowest first, if it has no gaps at any size."""
+    hints = [n if isinstance(n, int) else dynamo.hint_of(n) or 0 for n in x.stride()]
+    order, step = sorted(range(x.dim()), key=lambda axis: -hints[axis]), 1
+    for axis in reversed(order):
+        is_moving = not fake_tensors.is_known(x.shape[axis] == 1)
+        if is_moving and not fake_tensors.is_known(x.stride(axis) == step):
+            return None
+        step *= x.shape[axis]
+    return order
+
+
+def joined(
+    gm: fx.GraphModule,
+    pieces: Sequence[list[fx.Node]],
+    compile_: Callable[[fx.GraphModule, list[Any]], Callable[[], Function]],
+) -> Function:
+    """`compile_` takes a graph and its examples. What it gives is asked for each use of that."""
+    graph, attributes = fx.Graph(), dict[str, Function]()
+    copies = {x: graph.placeholder(x.name) for x in gm.graph.find_nodes(op="placeholder")}
+    compiled: dict[object, Callable[[], Function]] = {}
+    for number, piece in enumerate(pieces):
+        inputs, outputs = _inputs(piece), _outputs(piece)
+        if (key := _identity(gm, piece, inputs, outputs)) not in compiled:
+            examples = list(map(dynamo.example, inputs))
+            compiled[key] = compile_(_as_module(gm, piece, inputs, outputs), examples)
+        attributes[f"piece_{number}"] = compiled[key]()
+        callee = graph.create_node("get_attr", f"piece_{number}")
+        results = graph.call_method("__call__", (callee, *map(copies.__getitem__, inputs)))
+        for position, node in enumerate(outputs):
+            copies[node] = _as_traced(
+                graph.call_function(operator.getitem, (results, position)), node
+            )
+    graph.node_copy(gm.graph.output_node(), copies.__getitem__)
+    return fx.GraphModule(attributes, graph).forward
+
+
+def _identity(
+    gm: fx.GraphModule, piece: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node]
+) -> object:
+    """Equal for the pieces that one compiled graph serves."""
+    call = piece[0]
+    if call.target is not _REGION:
+        return call
+
+    def described(node: fx.Node) -> object:
+        x = dynamo.example(node)
+        is_tensor = isinstance(x, Tensor)
+        facts = (x.dtype, x.device, x.shape, x.stride(), x.requires_grad) if is_tensor else x
+        return inputs.index(node), facts, dynamo.is_weight(node)
+
+    taken = [node.args[1:] for node in outputs]
+    return dynamo.attribute(gm, call.args[0]), repr([fx.map_arg(call.args[2:], described), taken])
+
+
+def _as_module(
+    gm: fx.GraphModule, piece: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node]
+) -> fx.GraphModule:
+    graph = fx.Graph()
+    copies = {x: graph.placeholder(f"{x.name}_in") for x in inputs}
+    for node in piece:
+        held = (x for x in node.all_input_nodes if x not in copies)
+        copies.update((x, graph.node_copy(x)) for x in list(held))
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(map(copies.__getitem__, outputs)))
+    module = fx.GraphModule(gm, graph)
+    dynamo.describe_inputs(module, inputs)
+    return module
+
+
+def _as_traced(result: fx.Node, original: fx.Node) -> fx.Node:
+    """Dynamo guards no piece's arguments, and ATen may give other strides than it predicted."""
+    x = dynamo.example(original)
+    if not isinstance(x, Tensor) or all(user.op == "output" for user in original.users):
+        return result
+    if all(isinstance(n, int) for n in (*x.shape, *x.stride())):
+        return result.graph.call_function(_with_strides, (result, x.stride()))
+    return result.graph.call_function(_in_order, (result, _dense_order(x)))
+
+
+def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    pairs = zip(x.shape, x.stride(), strides, strict=True)
+    if all(size < 2 or a == b for size, a, b in pairs):
+        return x
+    distinct = x[tuple(slice(None) if stride else slice(1) for stride in strides)]
+    return x.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(x.shape)
+
+
+def _in_order(x: Tensor, order: list[int]) -> Tensor:
+    if (permuted := x.permute(order)).is_contiguous():
+        return x
+    return permuted.contiguous().movedim(list(range(len(order))), order)
