@@ -120,7 +120,7 @@ def _identity(
     if call.target is not _REGION:
         return call
 
-    def described(node: fx.Node) -> object:
+    def described(node: fx.Node) -> Any:
         x = dynamo.example(node)
         is_tensor = isinstance(x, Tensor)
         facts = (x.dtype, x.device, x.shape, x.stride(), x.requires_grad) if is_tensor else x

@@ -91,10 +91,11 @@ class Cpu(Machine):
     staged_lane_use: float = 0.7  # what is left of the lanes, once short rows are transposed
     longest_cached_column: int = 256  # a few vectors of such columns stay in the first two levels
 
-    # Ordering, where ATen's comparisons take over. Lengths are in vectors.
+    # Ordering, and where ATen's comparisons take over.
     most_selected: int = 16  # elements that `topk` takes, each in two sweeps of their own
-    longest_selection: int = 4096  # of all its rounds together
-    longest_sort: int = 32  # of a row, in which each element is compared with every other
+    longest_selection: int = 8  # vectors of a row for each of them; ATen's heap then rarely changes
+    longest_sort: int = 16  # vectors of a row, in which each element is compared with every other
+    fewest_settled: int = 256  # elements, which repay the host's look at whether any are tied
 
     # Threads.
     parallel_work: int = 1 << 18  # about as many instructions repay waking the other threads

@@ -34,6 +34,7 @@ _functions: Any = torch._C._functions
 # What its graphs call for `x.data`, and for the start of `with torch.autocast(...)`.
 GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 ENTER_AUTOCAST = autocast_mode._enter_autocast
+_MODELESS = (operator.setitem, torch._C._log_api_usage_once)  # calls that have no value
 hint_of = operator.attrgetter("node.hint")  # what a symbolic number is in the call that is traced
 
 compile_lock = convert_frame.compile_lock  # held during each compile, and re-entrant
@@ -183,9 +184,8 @@ def are_in_entry_modes(gm: fx.GraphModule, nodes: Collection[fx.Node]) -> bool:
         elif node in nodes:
             if autocasts or has_grad != torch.is_grad_enabled():
                 return False
-        elif node.op.startswith("call_") and example(node) is None:
-            if node.target not in (operator.setitem, torch._C._log_api_usage_once):
-                return False
+        elif node.op.startswith("call_") and example(node) is None and node.target not in _MODELESS:
+            return False
     return True
 
 

@@ -7,6 +7,7 @@ each stand-in asks which thread has called it, and passes any other on to what i
 import builtins
 import contextlib
 import functools
+import importlib
 import math
 import operator
 import traceback
@@ -27,6 +28,8 @@ from torch.fx.experimental import proxy_tensor
 from .dynamo import compile_lock
 from .patching import Function, replaced
 
+_REGIONS = importlib.import_module("torch._higher_order_ops.invoke_subgraph")  # an operator hides it
+
 
 @contextlib.contextmanager
 def tracing() -> Iterator[None]:
@@ -45,6 +48,7 @@ def tracing() -> Iterator[None]:
         # We choose what to recompute ourselves. A traced recomputation would draw dropout anew.
         replaced(checkpoint, generator, _run_once),
         replaced(checkpoint.CheckpointFunction, "apply", lambda run, _, *args: run(*args)),
+        replaced(_REGIONS, "invoke_subgraph_placeholder", lambda run, *a, **k: run(*a, **k)),
         replaced(decompositions, "select_one_layer_lstm_function", lambda *_: lstm),
         replaced(torch._C, "_select_conv_backend", _unguarded(torch._C._select_conv_backend)),
     ):

@@ -7,6 +7,7 @@ from typing import Any
 from unittest import mock
 
 from torch._dynamo.eval_frame import skip_code
+from torch.compiler import is_dynamo_compiling
 
 Function = Callable[..., Any]
 
@@ -17,7 +18,9 @@ def replaced(owner: Any, name: str, ours: Function) -> Iterator[None]:
     thread: int | None = threading.get_ident()
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:
-        return (ours if threading.get_ident() == thread else theirs)(*args, **kwargs)
+        # Under an export, torch has Dynamo read the bodies of control flow. It is to read torch's.
+        is_ours = not is_dynamo_compiling() and threading.get_ident() == thread
+        return (ours if is_ours else theirs)(*args, **kwargs)
 
     skip_code(stand_in.__code__)  # or Dynamo would compile it for the other threads
     try:

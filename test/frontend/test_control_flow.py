@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 from torch._higher_order_ops import map as map_slices
 from torch._higher_order_ops import scan
 
@@ -131,3 +132,25 @@ def test_a_bundle_has_them_too(fn, tmp_path):
     loaded = remelt.runtime.load(tmp_path / "flow.remelt")
     for sign in (1, -1):
         agree(loaded, fn, ((torch.rand(4, 4) * sign).requires_grad_(), leaf(4, 4)))
+
+
+class Cell(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.norm = nn.Linear(4, 4), nn.LayerNorm(4)
+
+    def forward(self, x):
+        y = torch.cond(x.sum() > 0, self.mix, lambda x: self.norm(x) * 2, (x,))
+        _, rows = scan(lambda h, row: (self.mix(h + row).tanh(), h * 2), y[0], x)
+        return rows + self.mix(y)
+
+
+def test_a_body_of_a_bundle_may_call_modules(tmp_path):
+    cell, rows = Cell(), {"x": {0: torch.export.Dim("rows")}}
+    remelt.export(cell, (leaf(3, 4),), tmp_path / "cell.remelt", training=True, dynamic_shapes=rows)
+    loaded = remelt.runtime.load(tmp_path / "cell.remelt")
+    with torch.no_grad():
+        for module in (cell, loaded):
+            module.get_parameter("mix.weight").mul_(2)
+    for sign in (1, -1):
+        agree(loaded, cell, ((torch.rand(6, 4) * sign).requires_grad_(),), loaded)

@@ -61,8 +61,13 @@ def test_a_write_to_a_layers_result_keeps_the_graph_whole(compiles):
 
 def test_so_does_a_mode_that_spans_the_layers(compiles):
     model, x = Model(), torch.randn(5, 8)
-    compiled = Compiled(lambda x: (torch.no_grad()(model)(x)[0], model.first(x)))
-    assert [y.requires_grad for y in compiled(x)] == [False, True]
+
+    def fn(x):
+        with torch.no_grad():
+            frozen, _ = model(x)
+        return frozen, model.first(x)
+
+    assert [y.requires_grad for y in Compiled(fn)(x)] == [False, True]
     assert compiles.call_count == 1
 
 

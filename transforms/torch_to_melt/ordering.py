@@ -61,7 +61,7 @@ def _topk(
         raise Decline
     if x.dtype is dtypes.BOOL or not (is_sorted or count == 1):
         raise Decline
-    if (count + 1) * length > machine.longest_selection * machine.lanes:
+    if count > 1 and length > machine.longest_selection * machine.lanes * count:
         raise Decline
     keys, position = _keys(x, not largest), positions(c.b, dim(axis), x.shape)
     lowest, chosen = keys.dtype.lowest, []
@@ -81,6 +81,8 @@ def _settled(
 ) -> Sequence[Tensor]:
     """The values and their indices, which are ATen's own in the rows that are tied."""
     b = c.b
+    if isinstance(c.machine, Cpu) and b.graph.estimate(x.value.numel) < c.machine.fewest_settled:
+        raise Decline
     operands = [b.place(y.value, sizes.row_major(y.shape)) for y in (indices, is_tied)]
     operands.append(b.place(x.value, c.op.args[0].strides))
     args = (*(Tagged("operand", i) for i in range(3)), c.op.base_name, axis, is_descending)

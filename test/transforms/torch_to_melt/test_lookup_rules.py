@@ -66,21 +66,30 @@ def test_only_a_leading_nan_is_the_maximum_of_its_bag():
 
 
 @pytest.mark.parametrize(
-    ("mode", "has_end", "dtype"), [("sum", False, torch.int64), ("mean", True, torch.int32)]
+    ("mode", "has_end", "dtype", "padding"),
+    [
+        ("sum", False, torch.int64, 1),
+        ("mean", True, torch.int32, 1),
+        ("mean", True, torch.int64, None),
+        ("max", False, torch.int64, None),
+    ],
 )
-def test_ragged_bags_of_which_some_are_empty(mode, has_end, dtype):
+def test_ragged_bags_of_which_some_are_empty(mode, has_end, dtype, padding):
+    """Without padding, only the backward is generated."""
+
     def fn(table, indices, offsets, factors):
         factors = factors if mode == "sum" else None
         settings = {"mode": mode, "per_sample_weights": factors, "include_last_offset": has_end}
-        return F.embedding_bag(indices, table, offsets, **settings)
+        return F.embedding_bag(indices, table, offsets, padding_idx=padding, **settings)
 
     offsets = torch.tensor([0, 0, 3, 3, 4, 11, 11], dtype=dtype)
-    check(fn, leaf(6, 5), torch.randint(6, (11,), dtype=dtype), offsets, leaf(11))
+    args = leaf(6, 5), torch.randint(6, (11,), dtype=dtype), offsets, leaf(11)
+    check(fn, *args, fallbacks=[] if padding else ["aten._embedding_bag.default"])
 
 
 def test_bad_offsets_and_indices_raise():
     compiled = Compiled(lambda table, i, offsets: F.embedding_bag(i, table, offsets, mode="mean"))
-    table, indices = torch.randn(4, 3), torch.tensor([0, 1, 2, 3])
+    table, indices = torch.randn(4, 3).double(), torch.tensor([0, 1, 2, 3])
     for offsets in ([1, 2, 3], [0, 3, 2], [0, 2, 5]):
         with pytest.raises(IndexError, match="out of"):
             compiled(table, indices, torch.tensor(offsets))

@@ -28,9 +28,9 @@ def assert_same_bits(compiled, fn, x):
     ("shape", "count", "axis", "largest", "dtype"),
     [
         ((70, 8), 2, -1, True, torch.float32),
-        ((9, 130), 2, 1, False, torch.bfloat16),
-        ((3, 5, 11), 5, 1, False, torch.float64),
-        ((40, 6), 1, 1, True, torch.int8),
+        ((9, 60), 2, 1, False, torch.bfloat16),
+        ((6, 5, 11), 5, 1, False, torch.float64),
+        ((50, 6), 1, 1, True, torch.int8),
     ],
 )
 def test_topk(shape, count, axis, largest, dtype):
@@ -58,7 +58,7 @@ def test_the_lowest_integer_is_not_taken_twice():
     def fn(x):
         return x.topk(3)
 
-    assert_same_bits(Compiled(fn), fn, torch.tensor([[-(2**31), 5, 7], [1, 2, 3]]).int())
+    assert_same_bits(Compiled(fn), fn, torch.tensor([[-(2**31), 5, 7], [1, 2, 3]] * 50).int())
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """`embedding_bag`: the sum, mean or maximum of each bag of a table's rows, and its gradients.
 
 Bags of one length, as a matrix of indices gives, are a reduction of looked-up rows that are never
-stored. Bags that offsets delimit are a scatter of each row into its bag.
+stored. Bags that offsets delimit are a scatter of each row into its bag. ATen sums those in
+registers, three times as fast, unless it has to skip a padding index or the type is f64.
 """
 
 from collections.abc import Sequence
@@ -87,6 +88,11 @@ def _without_padding(x: Tensor, indices: Tensor, padding: Size) -> Tensor:
     return x if padding == -1 else where(_column(indices).ne(padding), x, 0)
 
 
+def _counts(c: Context, bags: _Even | _Ragged, indices: Tensor, padding: Size) -> Tensor:
+    ones = c.lift(1, dtypes.I64).broadcast((*indices.shape, 1))
+    return bags.add_up(_without_padding(ones, indices, padding))
+
+
 @rule("_embedding_bag _embedding_bag_forward_only")
 def _embedding_bag(
     c: Context,
@@ -104,9 +110,10 @@ def _embedding_bag(
     bags = _bags(c, indices, offsets, c.shape[0])
     if factors is not None and factors.dtype is not table.dtype:
         raise Decline
+    if isinstance(bags, _Ragged) and padding == -1 and table.dtype is not dtypes.F64:
+        raise Decline
     rows = Lookup(table, [indices]).read().widen()
-    ones = c.lift(1, dtypes.I64).broadcast((*indices.shape, 1))
-    counts, sources = bags.add_up(_without_padding(ones, indices, padding)), None
+    counts, sources = _counts(c, bags, indices, padding), None
     if mode == _MAX:
         if not isinstance(bags, _Even) or padding != -1:
             raise Decline
@@ -131,16 +138,16 @@ def _greatest(rows: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
 
 @rule("_embedding_bag_backward")
 def _backward(c: Context, grad: Tensor, indices: Tensor, *rest: Any) -> Tensor:
-    offsets, _, counts, sources, _, by_frequency, mode, _, factors, padding = rest
+    offsets, _, _, sources, _, by_frequency, mode, _, factors, padding = rest
     if by_frequency:
         raise Decline
-    grad, count = grad.widen(), grad.shape[0]
-    counts, zeros = _column(counts.slice(0, 0, count)), c.full(0).widen()
+    grad, bags = grad.widen(), _bags(c, indices, offsets, grad.shape[0])
+    counts, zeros = _counts(c, bags, indices, padding), c.full(0).widen()
     if mode == _MAX:
         grad = where(counts > 0, grad, 0)
         return zeros.scatter(grad, [sources.value], (sizes.symbol("i0"), dim(1)), "add")
     grad = grad.over(fn("maximum", counts, 1)) if mode == _MEAN else grad
-    rows = _bags(c, indices, offsets, count).spread(grad)
+    rows = bags.spread(grad)
     rows = rows if factors is None else rows * _column(factors.widen())
     return Lookup(zeros, [indices]).write(_without_padding(rows, indices, padding), "add")
 
