@@ -30,7 +30,7 @@ from .accesses.memory import CpuMemory
 from .guests import Guests
 from .schedule import Vectorised, outer_axes, prefetchable
 from .scratch import Scratch
-from .vector_loops import Span, Spans, block_of, cover, share_of, tail_mask
+from .vector_loops import Span, Spans, axis_mask, block_of, cover, share_of
 
 
 class NestLoops:
@@ -93,8 +93,7 @@ class NestLoops:
 
         def columns(at: Scope) -> None:
             start, stop = spans[last]
-            is_whole = sizes.exact_div(last.extent, self.width) is not None
-            mask = None if is_whole else tail_mask(start, stop, self.width)
+            mask = axis_mask(at, last, start, stop, self.width)
             self._row(at.lanes(last.name, start, self.width, mask))
 
         def row(at: Scope) -> None:

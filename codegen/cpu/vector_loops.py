@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 
 from ...dialects import sizes
 from ...dialects.dtypes import I32, I64
+from ...dialects.machines import Cpu
 from ...dialects.sizes import Size
 from ..emitter import casts, control
 from ..emitter.lanes import Lanes
+from ..emitter.pointers import Prefix
 from ..emitter.scope import Scope, exact
 from ..nests.nest import Axis
 
@@ -42,6 +44,17 @@ def tail_mask(first: Lanes, stop: Lanes, width: int) -> Lanes:
     return left.emit.iota(I32, width) < left
 
 
+def axis_mask(scope: Scope, axis: Axis, first: Lanes, stop: Lanes, width: int) -> Lanes | None:
+    """For a vector at a multiple of `width`, in a span that ends at one or at the axis's end."""
+    if sizes.exact_div(axis.extent, width) is not None:
+        return None
+    mask, machine = tail_mask(first, stop, width), scope.emit.target.machine
+    if isinstance(machine, Cpu) and machine.has_free_masks:
+        return mask
+    rest = axis.extent % width if isinstance(axis.extent, int) else None
+    return Prefix(mask, exact("sub", stop, first), rest)
+
+
 def cover(
     scope: Scope,
     axis: Axis,
@@ -58,7 +71,6 @@ def cover(
     """
     emit, index = scope.emit, scope.nest.index
     start, stop = span
-    is_whole = sizes.exact_div(axis.extent, width) is not None
     stride = unroll * width
 
     def at(first: Lanes, mask: Lanes | None = None) -> Scope:
@@ -70,7 +82,7 @@ def cover(
         return step([at(exact("add", first, k * width)) for k in range(unroll)], state)
 
     def single(first: Lanes, state: list[Lanes]) -> Sequence[Lanes] | None:
-        return step([at(first, None if is_whole else tail_mask(first, stop, width))], state)
+        return step([at(first, axis_mask(scope, axis, first, stop, width))], state)
 
     if unroll and sizes.exact_div(axis.extent, stride) is not None:
         return control.loop(emit, index, (start, stop, stride), whole, carried)

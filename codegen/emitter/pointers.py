@@ -20,6 +20,16 @@ def pointer_type(address_space: int = 0) -> ir.Type:
     return llvm.PointerType.get(address_space)
 
 
+class Prefix(Lanes):
+    """The mask of the first `count` lanes. That is all of them or else `rest`, if it is known."""
+
+    __slots__ = ("count", "rest")
+
+    def __init__(self, mask: Lanes, count: Lanes, rest: int | None) -> None:
+        super().__init__(mask.emit, mask.ir, mask.dtype, mask.width)
+        self.count, self.rest = count, rest
+
+
 @dataclass
 class Pointer:
     """The address of elements of `dtype`. Only a CPU's accesses may have a mask, or be scattered.
@@ -83,11 +93,32 @@ class Pointer:
         return emit.from_memory(op.result, dtype, width)
 
     def write(self, value: Lanes, mask: Lanes | None = None) -> None:
+        if isinstance(mask, Prefix) and not self.is_scattered and mask.width == value.width:
+            return self._write_prefix(value, mask)
         raw = self.emit.to_memory(value)
         if mask is None and not self.is_scattered:
             return self.store(raw, self.alignment(value.width))
         operands = [raw, self.ir, self._mask(mask, value.width)]
         self._masked("scatter" if self.is_scattered else "store", [], operands)
+
+    def _write_prefix(self, value: Lanes, mask: Prefix) -> None:
+        """With plain stores: of 13 lanes, first 8, then 4, and then 1."""
+
+        def whole() -> list[Value]:
+            self.write(value)
+            return []
+
+        def partial() -> list[Value]:
+            if mask.rest is None:
+                self.write(value, self.emit.wrap(mask.ir, BOOL, mask.width))
+            done, rest = 0, mask.rest or 0
+            while done < rest:
+                size = 1 << (rest - done).bit_length() - 1
+                self.at(done).write(self.emit.shuffle(value, value, range(done, done + size)))
+                done += size
+            return []
+
+        self.emit.branch(mask.count >= mask.width, [], whole, partial)
 
     def prefetch(self, level: int) -> None:
         """Ask a CPU's cache of that level for this line, which need not exist."""

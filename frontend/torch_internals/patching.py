@@ -1,6 +1,7 @@
 """Replaces one of torch's functions for the thread that traces, and for no other."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,8 +24,10 @@ def replaced(owner: Any, name: str, ours: Function) -> Iterator[None]:
         return (ours if is_ours else theirs)(*args, **kwargs)
 
     skip_code(stand_in.__code__)  # or Dynamo would compile it for the other threads
+    # Dynamo cannot follow a module's own `__getattribute__`, but only looks for a plain function.
+    installed = functools.partialmethod(stand_in) if name == "__getattribute__" else stand_in
     try:
-        with mock.patch.object(owner, name, stand_in):
+        with mock.patch.object(owner, name, installed):
             yield
     finally:
         thread = None  # a module that has been imported meanwhile may keep the stand-in

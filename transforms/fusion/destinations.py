@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...dialects import ops, sizes
+from ...dialects import ops, sizes, table
 from ...dialects.builder import Builder, rewrite
 from ...dialects.graph import Graph, Node, Value
 from .. import writes
@@ -47,7 +47,8 @@ def _claim(base: Value, wanted: Value, owner: int, claims: dict[Value, int]) -> 
     """Whether `wanted` may take the storage of `base` for its own."""
     if base.node is None or isinstance(base.node, ops.Global):
         return False
-    if base.dtype.is_generated and aliases.is_foreign(*base.node.inputs):
+    is_retyped = isinstance(base.node, ops.Call) and base.node.target in (table.RETYPE, table.AS_REAL)
+    if is_retyped and base.dtype.is_generated and aliases.is_foreign(*base.node.inputs):
         return False
     is_whole = sizes.is_nonnegative(wanted.span - base.span)
     return is_whole and claims.setdefault(base, owner) == owner

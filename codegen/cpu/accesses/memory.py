@@ -49,6 +49,9 @@ class CpuMemory:
             if found is not None:
                 return found
         where = scope.first(offset) if stride in (0, 1) else scope.index(offset)
+        is_emulated = stride == 1 and not self.machine.can_mask(buffer.dtype)
+        if is_emulated and (active := scope.active(guard)) is not None:
+            return self.emit.select(active, read(where, scope.width, False), 0)
         pointer = self.pointers[buffer].at(where)
         if stride != 0:
             return pointer.read(scope.width, scope.active(guard))
