@@ -21,6 +21,7 @@ from torch import fx, nn
 from torch._decomp import decompositions
 from torch._dynamo.eval_frame import skip_code
 from torch._export import non_strict_utils
+from torch._higher_order_ops import utils
 from torch._subclasses import FakeTensor
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import proxy_tensor
@@ -49,6 +50,7 @@ def tracing() -> Iterator[None]:
         replaced(checkpoint, generator, _run_once),
         replaced(checkpoint.CheckpointFunction, "apply", lambda run, _, *args: run(*args)),
         replaced(_REGIONS, "invoke_subgraph_placeholder", lambda run, *a, **k: run(*a, **k)),
+        replaced(utils, "setup_compilation_env", _unguarded_bodies(utils.setup_compilation_env)),
         replaced(decompositions, "select_one_layer_lstm_function", lambda *_: lstm),
         replaced(torch._C, "_select_conv_backend", _unguarded(torch._C._select_conv_backend)),
     ):
@@ -112,6 +114,22 @@ def _trace(tracer: Any, function: Function, concrete_args: Any) -> Any:
 
 def _run_once(*args: Any, **kwargs: Any) -> Iterator[None]:
     yield
+
+
+def _unguarded_bodies(setup: Function) -> Function:
+    """Torch has Dynamo read the bodies of control flow, whose guards look past `private_attributes`.
+
+    So it makes none, and what it compiles serves that one call.
+    """
+    settings = {"guard_filter_fn": lambda guards: [False] * len(guards)}
+
+    @contextlib.contextmanager
+    def entered() -> Iterator[Any]:
+        once = functools.partial(torch.compile, isolate_recompiles=True, options=settings)  # type: ignore[call-arg]
+        with setup() as backend, replaced(torch, "compile", once):
+            yield backend
+
+    return entered
 
 
 def _unguarded(select: Function) -> Function:
