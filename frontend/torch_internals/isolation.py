@@ -121,10 +121,10 @@ def _unguarded_bodies(setup: Function) -> Function:
 
     So it makes none, and what it compiles serves that one call.
     """
-    settings = {"guard_filter_fn": lambda guards: [False] * len(guards)}
 
     @contextlib.contextmanager
     def entered() -> Iterator[Any]:
+        settings = {"guard_filter_fn": lambda guards: [False] * len(guards)}
         once = functools.partial(torch.compile, isolate_recompiles=True, options=settings)  # type: ignore[call-arg]
         with setup() as backend, replaced(torch, "compile", once):
             yield backend
