@@ -70,21 +70,9 @@ def _can_be_passed(node: fx.Node) -> bool:
     if type(x) not in dynamo.TENSORS or x.layout != torch.strided or dynamo.is_written(x):
         return False
     symbolic = [n for n in (*x.shape, *x.stride()) if isinstance(n, torch.SymInt)]
-    is_described = node.op == "placeholder" or not symbolic or _dense_order(x) is not None
+    is_described = node.op == "placeholder" or not symbolic or fake_tensors.dense_order(x) is not None
     is_lazy = x.is_conj() or x.is_neg()
     return is_described and not is_lazy and all(map(fake_tensors.has_example, symbolic))
-
-
-def _dense_order(x: Tensor) -> list[int] | None:
-    """Its axes, slowest first, if it has no gaps at any size."""
-    hints = [n if isinstance(n, int) else dynamo.hint_of(n) or 0 for n in x.stride()]
-    order, step = sorted(range(x.dim()), key=lambda axis: -hints[axis]), 1
-    for axis in reversed(order):
-        is_moving = not fake_tensors.is_known(x.shape[axis] == 1)
-        if is_moving and not fake_tensors.is_known(x.stride(axis) == step):
-            return None
-        step *= x.shape[axis]
-    return order
 
 
 def joined(
@@ -152,7 +140,7 @@ def _as_traced(result: fx.Node, original: fx.Node) -> fx.Node:
         return result
     if all(isinstance(n, int) for n in (*x.shape, *x.stride())):
         return result.graph.call_function(_with_strides, (result, x.stride()))
-    return result.graph.call_function(_in_order, (result, _dense_order(x)))
+    return result.graph.call_function(_in_order, (result, fake_tensors.dense_order(x)))
 
 
 def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:

@@ -17,6 +17,8 @@ from . import forks, torch_internals
 ADDRESS = "const_data_ptr" if hasattr(torch.Tensor, "const_data_ptr") else "data_ptr"
 address = getattr(torch.Tensor, ADDRESS)
 
+_QUICK_COPY_BYTES = 1 << 16  # which take less time to copy than to share
+
 # Torch takes no lock when a storage becomes copy-on-write, or ceases to be.
 _lock = forks.RenewedLock()
 
@@ -34,6 +36,8 @@ def can_share(x: torch.Tensor) -> bool:
 
 def take(x: torch.Tensor) -> torch.Tensor:
     """A tensor like `x`, which no write to `x` reaches. Nobody may write to it."""
+    if x.nbytes <= _QUICK_COPY_BYTES and x.is_contiguous():
+        return x.clone()
     original = x.untyped_storage()
     size, offset = original.nbytes(), x.storage_offset()
     if not can_share(x):

@@ -197,7 +197,7 @@ def refusing() -> Iterator[None]:
 
 
 def _may_overlap(x: Any) -> bool:
-    """With symbolic sizes, AOTAutograd never takes the strides."""
+    """With symbolic sizes, a tangent takes only strides that are dense."""
     if type(x) not in dynamo.TENSORS or x.layout != torch.strided:
         return False
     if any(type(n) is not int for n in (*x.shape, *x.stride())):

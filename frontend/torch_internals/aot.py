@@ -18,11 +18,13 @@ from torch._functorch import aot_autograd, config
 from torch._functorch._activation_checkpointing import (
     remat_using_tags_for_fwd_loss_bwd_graph_pass as remat,
 )
-from torch._functorch._aot_autograd import graph_capture, graph_compile, subclass_utils
+from torch._functorch._aot_autograd import collect_metadata_analysis, graph_capture, graph_compile, subclass_utils
 
 from ...runtime.plans.plan import Function
+from .fake_tensors import FakeTensor, dense_order
 from .patching import replaced
 
+_COERCE = "coerce_tangent_and_suggest_memory_format"
 SIGNALS = (exc.RestartAnalysis, exc.SkipFrame)  # no failures: they tell Dynamo how to go on
 is_opaque = graph_compile.is_opaque_node  # whether a node is an object, such as a device mesh
 
@@ -35,7 +37,15 @@ def settings(*, replays_views: bool, guesses_strides: bool) -> Iterator[None]:
     otherwise. It overwrites no saved tensor, which keeps retain_graph=True legal. The importer
     takes changing Python floats itself; torch's pass would specialise many of them.
     """
-    autocast = config.backward_pass_autocast
+    autocast, theirs = config.backward_pass_autocast, getattr(collect_metadata_analysis, _COERCE)
+
+    def coerce(x: Any) -> Any:
+        """Torch would make a result with symbolic sizes contiguous, and so copy each tangent."""
+        tangent, *rest = theirs(x)
+        may_keep = guesses_strides and config.guess_tangent_strides_as_outputs
+        is_permuted = may_keep and type(x) is FakeTensor and dense_order(x) is not None
+        return (x.detach() if is_permuted else tangent), *rest
+
     with (
         config.patch(
             enable_autograd_cache=False,
@@ -44,6 +54,7 @@ def settings(*, replays_views: bool, guesses_strides: bool) -> Iterator[None]:
             view_replay_for_aliased_outputs=replays_views,
             backward_pass_autocast="off" if autocast == "same_as_forward" else autocast,
         ),
+        replaced(collect_metadata_analysis, _COERCE, coerce),
         replaced(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
         replaced(graph_compile, "_apply_tensorify_python_scalars", lambda *_: None),
     ):

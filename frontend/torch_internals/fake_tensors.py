@@ -75,3 +75,18 @@ def upper_end(size: torch.SymInt, most: int) -> int:
     """The highest value in its range, or else `most`."""
     node: Any = size.node
     return int(min(node.shape_env.bound_sympy(node.expr).upper, most))
+
+
+def dense_order(x: torch.Tensor) -> list[int] | None:
+    """Its axes, slowest first, if it has neither gaps nor overlaps at any size."""
+    if x.layout != torch.strided:
+        return None
+    left = [axis for axis in range(x.dim()) if not is_known(x.shape[axis] == 1)]
+    order, step = [axis for axis in range(x.dim()) if axis not in left], 1
+    while left:
+        if (axis := next((a for a in left if is_known(x.stride(a) == step)), None)) is None:
+            return None
+        left.remove(axis)
+        order.insert(0, axis)
+        step *= x.shape[axis]
+    return order
