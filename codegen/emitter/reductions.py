@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from ...dialects import table
 from ...dialects.dtypes import DType
+from ..math import exponential
 from ..nests.nest import Reduction
 from .functions import apply
 from .lanes import Emitter, Lanes
@@ -138,9 +139,10 @@ class OnlineSoftmax(Reducer):
             (top,) = _MAX.across_lanes(_MAX.add([peak], xs))
             return [emit.splat(top, peak.width), total * apply("exp", peak - _finite(top))]
 
-        grows = tree(lambda a, b: a | b, [~(x <= peak) for x in xs])
+        grows = tree(lambda a, b: a | b, [~(x <= emit.extract(peak, 0)) for x in xs])
         peak, total = emit.patch(emit.any(grows), state, rescaled)
-        return [peak, total + _sum([apply("exp", x - _finite(peak)) for x in xs])]
+        shift = _finite(emit.extract(peak, 0))
+        return [peak, total + _sum([exponential.exp_beside_one(x - shift) for x in xs])]
 
     def merge(self, a: State, b: State) -> State:
         peak = apply("maximum", a[0], b[0])

@@ -6,9 +6,9 @@ All write exp(x) = 2^n exp(r), with n the integer nearest x / ln 2, so that |r| 
 from collections.abc import Callable
 
 from ...dialects.dtypes import F32, I8, I16, I32
-from ..emitter.lanes import Lanes
+from ..emitter.lanes import Lanes, Value
 from . import coefficients
-from .floats import FORMATS, LN2, at_least, at_most, copysign, fma, odd_series, parts, polynomial
+from .floats import FORMATS, LN2, at_least, at_most, copysign, fma, odd_series, parts, polynomial, shallow_polynomial
 
 _LOG2E = float(1 / LN2)
 
@@ -95,7 +95,33 @@ def exp(x: Lanes) -> Lanes:
         x = at_least(at_most(x, 90), -105)
         exponent = x * _LOG2E
         return _approximate(_EX2, exponent) * (_reduce(x, exponent) + 1)
-    return _scaled(x, _LOG2E, lambda x, n: _exp_fraction(_reduce(x, n)))
+    emit, form = x.emit, FORMATS[x.dtype]
+
+    def anywhere() -> list[Value]:
+        return [_scaled(x, _LOG2E, lambda x, n: _exp_fraction(_reduce(x, n))).ir]
+
+    def normal() -> list[Value]:
+        """The same bits in two thirds of the time, since n can be added to the exponent."""
+        n, word = _round(x, _LOG2E, 0)
+        fraction = _exp_fraction(_reduce(x, n)).view(form.unsigned)
+        return [(fraction + (word << form.mantissa)).view(x.dtype).ir]
+
+    if emit.target.is_gpu or emit.has_avx512 or x.width == 1:
+        (found,) = anywhere()
+    else:
+        is_extreme = emit.any(~(abs(x) < float((form.bias - 2) * LN2)))
+        (found,) = emit.branch(is_extreme, [emit.type(x.dtype, x.width)], anywhere, normal)
+    return emit.wrap(found, x.dtype, x.width)
+
+
+def exp_beside_one(x: Lanes) -> Lanes:
+    """For an x of at most 0, in a sum that has exp(0) too. What would be denormal may be 0."""
+    if x.emit.target.is_gpu or x.emit.has_avx512:
+        return exp(x)
+    bias = FORMATS[x.dtype].bias
+    x = at_least(x, float(-bias * LN2))
+    n, word = _round(x, _LOG2E, bias)
+    return _exp_fraction(_reduce(x, n)) * _power_of_two(word, x)
 
 
 def exp_of_sum(high: Lanes, low: Lanes, factor: Lanes | None = None) -> Lanes:
@@ -168,10 +194,10 @@ def sinh(x: Lanes) -> Lanes:
 def erf(x: Lanes) -> Lanes:
     """1 - 2^t with t = |x| P(|x|). Taken as an expm1, the one form is accurate near 0 too."""
     size = at_most(abs(x), 4)
-    slope = polynomial(size, coefficients.ERF)
+    slope = shallow_polynomial(size, coefficients.ERF)
     n, word = _round(size, slope, FORMATS[F32].bias)
     r, scale = fma(size, slope, -n), _power_of_two(word, x)
-    return copysign(fma(scale * r, polynomial(r, coefficients.EXP2), scale - 1), x)
+    return copysign(fma(scale * r, shallow_polynomial(r, coefficients.EXP2), scale - 1), x)
 
 
 def erfc(x: Lanes) -> Lanes:

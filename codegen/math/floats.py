@@ -79,6 +79,19 @@ def polynomial(x: Lanes, coefficients: Mapping[int, Sequence[float]]) -> Lanes:
     return total
 
 
+def shallow_polynomial(x: Lanes, coefficients: Mapping[int, Sequence[float]]) -> Lanes:
+    """In pairs of terms, for a chain of instructions that is too long for a CPU to overlap."""
+    if x.emit.target.is_gpu:
+        return polynomial(x, coefficients)
+    (first, *terms), square = coefficients[x.dtype.bits], x * x
+    total = x.emit.constant(terms.pop(), x.dtype, x.width)
+    if len(terms) % 2:
+        total = fma(total, x, terms.pop())
+    while terms:
+        total = fma(total, square, fma(x, terms.pop(), terms.pop()))
+    return fma(total, x, first)  # the largest term comes last, and so is rounded once
+
+
 def odd_series(x: Lanes, coefficients: Mapping[int, Sequence[float]]) -> Lanes:
     """x + x^3 P(x^2)."""
     square = x * x

@@ -54,6 +54,8 @@ def choose(graph: Graph) -> dict[Node, Recipe]:
     for node in graph.nodes:
         if isinstance(node, ops.Scatter | ops.UnpackBits):
             in_memory.add(node.inputs[0])
+        elif isinstance(node, ops.PackBits):  # if that needs a kernel of its own, it reads bytes
+            in_memory.add(layout.under_views(node.input)[0])
         elif not _runs_in_kernel(node):
             in_memory.update(node.inputs)
     recipes = {value: Recipe.reading(value) for value in graph.inputs}
