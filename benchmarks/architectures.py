@@ -19,15 +19,23 @@ from remelt.tools import timing
 SMALL = {
     **dict.fromkeys(("hidden_size", "d_model", "n_embd"), 256),
     **dict.fromkeys(("intermediate_size", "d_ff", "encoder_ffn_dim", "decoder_ffn_dim"), 512),
-    **dict.fromkeys(("num_hidden_layers", "num_layers", "encoder_layers", "decoder_layers"), 1),
+    **dict.fromkeys(
+        ("num_hidden_layers", "n_layer", "num_layers", "encoder_layers", "decoder_layers"), 1
+    ),
     **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "num_heads"), 4),
-    **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 4),
+    **dict.fromkeys(("n_head", "encoder_attention_heads", "decoder_attention_heads"), 4),
     **dict.fromkeys(("num_local_experts", "num_experts", "n_routed_experts"), 8),
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 128),
-    **{"head_dim": 64, "num_experts_per_tok": 2, "vocab_size": 2000, "use_cache": False},
-    **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1},
+    "head_dim": 64,
+    "num_experts_per_tok": 2,
+    "vocab_size": 2000,
+    "use_cache": False,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
 }
 OWN = {
+    "t5": {"decoder_start_token_id": 1},
     "deepseek_v3": {"first_k_dense_replace": 0, "n_group": 2, "topk_group": 1},
     "llama4_text": {"intermediate_size_mlp": 512},
     "mamba": {"intermediate_size": 512},

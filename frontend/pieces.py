@@ -70,7 +70,9 @@ def _can_be_passed(node: fx.Node) -> bool:
     if type(x) not in dynamo.TENSORS or x.layout != torch.strided or dynamo.is_written(x):
         return False
     symbolic = [n for n in (*x.shape, *x.stride()) if isinstance(n, torch.SymInt)]
-    is_described = node.op == "placeholder" or not symbolic or fake_tensors.dense_order(x) is not None
+    is_described = (
+        node.op == "placeholder" or not symbolic or fake_tensors.dense_order(x) is not None
+    )
     is_lazy = x.is_conj() or x.is_neg()
     return is_described and not is_lazy and all(map(fake_tensors.has_example, symbolic))
 

@@ -15,6 +15,7 @@ from ..frontend.options import Options
 from ..frontend.report import GraphBreak, Report, Speed
 from ..frontend.torch_internals import dynamo
 from ..pipelines import progress
+from ..runtime.plans import plan
 
 # Sizes stay static here, so a function may need many graphs where `torch.compile` needs two.
 _MOST_GRAPHS = 256
@@ -77,6 +78,10 @@ def explain(
     dynamo.retry_skipped_frames()
     compiled = torch.compile(fn, backend=backend, dynamic=False, isolate_recompiles=True)  # type: ignore[call-overload]
     limit = torch.compiler.config.patch(recompile_limit=_MOST_GRAPHS)  # type: ignore[attr-defined]
-    with dynamo.watching_breaks(note), limit:
-        compiled(*args, **kwargs)
+    token = plan.is_timed.set(True)  # for the calls that cannot be made again
+    try:
+        with dynamo.watching_breaks(note), limit:
+            compiled(*args, **kwargs)
+    finally:
+        plan.is_timed.reset(token)
     return report

@@ -88,6 +88,10 @@ class _Timer:
                 yield [call.product], self.of_call(call)
 
     def of_call(self, call: Call) -> float | None:
+        """One that cannot run alone has the time that it took when `explain` ran it, if it did."""
+        if call.operands is None:
+            is_telling = self.details.device.type == "cpu" and not self.is_emulated
+            return call.step.get("seconds") if is_telling else None
         key = call.op, repr([call.step["args"], call.step["kwargs"]]), call.operands
         return self._once(key, functools.partial(self._calling, call))
 
@@ -106,8 +110,7 @@ class _Timer:
 
     def _calling(self, call: Call) -> float | None:
         """It runs as a plan of one step, which is given the sizes and then the operands."""
-        if call.operands is None:
-            return None
+        assert call.operands is not None
         device, count = self.details.device, len(call.sizes) + len(call.operands)
         inputs = [{"id": number, "size": name} for number, name in enumerate(call.sizes)]
         inputs += [{"id": number} for number in range(len(call.sizes), count)]

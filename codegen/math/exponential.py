@@ -8,7 +8,18 @@ from collections.abc import Callable
 from ...dialects.dtypes import F32, I8, I16, I32
 from ..emitter.lanes import Lanes, Value
 from . import coefficients
-from .floats import FORMATS, LN2, at_least, at_most, copysign, fma, odd_series, parts, polynomial, shallow_polynomial
+from .floats import (
+    FORMATS,
+    LN2,
+    at_least,
+    at_most,
+    copysign,
+    fma,
+    odd_series,
+    parts,
+    polynomial,
+    shallow_polynomial,
+)
 
 _LOG2E = float(1 / LN2)
 

@@ -82,8 +82,9 @@ def capturing(gm: fx.GraphModule, arguments: Sequence[Any], has_budget: bool) ->
     )
     tracer, backward = Tracer(), _Backward()
     with settings, modes.restored_on_error(), contextlib.ExitStack() as stack:
-        if any(_has_while_loop(module) for module in dynamo.graphs(gm)):
-            stack.enter_context(fake_tensors.reading_numbers(fake_tensors.mode_of(None)))
+        if env := dynamo.shape_env():  # a derivative may need those where its forward does not
+            has_loop = any(map(_has_while_loop, dynamo.graphs(gm)))
+            stack.enter_context(fake_tensors.sizes_from_data(env, reads_numbers=has_loop))
         with refusing():
             inputs = [dynamo.stand_in(x) for x in arguments[len(dynamo.held(gm)) :]]
             first_stage = functools.partial(aot.Stages, stack, gm, inputs, tracer.trace, backward)

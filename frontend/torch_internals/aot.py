@@ -18,7 +18,12 @@ from torch._functorch import aot_autograd, config
 from torch._functorch._activation_checkpointing import (
     remat_using_tags_for_fwd_loss_bwd_graph_pass as remat,
 )
-from torch._functorch._aot_autograd import collect_metadata_analysis, graph_capture, graph_compile, subclass_utils
+from torch._functorch._aot_autograd import (
+    collect_metadata_analysis,
+    graph_capture,
+    graph_compile,
+    subclass_utils,
+)
 
 from ...runtime.plans.plan import Function
 from .fake_tensors import FakeTensor, dense_order

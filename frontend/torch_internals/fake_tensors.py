@@ -6,6 +6,7 @@ A *fake* tensor has only a type, sizes and strides. A *wrapper* is a tensor subc
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -41,13 +42,17 @@ def run_higher_order(mode: Any, operator: Any, types: Any, args: Any, kwargs: An
 
 
 @contextlib.contextmanager
-def reading_numbers(mode: Any) -> Iterator[None]:
-    """Let `item()` give a symbol, as it does under `fullgraph=True`."""
-    before, mode.allow_scalar_outputs = mode.allow_scalar_outputs, True
+def sizes_from_data(env: Any, *, reads_numbers: bool) -> Iterator[None]:
+    """Let `nonzero`, and perhaps `item()`, give a symbol, as they do under `fullgraph=True`."""
+    before = env.settings
+    scalars = reads_numbers or before.allow_scalar_outputs
+    env.settings = replace(
+        before, allow_dynamic_output_shape_ops=True, allow_scalar_outputs=scalars
+    )
     try:
         yield
     finally:
-        mode.allow_scalar_outputs = before
+        env.settings = before
 
 
 ShapeEnv = symbolic_shapes.ShapeEnv

@@ -29,7 +29,9 @@ from torch.fx.experimental import proxy_tensor
 from .dynamo import compile_lock
 from .patching import Function, replaced
 
-_REGIONS = importlib.import_module("torch._higher_order_ops.invoke_subgraph")  # an operator hides it
+_REGIONS = importlib.import_module(
+    "torch._higher_order_ops.invoke_subgraph"
+)  # an operator hides it
 
 
 @contextlib.contextmanager
@@ -117,15 +119,15 @@ def _run_once(*args: Any, **kwargs: Any) -> Iterator[None]:
 
 
 def _unguarded_bodies(setup: Function) -> Function:
-    """Torch has Dynamo read the bodies of control flow, whose guards look past `private_attributes`.
+    """Torch has Dynamo read the bodies of control flow.
 
-    So it makes none, and what it compiles serves that one call.
+    Its guards would look past `private_attributes`. So it makes none, and compiles for one call.
     """
 
     @contextlib.contextmanager
     def entered() -> Iterator[Any]:
         settings = {"guard_filter_fn": lambda guards: [False] * len(guards)}
-        once = functools.partial(torch.compile, isolate_recompiles=True, options=settings)  # type: ignore[call-arg]
+        once = functools.partial(torch.compile, isolate_recompiles=True, options=settings)
         with setup() as backend, replaced(torch, "compile", once):
             yield backend
 

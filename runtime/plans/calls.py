@@ -3,6 +3,7 @@
 import builtins
 import math
 import operator
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,6 +52,18 @@ def resolve(target: str) -> Callable[..., Any]:
     if found is None:
         raise LookupError(f"unknown operator {target!r}; if it is a custom one, import it first")
     return found  # type: ignore[no-any-return]
+
+
+def timed(function: Callable[..., Any], step: dict[str, Any]) -> Callable[..., Any]:
+    """Leaves in the step how long the host took over its latest call."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        start = time.perf_counter()
+        results = function(*args, **kwargs)
+        step["seconds"] = time.perf_counter() - start
+        return results
+
+    return call
 
 
 def named(kind: str, name: str) -> Any:

@@ -62,6 +62,7 @@ _TOO_LARGE = (
 
 _TRUSTED = (snapshots.take, calls.as_real, blocks.for_blocks)
 
+is_timed = contextvars.ContextVar("plans built now note the `seconds` of each call", default=False)
 missing_tangents = contextvars.ContextVar("of the running backward, as a bit mask", default=0)
 
 
@@ -319,7 +320,8 @@ class _Writer(Script):
             self.line(f"del pending[{step['operands'][0]:d}]")
         if "columns" in step:
             function = functools.partial(calls.multiply_by_columns, step["columns"])
-        text = f"{self.known(function)}({', '.join(arguments)})"
+        called = calls.timed(function, step) if is_timed.get() else function
+        text = f"{self.known(called)}({', '.join(arguments)})"
         if "only_for" in step:
             results = self.known(sum(1 << position for position in step["only_for"]))
             text = f"{text} if {results} & ~{self.known(missing_tangents)}.get() else None"

@@ -159,6 +159,6 @@ def test_calls_are_timed_and_the_shares_add_up(path):
     page, (details,) = Page(report, path), report._details
     timed = {x.op: bool(s) for x, s in zip(details.calls, timing.of_calls(details), strict=True)}
     expected = {"aten.mm.default": True, "aten.logcumsumexp.default": True}
-    assert timed == expected | {"remelt_test.noted.default": False} and len(ran) == 1
+    assert timed == expected | {"remelt_test.noted.default": True} and len(ran) == 1
     rows = re.findall(r"[µm]s (\d+)%", page.text["kernels"] + page.text["calls"])
     assert len(rows) > 2 and abs(sum(map(int, rows)) - 100) <= len(rows)

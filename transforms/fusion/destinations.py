@@ -47,7 +47,10 @@ def _claim(base: Value, wanted: Value, owner: int, claims: dict[Value, int]) -> 
     """Whether `wanted` may take the storage of `base` for its own."""
     if base.node is None or isinstance(base.node, ops.Global):
         return False
-    is_retyped = isinstance(base.node, ops.Call) and base.node.target in (table.RETYPE, table.AS_REAL)
+    is_retyped = isinstance(base.node, ops.Call) and base.node.target in (
+        table.RETYPE,
+        table.AS_REAL,
+    )
     if is_retyped and base.dtype.is_generated and aliases.is_foreign(*base.node.inputs):
         return False
     is_whole = sizes.is_nonnegative(wanted.span - base.span)

@@ -89,7 +89,8 @@ def _marks(function: Function) -> Iterator[dict[str, Any]]:
 
 def _is_covered(op: Op) -> bool:
     """Whether a rule for its name may expand it."""
-    if op.reveals or "out" in op.keywords or is_rejected(op):
+    is_unsized = op.reveals and op.base_name != "index"  # whose rule calls `nonzero`
+    if is_unsized or "out" in op.keywords or is_rejected(op):
         return False
     if op.updates and not op.base_name.startswith(_UPDATING):
         return False

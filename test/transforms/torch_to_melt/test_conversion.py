@@ -346,3 +346,11 @@ def test_operator_without_a_rule_is_called_on_eager_layouts():
         calls=calls,
         dynamic=True,
     )
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+def test_weight_norm(axis):
+    gain = torch.randn([n if a == axis else 1 for a, n in enumerate((3, 4, 5))])
+    check(
+        lambda v, g: torch._weight_norm(v, g, axis), torch.randn(3, 4, 5), gain, grad=True, **close
+    )

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from support import conversion
-from support.compiled import Compiled, check, leaf
+from support.compiled import Compiled, agree, check, leaf
 
 REDUCTIONS = ("prod", "mean", "amax", "amin")
 
@@ -95,4 +95,37 @@ def test_bad_offsets_and_indices_raise():
             compiled(table, indices, torch.tensor(offsets))
     with pytest.raises(IndexError, match="out of"):
         compiled(table, indices + 1, torch.tensor([0, 1, 2]))
+    assert not compiled.report.fallbacks
+
+
+def test_one_call_serves_all_uses_of_a_mask():
+    def fn(x, scores, w):
+        out, mask = torch.zeros_like(x), scores > 0
+        out[mask] += (x[mask] @ w).sin() * scores[mask][:, None]
+        return out, x[:, scores[0] > 0].sum(1)
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        args = leaf(3, 5, 4), leaf(3, 5), leaf(4, 4)
+        compiled = check(fn, *args, fallbacks=["aten.nonzero.default"])
+        agree(compiled, fn, (args[0], (-torch.rand(3, 5)).requires_grad_(), args[2]))
+    assert len(compiled.report.fallbacks) == 2
+
+
+def test_a_row_that_is_put_wherever_a_mask_is_set():
+    def fn(x, mask, row):
+        x = x * 2
+        x[mask] = row
+        return x.sin()
+
+    args = leaf(3, 5, 4), torch.rand(3, 5) < 0.5, leaf(4)
+    compiled = check(fn, *args, fallbacks=["aten.nonzero.default"])
+    assert [each.phase for each in compiled.report.fallbacks] == ["backward"]
+
+
+@pytest.mark.parametrize(("bins", "low", "high"), [(8, 0, 7), (60, 0, 59), (7, -0.3, 1.1)])
+def test_a_histogram(bins, low, high):
+    edges = torch.linspace(low, high, bins + 1)
+    x = torch.cat([torch.arange(-2.0, 62), edges, torch.randn(99), torch.tensor([torch.nan])])
+    compiled = Compiled(lambda x: x.histc(bins, low, high))
+    assert torch.equal(compiled(x), x.histc(bins, low, high))
     assert not compiled.report.fallbacks

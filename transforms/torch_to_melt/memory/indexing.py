@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ....dialects import dtypes, ops, sizes
+from ....dialects.graph import Tagged, Value
 from ....dialects.ops.indexing import COMBINATIONS
 from ....dialects.sizes import Shape, Size
 from .. import scalars
 from ..rules import Context, rule
-from ..tensor import Decline, Operand, Tensor, broadcast_shape, fn, where
+from ..tensor import Decline, Operand, Tensor, broadcast_shape, dim, fn, where
 
 
 class Lookup:
@@ -74,9 +75,39 @@ def _along(x: Tensor, axis: int, index: Tensor, wrap: bool = False) -> Lookup:
     return Lookup(x, [*[None] * axis, index.reshape(index.shape or (1,))], wrap)
 
 
-rule("index.Tensor index.Tensor_hacked_twin _unsafe_index")(
-    lambda c, x, indices: Lookup(x, indices, wrap=True).read()
-)
+def _only_mask(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[int, Tensor] | None:
+    """Its first axis and itself, if the one index is a mask of the right shape."""
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if len(given) != 1 or given[0][1].dtype is not dtypes.BOOL:
+        return None
+    axis, mask = given[0]
+    return (axis, mask) if x.shape[axis : axis + mask.rank] == mask.shape else None
+
+
+def _where_set(c: Context, x: Tensor, axis: int, mask: Tensor, count: Size) -> Lookup:
+    """One call finds the `count` positions, for all that the mask reads and writes."""
+    if not (mask.rank and sizes.as_symbol(count) and sizes.depend_on_data(count)):
+        raise Decline
+    operand, found = (
+        c.b.place(mask.value, sizes.row_major(mask.shape)),
+        Value((count, mask.rank), dtypes.I64),
+    )
+    call = ops.Call([operand], [found], target="aten.nonzero.default", args=(Tagged("operand", 0),))
+    places = c.wrap(c.b.add(call)[0])
+    c.facts["count", mask.value] = count
+    columns = (places.view((count,), (dim(0), k)) for k in range(mask.rank))
+    return Lookup(x, [*[None] * axis, *columns])
+
+
+@rule("index.Tensor index.Tensor_hacked_twin _unsafe_index")
+def _index(c: Context, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    if (found := _only_mask(x, indices)) is None:
+        return Lookup(x, indices, wrap=True).read()
+    lookup = _where_set(c, x, *found, c.shape[found[0]])
+    with c.b.unchecked():
+        return lookup.read()
+
+
 rule("index_select")(lambda c, x, axis, index: _along(x, axis, index).read())
 rule("take")(lambda c, x, index: Lookup(x.reshape([x.value.numel]), [index], wrap=True).read())
 rule("embedding")(lambda c, weight, tokens, *_: Lookup(weight, [tokens]).read())
@@ -86,15 +117,43 @@ rule("embedding")(lambda c, weight, tokens, *_: Lookup(weight, [tokens]).read())
 def _index_put(
     c: Context, x: Tensor, indices: Sequence[Any], values: Tensor, add: bool = False, *_: Any
 ) -> Tensor:
-    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if len(given) == 1 and given[0][1].dtype is dtypes.BOOL and values.value.numel == 1:
-        axis, mask = given[0]
-        mask = mask.reshape((*mask.shape, *[1] * (x.rank - axis - mask.rank)))
-        x, value = x.widen(), values.reshape(()).to(x.dtype).widen()
-        return where(mask, x + value if add else value, x)
+    if found := _only_mask(x, indices):
+        return _masked_put(c, x, *found, values, add)
     lookup = Lookup(x, indices, wrap=True)
     extra = max(values.rank - len(lookup.shape), 0)
     return lookup.write(values.reshape(values.shape[extra:]), "add" if add else "set")
+
+
+def _masked_put(
+    c: Context, x: Tensor, axis: int, mask: Tensor, values: Tensor, add: bool
+) -> Tensor:
+    inner = x.rank - axis - mask.rank
+    outer = max(values.rank - inner, 0)
+    if all(n == 1 for n in values.shape[:outer]):  # each place takes the same
+        mask = mask.reshape((*mask.shape, *[1] * inner))
+        x, value = x.widen(), values.reshape(values.shape[outer:]).to(x.dtype).widen()
+        return where(mask, x + value if add else value, x)
+    count = values.shape[outer - 1]
+    if c.facts.get(("count", mask.value)) != count or values.rank > axis + 1 + inner:
+        raise Decline  # only ATen can tell whether there are as many values as places
+    lookup = _where_set(c, x, axis, mask, count)
+    with c.b.unchecked():
+        return lookup.write(values, "add" if add else "set")
+
+
+@rule("histc")
+def _histogram(c: Context, x: Tensor, bins: Any, low: Any, high: Any) -> Tensor:
+    """A last bin takes what is out of range. Without a range, eager takes the elements' own."""
+    is_known = type(bins) is int and all(type(end) in (int, float) for end in (low, high))
+    if c.is_gpu or not is_known or x.dtype not in (dtypes.F32, dtypes.F64):
+        raise Decline
+    if not (bins > 0 and -x.dtype.largest < low < high < x.dtype.largest):
+        raise Decline
+    place = (x - low) * bins / (c.lift(high) - low)
+    place = where((x >= low) & (x <= high), fn("minimum", place, bins - 1), bins).to(dtypes.I64)
+    zeros = c.lift(0, dtypes.I64).broadcast((bins + 1,))
+    with c.b.unchecked():
+        return Lookup(zeros, [place]).write(c.lift(1, dtypes.I64), "add").slice(0, 0, bins)
 
 
 @rule("index_copy")

@@ -168,3 +168,13 @@ rule("_fused_rms_norm_backward")(
 rule("_native_batch_norm_legit_no_training")(
     lambda c, x, *args: _batch_norm(c, x, *args[:4], False, *args[4:])
 )
+
+
+@rule("_weight_norm_interface_backward")
+def _weight_norm_backward(
+    c: Context, grad: Tensor, direction: Tensor, gain: Tensor, norm: Tensor, axis: int
+) -> Sequence[Tensor]:
+    grad, direction, axis = grad.widen(), direction.widen(), direction.axis(axis)
+    along = (grad * direction).sum([other for other in range(grad.rank) if other != axis])
+    gain, norm = (x.widen().reshape(along.shape) for x in (gain, norm))
+    return (grad - direction * (along / (norm * norm))) * (gain / norm), along / norm
