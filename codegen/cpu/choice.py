@@ -69,15 +69,18 @@ def _along_last(nest: Nest, machine: Cpu, width: int, tiling: Tiling | None) -> 
     plan = sweeps.plan_sweeps(nest, keep)
     is_alone = not nest.factors  # or else it is an epilogue, which its product prefetches for
     is_brief = nest.products and nest.estimate(nest.products.inner) < machine.shortest_unstreamed
-    may_stream = width > 1 and (is_alone or is_brief)
-    streaming = prefetch.streaming(nest, plan, machine, tiling is None) if may_stream else {}
+    may_stream, scanned = (
+        width > 1 and (is_alone or is_brief),
+        _scanned_columns(nest, machine, width),
+    )
+    streaming = prefetch.streaming(nest, plan, machine, width, tiling is None) if may_stream else {}
     streamed = {store.buffer for store in streaming}
     prefetches = {}
     if width > 1 and is_alone:
-        prefetches = prefetch.prefetches(nest, plan, machine, width, streamed)
+        prefetches = prefetch.prefetches(nest, plan, machine, width, streamed, bool(scanned))
 
     def of_sweep(sweep: Sweep) -> SweepSchedule:
-        unroll = _unroll(nest, machine, sweep, width, bool(streaming))
+        unroll = 1 if scanned else _unroll(nest, machine, sweep, width, bool(streaming))
         own = SweepSchedule(unroll=unroll, prefetch=tuple(prefetches.get(sweep, ())))
         if peeled := [store.name for store in sweep.stores if streaming.get(store)]:
             is_short = nest.estimate(nest.axes[-1].extent) <= machine.block_elements
@@ -93,6 +96,7 @@ def _along_last(nest: Nest, machine: Cpu, width: int, tiling: Tiling | None) -> 
         scratch="stack" if Scratch(nest, plan, width).is_within(machine.stack_bytes) else "heap",
         streaming=tuple(buffer.name for buffer in nest.buffers if buffer in streamed),
         prefetch_level=machine.prefetch_level,
+        scanned_columns=scanned,
     )
     if nest.products:
         return product_choice.choose(nest, machine, chosen)
@@ -105,6 +109,18 @@ def _along_last(nest: Nest, machine: Cpu, width: int, tiling: Tiling | None) -> 
     large = tuple(s.name for s in tiling.loads if prefetch.is_large(nest, s.data, machine))
     fields = vars(replace(chosen, block=side)) | common(nest, tiling)
     return Tiled(**fields, rows=side, square=machine.lanes, prefetch_tiles=large)
+
+
+def _scanned_columns(nest: Nest, machine: Cpu, width: int) -> int:
+    """As many as leave enough items. Their totals take a quarter of the first cache."""
+    extent = nest.estimate(nest.axes[-1].extent)
+    if not schedule.can_scan_by_rows(nest) or extent <= width:
+        return 0
+    others = nest.estimate(nest.volume("parallel")) // extent
+    count = min(machine.block_elements // 4, 1 << (extent - 1).bit_length())
+    while count > width and others * -(-extent // count) < 2 * machine.few_rows:
+        count //= 2
+    return count if count > width else 0
 
 
 def _lookups_ahead(nest: Nest, machine: Cpu) -> int:
@@ -177,9 +193,19 @@ def _width(nest: Nest, machine: Cpu) -> int:
     is_small = nest.estimate(nest.volume()) < machine.small_nest
     if is_small or cost > machine.heaviest_instructions:
         width = native
-    while width > native and -extent % width > extent * machine.most_idle_lanes:
-        width //= 2
+    if _has_narrow_tail(nest, machine):
+        width = min(width, 1 << max(extent, 1).bit_length() - 1)
+    else:
+        while width > native and -extent % width > extent * machine.most_idle_lanes:
+            width //= 2
     return max(width, native, 8 if nest.packs_bits else 1)
+
+
+def _has_narrow_tail(nest: Nest, machine: Cpu) -> bool:
+    """Whether the last vectors of an axis take one register each, as they do if nothing is carried."""
+    is_summed = any(not r.partials or r in nest.guests for r in nest.reductions)
+    is_scanned = bool(nest.scans) and not schedule.can_scan_by_rows(nest)
+    return not (is_summed or is_scanned or nest.is_along_rows or machine.has_free_masks)
 
 
 def _block(nest: Nest, machine: Cpu) -> int:

@@ -27,6 +27,7 @@ from .accesses.memory import CpuMemory
 from .attention import loops as attention_loops
 from .attention import workspace as attention_workspace
 from .attention.schedule import Attending
+from .column_scans import ColumnScanLoops
 from .convolutions import workspace as convolution_workspace
 from .convolutions.forward import Forward
 from .convolutions.gradient import FilterGradient
@@ -130,6 +131,8 @@ class CpuKernels:
                 loops(scope, schedule, self.functions, addresses[-1], team).build()
             elif isinstance(schedule, Blocked):
                 ProductLoops(scope, schedule, self.functions, addresses[-1], team).build()
+            elif isinstance(schedule, Vectorised) and schedule.scanned_columns:
+                ColumnScanLoops(scope, memory, schedule).build(share, shares)
             else:
                 _BUILDERS[type(schedule)](scope, memory, schedule).build(share, shares)
         return name

@@ -13,6 +13,7 @@ No result depends on the number of threads.
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ...dialects import sizes
 from ...dialects.machines.cpus import LINE_BYTES
@@ -22,7 +23,7 @@ from ..emitter.lanes import Lanes
 from ..emitter.reductions import REDUCERS, WELFORD, State, states_of
 from ..emitter.scope import Scope, unflatten
 from ..nests import sweeps
-from ..nests.nest import PART, Axis, Reduction, walk
+from ..nests.nest import PART, Axis, Reduction, Scalar, walk
 from ..nests.sweeps import Sweep
 from . import scans, vector_loops
 from .accesses import lookups
@@ -31,6 +32,13 @@ from .guests import Guests
 from .schedule import Vectorised, outer_axes, prefetchable
 from .scratch import Scratch
 from .vector_loops import Span, Spans, axis_mask, block_of, cover, share_of
+
+
+class _Groups(NamedTuple):
+    """So many units in a row are reduced on their own, and then merged into the totals."""
+
+    size: int
+    reductions: list[Reduction]
 
 
 class NestLoops:
@@ -181,7 +189,7 @@ class NestLoops:
 
         own = self.sweep_schedules[sweep]
         if not own.peel:
-            self._reduce(scope, axis, span, sweep, [])
+            self._reduce(scope, axis, span, sweep, {})
             return
         store = next(store for store in sweep.stores if store.name == own.peel)
         narrow = min(self.width, LINE_BYTES // store.buffer.dtype.bytes)
@@ -210,8 +218,9 @@ class NestLoops:
         body: Callable[[Scope, Span, list[Lanes]], Sequence[Lanes] | None],
         carried: Sequence[Lanes] = (),
         is_part: bool = False,
+        groups: _Groups | None = None,
     ) -> list[Lanes]:
-        """Loop over all but the last of `axes`, and over the blocks of the last."""
+        """Loop over the *units*: the blocks of the last of `axes`, at each step of the others."""
         *outer, inner = axes
         blocks = sizes.ceildiv(inner.extent, block) if block else 1
         counts = [*(axis.extent for axis in outer), blocks]
@@ -224,8 +233,20 @@ class NestLoops:
             at = scope.at(**{axis.name: i for axis, i in zip(outer, index, strict=True)})
             return body(at, block_of(at, inner, which, block), state)
 
-        bounds = share_of(scope, sizes.product(counts), number, count)
-        return control.loop(self.emit, self.nest.index, (*bounds, 1), unit, carried)
+        emit, index = self.emit, self.nest.index
+        start, stop = share_of(scope, sizes.product(counts), number, count)
+        if groups is None:
+            return control.loop(emit, index, (start, stop, 1), unit, carried)
+
+        def group(first: Lanes, totals: list[Lanes]) -> list[Lanes]:
+            last = first + 1 if groups.size == 1 else emit.imin(first + groups.size, stop)
+            found = control.loop(
+                emit, index, (first, last, 1), unit, self._fresh(groups.reductions)
+            )
+            old, new = (states_of(groups.reductions, flat) for flat in (totals, found))
+            return [x for r in groups.reductions for x in REDUCERS[r.kind].merge(old[r], new[r])]
+
+        return control.loop(emit, index, (start, stop, groups.size), group, carried)
 
     def _sweep(
         self, scope: Scope, axes: list[Axis], sweep: Sweep, is_part: bool = False
@@ -238,21 +259,23 @@ class NestLoops:
         extent = axes[-1].extent
         is_short = isinstance(extent, int) and extent <= longest
         block = 0 if is_short or self.nest.scans or not (carried or is_part) else longest
-        is_cascade = block > 0 or len(axes) > 1 or is_part
+        groups = None
+        if carried and (block > 0 or len(axes) > 1 or is_part):
+            # An online softmax that starts afresh has to find its max again.
+            is_online = any(r.kind == "softmax" for r in carried) and is_short
+            groups = _Groups(
+                max(longest // max(self.nest.estimate(extent), 1), 1) if is_online else 1, carried
+            )
 
-        def unit(at: Scope, span: Span, totals: list[Lanes]) -> list[Lanes]:
+        def unit(at: Scope, span: Span, flat: list[Lanes]) -> list[Lanes]:
             self._hoist(at, sweep)
             if self.sweep_schedules[sweep].peel:
                 self._cover(at, self.last, span, sweep)
                 return []
-            found = self._reduce(at, axes[-1], span, sweep, carried)
-            if not is_cascade:
-                return found
-            old, new = states_of(carried, totals), states_of(carried, found)
-            return [x for r in carried for x in REDUCERS[r.kind].merge(old[r], new[r])]
+            return self._reduce(at, axes[-1], span, sweep, states_of(carried, flat))
 
         fresh = self._fresh(carried)
-        states = states_of(carried, self._units(scope, axes, block, unit, fresh, is_part))
+        states = states_of(carried, self._units(scope, axes, block, unit, fresh, is_part, groups))
         if width == 1:
             return states
         return {r: REDUCERS[r.kind].across_lanes(state) for r, state in states.items()}
@@ -266,9 +289,9 @@ class NestLoops:
         return [x for state in starts for x in state]
 
     def _reduce(
-        self, scope: Scope, axis: Axis, span: Span, sweep: Sweep, own: list[Reduction]
+        self, scope: Scope, axis: Axis, span: Span, sweep: Sweep, own: dict[Reduction, State]
     ) -> list[Lanes]:
-        """The innermost loop, and the states in which it leaves the reductions `own`.
+        """The innermost loop, and the states to which it takes the reductions `own`.
 
         A guest whose cell stays the same meanwhile waits in registers too.
         """
@@ -276,8 +299,7 @@ class NestLoops:
         guests = [r for r in sweep.reductions if r in self.nest.guests]
         waiting = [r for r in guests if axis.name not in sizes.symbols(r.partials[0][1])]
         carried = [*own, *waiting]
-        needed = walk([*sweep.roots(self.nest), *sweep.keeps], sweep.reloads)
-        running = [scalar for scalar in needed if scalar.kind == "scan"]
+        running = self._running(sweep)
 
         def add(points: list[Scope], flat: list[Lanes]) -> list[Lanes]:
             result = flat[: len(running)]
@@ -289,19 +311,27 @@ class NestLoops:
                 xs = [self.emit.splat(point.value(reduction.input), self.width) for point in points]
                 mask = points[0].mask if width > 1 else None
                 reducer = REDUCERS[reduction.kind]
-                if mask is None and width > 1:
-                    result += reducer.add_along(state, xs)
+                if mask is not None:
+                    result += reducer.add_along_where(state, xs, mask)
                 else:
-                    result += reducer.add_where(state, xs, [mask] * len(xs))
+                    result += (reducer.add_along if width > 1 else reducer.add)(state, xs)
             return result
 
         unroll = self.sweep_schedules[sweep].unroll
-        fresh = [*(scans.start(self.emit, x, self.width) for x in running), *self._fresh(carried)]
-        found = cover(scope, axis, span, width, unroll, add, fresh)
+        fresh = [scans.start(self.emit, x, self.width) for x in running]
+        fresh += [*(x for state in own.values() for x in state), *self._fresh(waiting)]
+        is_free = not (fresh or sweep.keeps or self.nest.factors)  # of the vectors' width
+        narrow = min(width, max(self.memory.machine.lanes, 8)) if is_free else None
+        found = cover(scope, axis, span, width, unroll, add, fresh, narrow)
         states = states_of(carried, found[len(running) :])
         for reduction in waiting:
             self.guests.add(scope, reduction, *states[reduction])
         return [x for reduction in own for x in states[reduction]]
+
+    def _running(self, sweep: Sweep) -> list[Scalar]:
+        """The scans whose totals its innermost loop carries."""
+        needed = walk([*sweep.roots(self.nest), *sweep.keeps], sweep.reloads)
+        return [scalar for scalar in needed if scalar.kind == "scan"]
 
     def _prepare(self, point: Scope, sweep: Sweep) -> None:
         """Prefetch, and give a point the values that wait for it."""

@@ -23,6 +23,7 @@ from .scratch import Scratch
 MOST_LANES = 32  # the bits of a packed mask are read 64 at a time, from anywhere in a byte
 _LARGEST_BLOCK = 1 << 16  # elements, which is well within the margin of an index
 _MOST_STACK_BYTES = 1 << 18  # any thread has as much
+_MOST_SCANNED = 1 << 12  # columns, whose totals are on the stack
 _FARTHEST = 1 << 40  # elements ahead, so that the address of a prefetch cannot overflow
 
 
@@ -53,10 +54,11 @@ class Vectorised(NestSchedule):
     streaming: tuple[str, ...] = ()  # results that bypass the caches, on x86
     prefetch_level: Annotated[int, integer(1, 2)] = 2  # the cache that prefetches fill
     lookups_ahead: Annotated[int, integer(0, 64)] = 0  # steps by which picked rows are prefetched
+    scanned_columns: Count = 0  # of an item that runs a scan row by row; 0 takes one vector of them
 
     def tile_bytes(self, nest: Nest) -> int:
         """Of scratch memory, besides the kept values."""
-        return 0
+        return 8 * self.scanned_columns * len(nest.scans) if self.scanned_columns else 0
 
     def verify(self, nest: Nest) -> None:
         super().verify(nest)
@@ -73,6 +75,12 @@ class Vectorised(NestSchedule):
         if self.lookups_ahead:
             has_rows = type(self) is Vectorised and bool(lookups.picked_rows(nest))
             require(has_rows, "lookups_ahead", self.lookups_ahead, "no index picks a row")
+        if count := self.scanned_columns:
+            is_possible = type(self) is Vectorised and can_scan_by_rows(nest)
+            require(is_possible, "scanned_columns", count, "the nest does not just scan columns")
+            trip = self.width * max(1, *(own.unroll for own in self.sweeps))
+            valid = fields.power_of_two(trip, _MOST_SCANNED)
+            require(valid.admits(count), "scanned_columns", count, f"must be {valid.description}")
         if multiplies_along_lanes(nest):
             require(self.width == 1, "width", self.width, "a product of floats is formed in order")
         sweeps = verified_sweeps(nest, self.keep)
@@ -142,6 +150,13 @@ def is_cascaded(nest: Nest) -> bool:
 
 def lanes_may_collide(nest: Nest) -> bool:
     return nest.axes[-1].role == "split" and any(s.is_update for s in nest.stores)
+
+
+def can_scan_by_rows(nest: Nest) -> bool:
+    is_whole = all(r in nest.guests for r in nest.reductions) and not any(
+        s.per_row for s in nest.stores
+    )
+    return bool(nest.scans) and not nest.is_along_rows and is_whole
 
 
 def multiplies_along_lanes(nest: Nest) -> bool:

@@ -63,26 +63,29 @@ def cover(
     unroll: int,
     step: Step,
     carried: Sequence[Lanes] = (),
+    narrow: int | None = None,
 ) -> list[Lanes]:
     """Run `step` over `span`: on `unroll` whole vectors at a time, then on single masked ones.
+
+    Those have `narrow` lanes, if that is given.
 
     The span starts at a multiple of `unroll * width` and ends at one, or at the axis's end. With
     `unroll` 0 there is only the second loop, which halves the code where masks are free.
     """
     emit, index = scope.emit, scope.nest.index
     start, stop = span
-    stride = unroll * width
+    stride, tail = unroll * width, narrow if narrow and unroll else width
 
-    def at(first: Lanes, mask: Lanes | None = None) -> Scope:
+    def at(first: Lanes, lanes: int, mask: Lanes | None = None) -> Scope:
         if width == 1:
             return scope.at(**{axis.name: first})
-        return scope.lanes(axis.name, first, width, mask)
+        return scope.lanes(axis.name, first, lanes, mask)
 
     def whole(first: Lanes, state: list[Lanes]) -> Sequence[Lanes] | None:
-        return step([at(exact("add", first, k * width)) for k in range(unroll)], state)
+        return step([at(exact("add", first, k * width), width) for k in range(unroll)], state)
 
     def single(first: Lanes, state: list[Lanes]) -> Sequence[Lanes] | None:
-        return step([at(first, axis_mask(scope, axis, first, stop, width))], state)
+        return step([at(first, tail, axis_mask(scope, axis, first, stop, tail))], state)
 
     if unroll and sizes.exact_div(axis.extent, stride) is not None:
         return control.loop(emit, index, (start, stop, stride), whole, carried)
@@ -91,7 +94,7 @@ def cover(
         middle = stop & -stride if known is None else emit.constant(int(known) & -stride, index)
         carried = control.loop(emit, index, (start, middle, stride), whole, carried)
         start = middle
-    return control.loop(emit, index, (start, stop, width), single, carried)
+    return control.loop(emit, index, (start, stop, tail), single, carried)
 
 
 def cover_peeled(

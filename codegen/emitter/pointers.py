@@ -29,6 +29,15 @@ class Prefix(Lanes):
         super().__init__(mask.emit, mask.ir, mask.dtype, mask.width)
         self.count, self.rest = count, rest
 
+    @property
+    def pieces(self) -> list[range]:
+        """The lanes of the rest in powers of two: of 13, first 8, then 4, and then 1."""
+        found, done = [], 0
+        while done < (self.rest or 0):
+            found.append(range(done, done + (1 << ((self.rest or 0) - done).bit_length() - 1)))
+            done = found[-1].stop
+        return found
+
 
 @dataclass
 class Pointer:
@@ -69,10 +78,10 @@ class Pointer:
         size = self.dtype.bytes
         return min(width * size, VECTOR_BYTES) if self.emit.target.is_gpu else size
 
-    def load(self, type_: ir.Type, width: int = 1) -> Value:
+    def load(self, type_: ir.Type, width: int = 1, **flags: ir.Attribute) -> Value:
         """The bits at this address as any type."""
         alignment = self.emit.attribute(self.alignment(width), I64)
-        return self.emit.op("llvm.load", [type_], [self.ir], alignment=alignment).result
+        return self.emit.op("llvm.load", [type_], [self.ir], alignment=alignment, **flags).result
 
     def follow(self, dtype: DType) -> "Pointer":
         """The address that is stored at this one."""
@@ -102,7 +111,7 @@ class Pointer:
         self._masked("scatter" if self.is_scattered else "store", [], operands)
 
     def _write_prefix(self, value: Lanes, mask: Prefix) -> None:
-        """With plain stores: of 13 lanes, first 8, then 4, and then 1."""
+        """With plain stores."""
 
         def whole() -> list[Value]:
             self.write(value)
@@ -111,14 +120,38 @@ class Pointer:
         def partial() -> list[Value]:
             if mask.rest is None:
                 self.write(value, self.emit.wrap(mask.ir, BOOL, mask.width))
-            done, rest = 0, mask.rest or 0
-            while done < rest:
-                size = 1 << (rest - done).bit_length() - 1
-                self.at(done).write(self.emit.shuffle(value, value, range(done, done + size)))
-                done += size
+            for lanes in mask.pieces:
+                self.at(lanes.start).write(self.emit.shuffle(value, value, lanes))
             return []
 
         self.emit.branch(mask.count >= mask.width, [], whole, partial)
+
+    def read_back(self, width: int, mask: Prefix | None) -> Lanes:
+        """Of elements that are being updated, in the pieces that `write` stores.
+
+        A load across several stores would wait until they retire. It is volatile, or else LLVM
+        would turn the update by a maximum into a masked store, which is slow on some CPUs.
+        """
+        emit = self.emit
+
+        def whole() -> Lanes:
+            raw = self.load(emit.memory_type(self.dtype, width), width, volatile_=ir.UnitAttr.get())
+            return emit.from_memory(raw, self.dtype, width)
+
+        if mask is None:
+            return whole()
+
+        def partial() -> list[Value]:
+            found = emit.constant(0, self.dtype, width)
+            for lanes in mask.pieces:
+                piece = self.at(lanes.start).read(len(lanes))
+                places = [width + k - lanes.start if k in lanes else k for k in range(width)]
+                found = emit.shuffle(found, emit.splat(piece, max(len(lanes), 2)), places)
+            return [found.ir]
+
+        sides = lambda: [whole().ir], partial
+        (found,) = emit.branch(mask.count >= width, [emit.type(self.dtype, width)], *sides)
+        return emit.wrap(found, self.dtype, width)
 
     def prefetch(self, level: int) -> None:
         """Ask a CPU's cache of that level for this line, which need not exist."""

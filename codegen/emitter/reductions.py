@@ -60,6 +60,9 @@ class Reducer:
         """Like `add`, with a mask for each of `xs` that may be absent."""
         return self.add(state, _masked(xs, masks, self.identity(xs[0].dtype)))
 
+    def add_along_where(self, state: State, xs: Sequence[Lanes], mask: Lanes) -> State:
+        return self.add_along(state, _masked(xs, [mask] * len(xs), self.identity(xs[0].dtype)))
+
     def across_lanes(self, state: State) -> State:
         """Merge the lanes into a scalar state, by halves."""
         while (half := state[0].width // 2) > 0:
@@ -103,6 +106,9 @@ class Welford(Reducer):
         gaps = _masked([x - mean for x in xs], masks, 0)
         return self.merge(state, [mean, _sum([gap * gap for gap in gaps]), count])
 
+    def add_along_where(self, state: State, xs: Sequence[Lanes], mask: Lanes) -> State:
+        return self.add_where(state, xs, [mask] * len(xs))
+
     def step(self, state: State, x: Lanes, weight: Lanes) -> State:
         """Mean and squares after one more element. Lanes with one count share `weight`, 1/count."""
         gap = x - state[0]
@@ -127,9 +133,17 @@ class OnlineSoftmax(Reducer):
 
     def add(self, state: State, xs: Sequence[Lanes]) -> State:
         peak = apply("maximum", state[0], tree(lambda a, b: apply("maximum", a, b), xs))
+        if len(xs) == 1 and not peak.emit.target.is_gpu:
+            return [peak, self._with_one_more(state, xs[0])]
         shift = _finite(peak)
         fresh = _sum([apply("exp", x - shift) for x in xs])
         return [peak, apply("fma", state[1], apply("exp", state[0] - shift), fresh)]
+
+    def _with_one_more(self, state: State, x: Lanes) -> Lanes:
+        """Either the element or the old max is the new one, whose exponential is 1, or NaN."""
+        gap = x - _finite(state[0])
+        power = exponential.exp_beside_one(-abs(gap))
+        return x.emit.select(gap > 0, apply("fma", state[1], power, (x - x) + 1), state[1] + power)
 
     def add_along(self, state: State, xs: Sequence[Lanes]) -> State:
         """All lanes share one max, which seldom grows, so a branch can skip the rescaling."""

@@ -53,6 +53,10 @@ class Buffer:
     span: Size  # elements from its first to its last
     is_in_place: bool = False  # it is also the memory of an operand
 
+    @property
+    def is_result(self) -> bool:
+        return self.name.startswith("out")
+
 
 @dataclass(eq=False)
 class Scalar:

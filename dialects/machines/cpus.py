@@ -135,6 +135,7 @@ class Cpu(Machine):
     prefetch_level: int  # the cache to prefetch into
     prefetch_distance: int = 2048  # bytes that are used while a line arrives from memory
     next_row_bytes: int = 1 << 16  # of all operands; a row this short is fetched a whole row ahead
+    cached_matrix_bytes: int  # likewise a matrix that is swept by columns, in the second level
     most_lookups_ahead: int = 32  # rows, whose reads from memory a core can have under way
     rows_ahead: int = 3  # short rows, which take about as long as a read from memory
     streaming_bytes: int  # a kernel that touches more pushes its own results out of the last level
@@ -345,6 +346,7 @@ def _cpu(name: str, features: tuple[str, ...], for_products: str, core: Core) ->
         block_elements=block,
         first_level_tile_bytes=first * 2 // 3,
         kept_bytes=min(second, 1 << 19),  # more than Zen 3's is untried
+        cached_matrix_bytes=min(second, 1 << 20) // 4,
         prefetched_bytes=max(second, 1 << 20),  # likewise less than Zen 5's
         share_bytes=last // 8,
         cached_block_bytes=min(last // 4, 8 << 20),  # more cores share a larger last level

@@ -175,7 +175,11 @@ class CostModel:
             return None
         if isinstance(machine, Cpu) and is_spread:
             fills_machine = rows >= machine.enough_items * machine.light_registers * machine.lanes
-            if fills_machine and expected <= machine.longest_cached_column:
+            columns = self.graph.estimate(bands[-1][0])
+            is_wide = (
+                columns >= machine.long_run and 8 * columns * expected > machine.cached_matrix_bytes
+            )
+            if fills_machine and expected <= machine.longest_cached_column and not is_wide:
                 return None
         return self._column_parts(length, machine.column_share)
 

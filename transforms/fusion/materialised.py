@@ -50,11 +50,12 @@ def may_inline(node: Node) -> bool:
 def choose(graph: Graph) -> dict[Node, Recipe]:
     """The nodes to materialise in a graph whose places are resolved, each with its recipe."""
     costs, readers = CostModel(graph), _readers(graph)
-    in_memory = {*graph.outputs}
+    in_memory, returned = {*graph.outputs}, {x.numel for x in graph.outputs}
     for node in graph.nodes:
         if isinstance(node, ops.Scatter | ops.UnpackBits):
             in_memory.add(node.inputs[0])
-        elif isinstance(node, ops.PackBits):  # if that needs a kernel of its own, it reads bytes
+        elif isinstance(node, ops.PackBits) and node.input.numel in returned:
+            # That result's nest can give the mask. If the bits need a kernel, it then reads bytes.
             in_memory.add(layout.under_views(node.input)[0])
         elif not _runs_in_kernel(node):
             in_memory.update(node.inputs)

@@ -11,7 +11,7 @@ from ....dialects.machines.cpus import LINE_BYTES, Cpu
 from ....dialects.sizes import Size
 from ...emitter import casts, control
 from ...emitter.lanes import Lanes
-from ...emitter.pointers import Pointer
+from ...emitter.pointers import Pointer, Prefix
 from ...emitter.scope import Scope, below, exact, is_multiple
 from ...nests.nest import Buffer, Store
 from . import patterns, shuffles
@@ -49,6 +49,9 @@ class CpuMemory:
             if found is not None:
                 return found
         where = scope.first(offset) if stride in (0, 1) else scope.index(offset)
+        if stride == 1 and buffer.is_result and not self.machine.has_free_masks:
+            if scope.mask is None or (isinstance(scope.mask, Prefix) and scope.mask.rest):
+                return self.pointers[buffer].at(where).read_back(scope.width, scope.mask)
         is_emulated = stride == 1 and not self.machine.can_mask(buffer.dtype)
         if is_emulated and (active := scope.active(guard)) is not None:
             return self.emit.select(active, read(where, scope.width, False), 0)

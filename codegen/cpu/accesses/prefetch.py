@@ -14,7 +14,9 @@ from ...nests.sweeps import Sweep
 from ..schedule import Prefetch, can_peel, can_stream, prefetchable
 
 
-def streaming(nest: Nest, sweeps: list[Sweep], machine: Cpu, may_peel: bool) -> dict[Store, bool]:
+def streaming(
+    nest: Nest, sweeps: list[Sweep], machine: Cpu, width: int, may_peel: bool
+) -> dict[Store, bool]:
     """The stores that bypass the caches, and whether each needs its sweep to be peeled."""
     if machine.is_arm or touched_bytes(nest) < machine.streaming_bytes:
         return {}
@@ -24,7 +26,7 @@ def streaming(nest: Nest, sweeps: list[Sweep], machine: Cpu, may_peel: bool) -> 
             if not can_stream(nest, store) or _bytes(nest, store.buffer) < machine.streamed_bytes:
                 continue
             row_bytes = nest.estimate(nest.axes[-1].extent) * store.buffer.dtype.bytes
-            if _is_aligned(nest, store, machine.vector_bits // 8):
+            if _fills_lines(nest, store, machine, width):
                 found[store] = False
             elif may_peel and can_peel(nest, sweep) and row_bytes >= machine.shortest_peeled:
                 found[store] = True
@@ -32,10 +34,16 @@ def streaming(nest: Nest, sweeps: list[Sweep], machine: Cpu, may_peel: bool) -> 
 
 
 def prefetches(
-    nest: Nest, sweeps: list[Sweep], machine: Cpu, width: int, streamed: Collection[Buffer]
+    nest: Nest,
+    sweeps: list[Sweep],
+    machine: Cpu,
+    width: int,
+    streamed: Collection[Buffer],
+    is_in_order: bool,
 ) -> dict[Sweep, list[Prefetch]]:
+    """A nest that `is_in_order` runs along its last axis first, even if it has a row before that."""
     accesses, last = prefetchable(nest), nest.axes[-1]
-    by_columns = last.role == "parallel" and bool(nest.having("row"))
+    by_columns = last.role == "parallel" and bool(nest.having("row")) and not is_in_order
     first: dict[str, Sweep] = {}
     for sweep in sweeps:
         names = [scalar.name for scalar in walk(sweep.roots(nest), sweep.reloads)]
@@ -61,10 +69,20 @@ def prefetches(
 
 
 def _ahead_of_columns(nest: Nest, offset: Size, elements: int, width: int, machine: Cpu) -> Size:
-    """Where each lane sweeps a column: the same place in a later matrix, row or column."""
+    """Where each lane sweeps a column: the same place in a later matrix, row or column.
+
+    Memory gives a dense matrix faster from its start to its end. So step k asks for its vector k.
+    """
     length, extent = nest.estimate(nest.volume("row")), nest.estimate(nest.axes[-1].extent)
     outer = [axis for axis in nest.axes[:-1] if axis.role != "row"]
     step = sizes.slope(offset, outer[-1].name) if outer else None
+    (row, *others), last = nest.having("row"), nest.axes[-1]
+    slopes = sizes.slope(offset, row.name), sizes.slope(offset, last.name)
+    is_dense = not others and slopes == (last.extent, 1)
+    if step and is_dense and 4 * length * extent <= machine.cached_matrix_bytes:
+        i, j = sizes.symbol(row.name), sizes.symbol(last.name)
+        reordered = j * row.extent + i * width - (i * last.extent + j)
+        return step * -(-elements // max(length * extent, 1)) + reordered
     if step and 4 * length * extent <= machine.next_row_bytes:
         return step * -(-elements // max(length * extent, 1))
     if 4 * length * width > machine.next_row_bytes:  # later columns would not stay in the cache
@@ -89,13 +107,23 @@ def _bytes(nest: Nest, buffer: Buffer) -> int:
     return nest.estimate(buffer.span) * buffer.dtype.bytes
 
 
-def _is_aligned(nest: Nest, store: Store, vector_bytes: int) -> bool:
-    """Whether each row starts at a whole vector."""
+def _fills_lines(nest: Nest, store: Store, machine: Cpu, width: int) -> bool:
+    """A line is many times slower if streaming stores share it with a tail's, or leave it open."""
+    last, size = nest.axes[-1], store.buffer.dtype.bytes
+    extent = nest.estimate(last.extent)
+    if last.role == "parallel" and nest.having("row"):
+        return width * size >= LINE_BYTES and _is_aligned(nest, store, LINE_BYTES)
+    has_tail = extent % width != 0 and extent < machine.block_elements and not nest.factors
+    return _is_aligned(nest, store, LINE_BYTES if has_tail else machine.vector_bits // 8)
+
+
+def _is_aligned(nest: Nest, store: Store, alignment: int) -> bool:
+    """Whether each row starts at a multiple of so many bytes."""
     *outer, last = nest.axes
     steps = sizes.coefficients(store.offset, [axis.name for axis in nest.axes])
     steps[sizes.symbol(last.name)] = last.extent if outer else 0
     size = store.buffer.dtype.bytes
-    return all(nest.estimate(step) * size % vector_bytes == 0 for step in steps.values())
+    return all(nest.estimate(step) * size % alignment == 0 for step in steps.values())
 
 
 def _ahead(nest: Nest, offset: Size, elements: int, by_rows: bool) -> Size:
