@@ -202,7 +202,7 @@ def _width(nest: Nest, machine: Cpu) -> int:
 
 
 def _has_narrow_tail(nest: Nest, machine: Cpu) -> bool:
-    """Whether the last vectors of an axis take one register each, as they do if nothing is carried."""
+    """Whether an axis ends in vectors of one register, as it does if nothing is carried."""
     is_summed = any(not r.partials or r in nest.guests for r in nest.reductions)
     is_scanned = bool(nest.scans) and not schedule.can_scan_by_rows(nest)
     return not (is_summed or is_scanned or nest.is_along_rows or machine.has_free_masks)

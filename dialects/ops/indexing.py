@@ -152,7 +152,7 @@ class Scatter(Indexed, HasLoopOrder, name="scatter", role="root", cost=8, recomp
         super().verify()
         same_shape(self.base, self.output)
         is_number = self.output.dtype.kind != "bool"
-        require(is_number or self.combine in ("set", "add"), f"cannot {self.combine} bools")
+        require(is_number or self.combine in ("set", "add"), "can only set or add bools")
         self.verify_map(self.source, self.indices)
 
     def evaluate(self, r: Reference, *operands: Any) -> Any:

@@ -203,8 +203,8 @@ func.func @scatter_nothing(%a: tensor<4xf32>) {
 // -----
 
 func.func @scatter_combine(%a: tensor<4xf32>, %b: tensor<4xf32>) {
-  // expected-error @+1 {{needs 'combine' to be 'set' or 'add', not 'mul'}}
-  %0 = "melt.scatter"(%a, %b) {map = ["d0"], combine = "mul"} : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
+  // expected-error @+1 {{not 'div'}}
+  %0 = "melt.scatter"(%a, %b) {map = ["d0"], combine = "div"} : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
   return
 }
 
@@ -445,5 +445,30 @@ func.func @out_is_no_operand(%x: tensor<4x4xf32>) {
 func.func @offset_alone() {
   // expected-error @+1 {{needs an arena beside its 'offset'}}
   %0 = "melt.empty"() {offset = 64} : () -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @scan_along_nothing(%a: tensor<4xf32>) {
+  // expected-error @+1 {{needs a valid axis}}
+  %0 = "melt.scan"(%a) {kind = "sum", axis = 1} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @narrow_scan(%a: tensor<4xbf16>) {
+  // expected-error @+1 {{does not accumulate in bf16: cast first}}
+  %0 = "melt.scan"(%a) {kind = "sum", axis = 0} : (tensor<4xbf16>) -> tensor<4xbf16>
+  return
+}
+
+// -----
+
+!t = tensor<4xi1>
+func.func @product_of_bools(%a: !t) {
+  // expected-error @+1 {{can only set or add bools}}
+  %0 = "melt.scatter"(%a, %a) {map = ["d0"], combine = "mul"} : (!t, !t) -> !t
   return
 }

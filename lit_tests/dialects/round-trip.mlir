@@ -36,6 +36,8 @@ func.func @compute(%x: !row, %seed: tensor<i64>) {
   %folded:2 = "melt.reduce"(%x) {kind = "softmax", axes = [0]} : (!row) -> (tensor<1xf32>, tensor<1xf32>)
   // CHECK: "melt.reduce"({{.*}}) {axes = [0], kind = "sum", partial}
   %parts = "melt.reduce"(%x) {kind = "sum", axes = [0], partial} : (!row) -> tensor<2x1xf32>
+  // CHECK: "melt.scan"({{.*}}) {axis = 0 : i64, kind = "sum", reverse}
+  %running = "melt.scan"(%x) {kind = "sum", axis = 0, reverse} : (!row) -> !row
   return
 }
 

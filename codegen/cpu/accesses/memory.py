@@ -49,9 +49,9 @@ class CpuMemory:
             if found is not None:
                 return found
         where = scope.first(offset) if stride in (0, 1) else scope.index(offset)
-        if stride == 1 and buffer.is_result and not self.machine.has_free_masks:
-            if scope.mask is None or (isinstance(scope.mask, Prefix) and scope.mask.rest):
-                return self.pointers[buffer].at(where).read_back(scope.width, scope.mask)
+        is_updated, mask = stride == 1 and buffer.is_result and not self.machine.has_free_masks, scope.mask
+        if is_updated and (mask is None or (isinstance(mask, Prefix) and mask.rest)):
+            return self.pointers[buffer].at(where).read_back(scope.width, mask)
         is_emulated = stride == 1 and not self.machine.can_mask(buffer.dtype)
         if is_emulated and (active := scope.active(guard)) is not None:
             return self.emit.select(active, read(where, scope.width, False), 0)

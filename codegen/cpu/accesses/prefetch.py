@@ -41,7 +41,7 @@ def prefetches(
     streamed: Collection[Buffer],
     is_in_order: bool,
 ) -> dict[Sweep, list[Prefetch]]:
-    """A nest that `is_in_order` runs along its last axis first, even if it has a row before that."""
+    """A nest that `is_in_order` runs along its last axis first, though it may have a row."""
     accesses, last = prefetchable(nest), nest.axes[-1]
     by_columns = last.role == "parallel" and bool(nest.having("row")) and not is_in_order
     first: dict[str, Sweep] = {}

@@ -48,7 +48,7 @@
 // Rows start anywhere in a line, so the sweep is peeled for its streaming stores.
 // CHECK-LABEL: func.func @odd_rows(
 // CHECK: schedule = {nests = [{block = 0, index_width = 32, kind = "pointwise",
-// CHECK-SAME: loops = ["v0: parallel 32768", "v1: parallel 250"], prefetch_level = 1,
+// CHECK-SAME: loops = ["v0: parallel 32768", "v1: parallel 250"], outer_blocks = [3], prefetch_level = 1,
 // CHECK-SAME: streaming = ["out0"], sweeps = [{peel = "out0", peel_ahead = 3,
 // CHECK-SAME: prefetch = [{ahead = 750, load = "in1"}], unroll = 1}], width = 32}],
 // CHECK-SAME: parallel_work = 262144, shares = 8}
@@ -65,6 +65,6 @@
 // A short row is prefetched several rows ahead, whatever its length turns out to be.
 // CHECK-LABEL: func.func @dynamic_rows(
 // CHECK: schedule = {nests = [{block = 4096, index_width = 32, kind = "reduction",
-// CHECK-SAME: loops = ["v0: parallel 4096", "v1: row s0"], prefetch_level = 1,
+// CHECK-SAME: loops = ["v0: parallel 4096", "v1: row s0"], outer_blocks = [8], prefetch_level = 1,
 // CHECK-SAME: sweeps = [{prefetch = [{ahead = "s0*8", load = "in0"}], unroll = 2}], width = 32}],
 // CHECK-SAME: parallel_work = 262144, shares = 1}

@@ -207,7 +207,7 @@ func.func @prefetch_level(%x: !t, %y: !t) {
 !s = tensor<96x64xf32>
 !t = tensor<64x96xf32>
 func.func @strided_prefetch(%x: !s, %y: !t) {
-  // expected-error @below {{schedule field 'nests[0].sweeps[0].prefetch[0].load' is 'in0', but nothing in the nest allows that}}
+  // expected-error @below {{schedule field 'nests[0].sweeps[0].prefetch[0].load' is 'in0', but must be one of ['out0']}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !s):
     %r = "melt.view"(%a) {map = ["d1", "d0"]} : (!s) -> !t
     "melt.yield"(%r) : (!t) -> ()
@@ -402,5 +402,117 @@ func.func @prefetch_tiles(%x: !s, %y: !t) {
       sweeps = [{unroll = 1}], across = "v0", tiled = ["in0"], rows = 64, square = 8,
       prefetch_tiles = ["out0"]}]}}
     : (!s, !t) -> !t
+  return
+}
+
+// -----
+
+!t = tensor<64x100xf32>
+func.func @outer_blocks(%x: !t, %y: !t) {
+  // expected-error @below {{schedule field 'nests[0].outer_blocks' needs one entry for each outer parallel loop: 0, not 1}}
+  %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
+    %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
+    "melt.yield"(%r) : (!t) -> ()
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{index_width = 32, block = 64,
+      sweeps = [{unroll = 0}], kind = "pointwise", loops = ["v1: parallel 6400"], width = 8, outer_blocks = [2]}]}}
+    : (!t, !t) -> !t
+  return
+}
+
+// -----
+
+!t = tensor<64x100xf32>
+func.func @no_lookup(%x: !t, %y: !t) {
+  // expected-error @below {{schedule field 'nests[0].lookups_ahead' is 4, but no index picks a row}}
+  %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
+    %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
+    "melt.yield"(%r) : (!t) -> ()
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{index_width = 32, block = 64,
+      sweeps = [{unroll = 0}], kind = "pointwise", loops = ["v1: parallel 6400"], width = 8, lookups_ahead = 4}]}}
+    : (!t, !t) -> !t
+  return
+}
+
+// -----
+
+!t = tensor<64x100xf32>
+func.func @no_scan(%x: !t, %y: !t) {
+  // expected-error @below {{schedule field 'nests[0].scanned_columns' is 64, but the nest does not just scan columns}}
+  %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
+    %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
+    "melt.yield"(%r) : (!t) -> ()
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{index_width = 32, block = 64,
+      sweeps = [{unroll = 0}], kind = "pointwise", loops = ["v1: parallel 6400"], width = 8, scanned_columns = 64}]}}
+    : (!t, !t) -> !t
+  return
+}
+
+// -----
+
+!t = tensor<64x100xf32>
+func.func @few_scanned_columns(%x: !t, %y: !t) {
+  // expected-error @below {{schedule field 'nests[0].scanned_columns' is 4, but must be}}
+  %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
+    %r = "melt.scan"(%a) {kind = "sum", axis = 0} : (!t) -> !t
+    "melt.yield"(%r) : (!t) -> ()
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{index_width = 32, block = 64,
+      sweeps = [{unroll = 0}], kind = "scan", loops = ["v0: row 64", "v1: parallel 100"], width = 8, scanned_columns = 4}]}}
+    : (!t, !t) -> !t
+  return
+}
+
+// -----
+
+!t = tensor<64x100xf32>
+func.func @product_out_of_order(%x: !t, %y: !t) {
+  // expected-error @below {{schedule field 'nests[0].width' is 8, but a product of floats is formed in order}}
+  %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
+    %r = "melt.scan"(%a) {kind = "prod", axis = 1} : (!t) -> !t
+    "melt.yield"(%r) : (!t) -> ()
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{index_width = 32, block = 64,
+      sweeps = [{unroll = 0}], kind = "scan", loops = ["v0: parallel 64", "v1: row 100"], width = 8}]}}
+    : (!t, !t) -> !t
+  return
+}
+
+// -----
+
+!t = tensor<64x100xf32>
+func.func @lanes_along_the_row(%x: !t, %y: !t) {
+  // expected-error @below {{schedule field 'nests[0].lanes' is 'v1', but must be one of ['v0']}}
+  %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
+    %r = "melt.scan"(%a) {kind = "sum", axis = 1} : (!t) -> !t
+    "melt.yield"(%r) : (!t) -> ()
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{index_width = 32, block = 64,
+      sweeps = [{unroll = 0}], kind = "staged", loops = ["v0: parallel 64", "v1: row 100"], width = 8, lanes = "v1"}]}}
+    : (!t, !t) -> !t
+  return
+}
+
+// -----
+
+!t = tensor<64x100xf32>
+func.func @narrow_tile(%x: !t, %y: !t) {
+  // expected-error @below {{schedule field 'nests[0].width' is 2, but a tile needs at least 4}}
+  %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
+    %r = "melt.scan"(%a) {kind = "sum", axis = 1} : (!t) -> !t
+    "melt.yield"(%r) : (!t) -> ()
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{index_width = 32, block = 64,
+      sweeps = [{unroll = 0}], kind = "staged", loops = ["v0: parallel 64", "v1: row 100"], width = 2, lanes = "v0"}]}}
+    : (!t, !t) -> !t
+  return
+}
+
+// -----
+
+!t = tensor<64x100xf32>
+func.func @row_as_inner_loop(%x: !t, %y: !t) {
+  // expected-error @below {{schedule field 'nests[0].inner[0]' is 'v1', but nothing in the nest allows that}}
+  %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
+    %r = "melt.scan"(%a) {kind = "sum", axis = 1} : (!t) -> !t
+    "melt.yield"(%r) : (!t) -> ()
+  }) {schedule = {shares = 1, parallel_work = 0, nests = [{index_width = 32, block = 64,
+      sweeps = [{unroll = 0}], kind = "staged", loops = ["v0: parallel 64", "v1: row 100"], width = 8, lanes = "v0", inner = ["v1"]}]}}
+    : (!t, !t) -> !t
   return
 }
