@@ -34,6 +34,8 @@ def cut(gm: fx.GraphModule) -> list[list[fx.Node]] | None:
         return None
     if dynamo.has_saved_tensors_hooks(gm) or not dynamo.are_in_entry_modes(gm, calls):
         return None
+    if any(user.target is not operator.getitem for call in calls for user in call.users):
+        return None
     pieces = [piece for piece in _pieces(gm) if piece]
     passed = {node for piece in pieces for node in (*_inputs(piece), *_outputs(piece))}
     return pieces if all(map(_can_be_passed, passed)) else None

@@ -17,7 +17,7 @@ from . import forks, torch_internals
 ADDRESS = "const_data_ptr" if hasattr(torch.Tensor, "const_data_ptr") else "data_ptr"
 address = getattr(torch.Tensor, ADDRESS)
 
-_QUICK_COPY_BYTES = 1 << 16  # which take less time to copy than to share
+_QUICK_COPY_BYTES = 1 << 14  # which take less time to copy than to share
 
 # Torch takes no lock when a storage becomes copy-on-write, or ceases to be.
 _lock = forks.RenewedLock()

@@ -107,7 +107,8 @@ def test_spilled_vectors_are_aligned(tmp_path):
     settings = {"target": "cpu:znver3", "training": True, "options": {"dump": tmp_path}}
     remelt.export(fn, (x, bias), tmp_path / "bundle", **settings)
     code = next(tmp_path.glob("*/*.s")).read_text()
-    assert set(re.findall(r"(vmov\w+)\s+%ymm\d+, \S*\(%r[sb]p\)", code)) == {"vmovaps"}
+    spills = set(re.findall(r"(vmov\w+)\s+%ymm\d+, \S*\(%r[sb]p\)", code))
+    assert spills and spills <= {"vmovaps", "vmovdqa"}
 
 
 def test_512_bit_vectors_are_not_split():

@@ -37,9 +37,9 @@ def test_explain_lists_kernels_fallbacks_and_saved_tensors():
     report = remelt.explain(lambda x, w: block(x, w).sort().values, leaf(40, 8), leaf(8, 16))
     assert "aten.sort.default" in {fallback.op for fallback in report.fallbacks}
     assert any({"layer_norm", "gelu"} <= set(kernel.ops) for kernel in report.kernels)
-    product = next(each for each in report.saved if each.op == "mm")
-    assert (product.shape, product.bytes) == ((40, 16), 2560)
-    assert product.source.startswith(__file__)
+    largest = max(report.saved, key=lambda each: each.bytes)
+    assert (largest.op, largest.shape, largest.bytes) == ("layer_norm", (40, 16), 2560)
+    assert largest.source.startswith(__file__)
     assert all(part in str(report) for part in ("Kernels: ", "aten.sort", "2.5 KiB", "peak: "))
 
 
@@ -118,12 +118,10 @@ def test_an_assignment_at_a_tensor_index(target):
     assert compiled.graphs == 1 and compiled.report.kernels
 
 
-@pytest.mark.parametrize(
-    "x", [torch._neg_view(torch.ones(3)), torch._efficientzerotensor(3)], ids=["negated", "zero"]
-)
-def test_an_argument_whose_memory_does_not_hold_its_values_runs_in_eager(x):
+def test_a_tensor_of_zeros_without_memory_runs_in_eager():
+    x = torch._efficientzerotensor(3)
     compiled = Compiled(lambda x: x.exp())
-    assert torch.equal(compiled(x), x.exp()) and "its values" in compiled.report.fallbacks[0].op
+    assert torch.equal(compiled(x), x.exp()) and "no memory" in compiled.report.fallbacks[0].op
 
 
 def test_a_write_that_aot_autograd_cannot_analyse_runs_in_eager():

@@ -198,3 +198,13 @@ def test_many_steps_leak_nothing(returned, steps):
         gc.enable()
     gc.collect()  # which also empties Python's lists of free objects
     assert sys.getallocatedblocks() - before < 500
+
+
+def test_a_tangent_keeps_its_results_layout_at_any_size():
+    x = leaf(5, 6, 7)
+    y = Compiled(lambda x: x.transpose(0, 1).sin(), dynamic=True)(x)
+    tangent = torch.ones_like(y)
+    with torch.profiler.profile() as profile:
+        y.backward(tangent)
+    assert "aten::copy_" not in {event.name for event in profile.events()}
+    torch.testing.assert_close(x.grad, x.cos())

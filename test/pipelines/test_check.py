@@ -95,9 +95,9 @@ def test_sizes_may_change(target, compared):
 
 def test_the_first_wrong_kernel_is_named_with_its_line(monkeypatch, target):
     def fn(x):
-        y = x.exp().sort().values
+        y = x.exp().cummax(1).values
         z = y / (x + 9)
-        return z.sort().values / x
+        return z.cummax(1).values / x
 
     miscompile(monkeypatch, "div", lambda a, b: a * (1 / b))  # wrong by at most an ulp
     x = torch.randn(16, 16)

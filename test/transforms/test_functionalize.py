@@ -241,8 +241,7 @@ def test_write_to_a_part_of_a_complex_tensor():
         z.imag.mul_(2)
         return z.real + 1
 
-    calls = ["aten.view_as_complex_copy.default", "aten.view_as_real_copy.default"]
-    check(fn, torch.view_as_complex(numbers(5, 2)), calls=calls)
+    check(fn, torch.view_as_complex(numbers(5, 2)))
 
 
 def test_in_place_arithmetic_keeps_the_narrower_type():

@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch._higher_order_ops.hints_wrap import hints_wrapper
 from torch.export import Dim
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -365,7 +366,7 @@ def test_a_size_that_depends_on_data(export):
     def fn(x):
         return x[x > 0].exp()
 
-    fallbacks = ["aten.index.Tensor", "aten.index_put.default"]
+    fallbacks = ["aten.nonzero.default"]
     loaded = export(fn, leaf(12), training=True, fallbacks=fallbacks)
     assert_same_gradients(loaded, fn, leaf(12))
 
@@ -494,10 +495,10 @@ REFUSALS = [
     ((lambda a: setattr(a, "data", -a), (X,)), {}, NotImplementedError, "an assignment to"),
     ((lambda a: a.append(-a[0]), ([X],)), {}, NotImplementedError, "changes 'a' other"),
     (
-        (lambda a: torch.cond(a.sum() > 0, torch.sin, torch.cos, (a,)), (X,)),
+        (lambda a: hints_wrapper(torch.sin, (a,), {}, hints={}), (X,)),
         {},
         NotImplementedError,
-        "the higher-order operator 'cond'",
+        "the higher-order operator 'hints_wrapper'",
     ),
     ((nn.LazyLinear(2), (X,)), {}, ValueError, "'weight' is not initialized"),
     ((torch.sin, (X,)), {"training": True}, ValueError, "no result is computed"),

@@ -353,3 +353,28 @@ def test_a_graph_says_whether_it_ends_in_a_break():
     found = []
     torch.compile(broken, backend=counting(found, lambda gm, _: dynamo.ends_in_break(gm)))(leaf(2))
     assert found == [True, False]
+
+
+def test_the_modes_in_which_a_node_runs():
+    def fn(x):
+        with torch.no_grad():
+            x = x.sin()
+        with torch.autocast("cpu"):
+            x = x.cos()
+        return x.exp()
+
+    def probe(gm, _):
+        nodes = gm.graph.find_nodes(op="call_method")
+        return [dynamo.are_in_entry_modes(gm, [node]) for node in nodes]
+
+    assert inside(probe, fn, torch.ones(2)) == [False, False, True]
+
+
+def test_another_graph_can_take_over_which_arguments_are_weights():
+    def probe(gm, _):
+        other, inputs = fx.symbolic_trace(lambda a, b: a * b), gm.graph.find_nodes(op="placeholder")
+        dynamo.describe_inputs(other, inputs)
+        return sorted(map(dynamo.is_weight, other.graph.find_nodes(op="placeholder")))
+
+    layer = nn.Linear(2, 2, bias=False)
+    assert inside(probe, lambda x: layer(x), torch.ones(2)) == [False, True]

@@ -77,3 +77,35 @@ def test_a_size_from_data_is_checked_at_run_time(env):
 def test_a_size_has_an_upper_end(env):
     assert fake_tensors.upper_end(2 * size(env, 3, high=9), 100) == 18
     assert fake_tensors.upper_end(size(env, 4), 100) == 100
+
+
+def test_the_order_of_a_dense_tensor_with_symbolic_sizes(env):
+    with FakeTensorMode(shape_env=env):
+        x = torch.empty(size(env, 5), 3, size(env, 7))
+        assert fake_tensors.dense_order(x.permute(1, 2, 0)) == [2, 0, 1]
+        assert fake_tensors.dense_order(x[:, :2]) is None
+
+
+def test_sizes_from_data_can_be_allowed_for_a_while():
+    env = ShapeEnv(allow_dynamic_output_shape_ops=False, allow_scalar_outputs=False)
+    with FakeTensorMode(shape_env=env):
+        with fake_tensors.sizes_from_data(env, reads_numbers=True):
+            assert not fake_tensors.has_example(len_of := torch.empty(3).nonzero().shape[0])
+            assert isinstance(torch.empty(()).long().item(), type(len_of))
+        with pytest.raises(RuntimeError, match="nonzero"):
+            torch.empty(4).nonzero()
+
+
+def test_a_subclass_of_the_mode_can_run_a_cond(env):
+    class Mode(FakeTensorMode):
+        pass
+
+    with Mode(shape_env=env) as mode:
+        args = (
+            torch.empty((), dtype=torch.bool),
+            lambda x: (x + 1,),
+            lambda x: (-x,),
+            (torch.empty(3),),
+        )
+    (result,) = fake_tensors.run_higher_order(mode, torch.ops.higher_order.cond, (), args, {})
+    assert result.shape == (3,)

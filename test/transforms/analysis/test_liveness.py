@@ -98,5 +98,7 @@ def test_a_branch_counts_while_it_is_called():
     f, branch = Function(), Function(name="taken", branch=None)
     branch.returning(branch.call(branch.call(branch.call(*branch.arguments))))
     args = (Tagged("function", "taken"),)
-    chosen = f.append(ops.Call([f.call(*f.arguments)], [matrix()], target="cond", args=args))
+    chosen = f.append(
+        ops.Call([f.call(*f.arguments)], [matrix()], target="higher_order.cond", args=args)
+    )
     assert peak.of_step(f.returning(chosen), branch.graph) == 3 * MIB

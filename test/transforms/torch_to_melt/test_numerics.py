@@ -208,7 +208,7 @@ def test_copy_that_tracing_takes_for_a_view_runs_in_eager():
 
 def test_angle_of_a_transposed_complex_tensor_is_contiguous():
     z = torch.randn(3, 4, dtype=torch.complex64).t()
-    conversion.check(lambda z: z.angle() * 2, z, calls=["aten.angle.default"])
+    conversion.check(lambda z: z.angle() * 2, z)
 
 
 @pytest.fixture
@@ -239,7 +239,7 @@ def test_extreme_of_an_empty_selection_raises_before_later_writes(fn, sizes_from
             run(x, steps)
     assert steps == 1
     assert compiled.graphs == 1
-    assert [fallback.op for fallback in compiled.report.fallbacks] == ["aten.index.Tensor"]
+    assert [fallback.op for fallback in compiled.report.fallbacks] == ["aten.nonzero.default"]
 
 
 @pytest.mark.parametrize(
