@@ -195,6 +195,8 @@ class _Converter:
         if old is not new:  # only ATen can give memory another type
             unit = max(old.bytes, new.bytes)
             start, end = view.bytes[0] // unit * unit, sizes.ceildiv(view.bytes[1], unit) * unit
+            if 0 in view.shape:  # the memory may have no element at its offset
+                start = end = offset = 0
             flat = self.b.alias(memory, ((end - start) // old.bytes,), (1,), start // old.bytes)
             retyped = Value(((end - start) // new.bytes,), new)
             memory = self.helper(table.RETYPE, flat, retyped, Tagged("dtype", new.torch))

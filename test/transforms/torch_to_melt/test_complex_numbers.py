@@ -104,3 +104,10 @@ def test_what_the_caller_changes_does_not_reach_the_backward():
 
 def test_equal_results_have_memory_of_their_own():
     conversion.check(lambda z: (z * 2, z * 2, z.clone(), (z * 2)[1:]), numbers(4))
+
+
+def test_the_parts_of_an_empty_gradient_touch_no_memory():
+    real, imag = leaf(0, 1, 3), leaf(0, 10, 3)
+    z = Compiled(lambda a, b: torch.complex(a, b))(real, imag)
+    gradients = torch.autograd.grad(z, (real, imag), torch.ones_like(z))
+    assert [x.shape for x in gradients] == [real.shape, imag.shape]

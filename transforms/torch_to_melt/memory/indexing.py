@@ -86,7 +86,7 @@ def _only_mask(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[int, Tensor
 
 def _where_set(c: Context, x: Tensor, axis: int, mask: Tensor, count: Size) -> Lookup:
     """One call finds the `count` positions, for all that the mask reads and writes."""
-    if not (mask.rank and sizes.as_symbol(count) and sizes.depend_on_data(count)):
+    if not (mask.rank and sizes.as_symbol(count)):
         raise Decline
     operand, found = (
         c.b.place(mask.value, sizes.row_major(mask.shape)),
