@@ -12,6 +12,7 @@ does at each step of its outer blocks:
 No result depends on the number of threads.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -261,11 +262,7 @@ class NestLoops:
         block = 0 if is_short or self.nest.scans or not (carried or is_part) else longest
         groups = None
         if carried and (block > 0 or len(axes) > 1 or is_part):
-            # An online softmax that starts afresh has to find its max again.
-            is_online = any(r.kind == "softmax" for r in carried) and is_short
-            groups = _Groups(
-                max(longest // max(self.nest.estimate(extent), 1), 1) if is_online else 1, carried
-            )
+            groups = _Groups(self._group_size(axes, carried, is_part) if is_short else 1, carried)
 
         def unit(at: Scope, span: Span, flat: list[Lanes]) -> list[Lanes]:
             self._hoist(at, sweep)
@@ -279,6 +276,16 @@ class NestLoops:
         if width == 1:
             return states
         return {r: REDUCERS[r.kind].across_lanes(state) for r, state in states.items()}
+
+    def _group_size(self, axes: list[Axis], reductions: list[Reduction], is_part: bool) -> int:
+        """For short units: so many that the additions in a group are as few as the groups."""
+        nest, length = self.nest, max(self.nest.estimate(axes[-1].extent), 1)
+        units = nest.estimate(sizes.product(axis.extent for axis in axes[:-1]))
+        units //= max(nest.estimate(nest.parts), 1) if is_part else 1
+        size = math.isqrt(units // -(-length // (self.width if axes[-1] is self.last else 1)))
+        if any(r.kind == "softmax" for r in reductions):  # each group must find its max again
+            size = max(size, self.schedule.block // length)
+        return max(size, 1)
 
     def _longest_column(self) -> int:
         """The additions in a row, where each lane has a sum of its own."""

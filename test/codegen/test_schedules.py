@@ -283,3 +283,9 @@ def test_results_do_not_depend_on_the_number_of_threads():
     finally:
         torch.set_num_threads(before)
     assert all(map(torch.equal, *results))
+
+
+def test_a_sum_over_many_short_rows_does_not_drift():
+    x = torch.full((400_003, 4), 0.3)[:, :3]
+    got = Compiled(lambda x: (x.sum(), x.mean(0)))(x)
+    torch.testing.assert_close(got, (x.double().sum().float(), x[0]), rtol=1e-5, atol=0)

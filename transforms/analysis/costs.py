@@ -122,13 +122,15 @@ class CostModel:
 
     def lane_use(self, space: IterationSpace) -> float:
         """The share of a CPU's lanes that do work in such loops, where a reduction ends them."""
-        machine, bands = self.machine, space.rows or (space.split.bands if space.split else ())
-        if not isinstance(machine, Cpu) or len(bands) < 2:
+        machine, all_bands = self.machine, [space.rows or (), *(x.bands for x in space.splits)]
+        extents = [bands[-1][0] for bands in all_bands if len(bands) > 1]
+        if not isinstance(machine, Cpu) or not extents:
             return 1
-        extent = bands[-1][0]
-        count = max(self.graph.estimate(extent), 1)
+        count = max(min(map(self.graph.estimate, extents)), 1)
         use = count / (-(-count // machine.lanes) * machine.lanes)
-        may_be_staged = isinstance(extent, int) and not space.packs_bits and space.fixed is None
+        is_static = all(isinstance(extent, int) for extent in extents)
+        is_free = not space.packs_bits and space.fixed is None
+        may_be_staged = is_static and is_free and all(x.may_be_guest for x in space.splits)
         return max(use, machine.staged_lane_use) if may_be_staged else use
 
     def scatter_lane_use(self, node: ops.Scatter) -> float:

@@ -151,6 +151,9 @@ class IterationSpace:
             splits = self.splits | other.splits
             if sum(not split.may_be_guest for split in splits) > 1:
                 raise Refusal("they split different axes")
+            hosts = [graph.estimate(split.parts) for split in splits if not split.may_be_guest]
+            if hosts and any(graph.estimate(split.parts) > hosts[0] for split in splits):
+                raise Refusal("one of their sums would have too few parts to stay accurate")
             if self.product and other.product and self.product != other.product:
                 raise Refusal("their products have different shapes or types")
             rows = other.rows if self.rows is None else self.rows
