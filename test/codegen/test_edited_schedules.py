@@ -230,6 +230,7 @@ EDITS = [
     ("target", "program", "before", "edits"),
     [pytest.param(*row, id=f"{row[0][:3]}-{field}") for field, *row in EDITS],
 )
+@pytest.mark.sampled
 def test_each_field_is_obeyed(compiled_with, target, program, before, edits):
     edited = compiled_with(program, target, setting(before | edits))
     assert edited != compiled_with(program, target, setting(before))

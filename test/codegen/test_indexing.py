@@ -92,6 +92,7 @@ def test_integer_division_by_zero_raises(target):
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("name", WINDOWS)
+@pytest.mark.sampled
 def test_windows(target, name, layout):
     x = torch.randn(2, 20, 11, 16).to(memory_format=layout).requires_grad_()
     check(lambda x: WINDOWS[name](x * 2).tanh(), x, target=target)

@@ -18,6 +18,7 @@ INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
 
 
 @pytest.mark.parametrize("shape", [(), (3,), (2049,), (7, 33), (40, 256), (2, 9001)], ids=str)
+@pytest.mark.sampled
 def test_pointwise_with_a_broadcast(target, shape):
     compiled = check(lambda x, b: F.gelu(x + b), leaf(*shape), leaf(*shape[-1:]), target=target)
     assert compiled.schedules() == ["pointwise"]
@@ -96,6 +97,7 @@ def test_sibling_reductions(target, shape, axes, launches, dynamic):
     [((5, 7, 250), -1), ((130, 3), -1), ((3, 20, 64), 1), ((130, 9004), -1)],
     ids=str,
 )
+@pytest.mark.sampled
 def test_softmax_is_one_kernel_each_way(target, shape, axis, dynamic):
     compiled = check(lambda x: x.softmax(axis), leaf(*shape), target=target, dynamic=dynamic)
     assert compiled.schedules() == compiled.schedules("backward") == ["persistent"]
@@ -123,6 +125,7 @@ def test_a_norms_backward_sums_rows_and_columns_in_one_sweep(target, norm, shape
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("is_training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("norm", [nn.BatchNorm2d, lambda n: nn.GroupNorm(4, n)], ids=["bn", "gn"])
+@pytest.mark.sampled
 def test_image_norms(target, norm, is_training, layout):
     module = nn.Sequential(norm(24), nn.SiLU()).train(is_training)
     nn.init.normal_(module[0].weight)

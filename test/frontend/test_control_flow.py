@@ -119,6 +119,7 @@ def test_a_loop_may_carry_an_integer():
 
 
 @pytest.mark.parametrize("fn", [recurrent, mapped])
+@pytest.mark.sampled
 def test_a_body_serves_any_number_of_slices(fn, target):
     compiled = check(fn, leaf(5, 4), leaf(4, 4), dynamic=True, target=target)
     agree(compiled, fn, (leaf(9, 4), leaf(4, 4)))

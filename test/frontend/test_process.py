@@ -80,6 +80,7 @@ def test_a_child_runs_kernels_and_eager_code_after_its_parent(export):
         torch.set_num_threads(threads)
 
 
+@pytest.mark.long
 def test_a_child_runs_what_its_parent_has_only_exported(tmp_path):
     code = """if True:
         import os, signal, torch, remelt
@@ -117,6 +118,7 @@ def test_a_fork_leaves_no_lock_with_a_thread_that_is_gone(export, lock):
     thread.join()
 
 
+@pytest.mark.long
 def test_code_loads_beside_a_large_tensor(export, tmp_path):
     export(lambda x: (x * 1.5).tanh(), torch.ones(100))
     code = """if True:

@@ -139,6 +139,7 @@ def test_the_runner_has_room_for_every_launch_that_it_is_given():
     assert runs._MOST_ARGUMENTS + 2 <= teams._MOST_RUN_ARGUMENTS
 
 
+@pytest.mark.long
 def test_runs_do_not_raise_the_peak_of_a_step_under_a_budget():
     def peak(**options):
         args = leaf(256, 128), leaf(128, 128)

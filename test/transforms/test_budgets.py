@@ -67,6 +67,7 @@ def tanh_layers(count):
     return nn.Sequential(*(x for _ in range(count) for x in (nn.Linear(16, 16), nn.Tanh())))
 
 
+@pytest.mark.long
 def test_a_growing_batch_gets_another_cut_and_then_an_error():
     model, budget = tanh_layers(12), 2 << 20
     compiled = Compiled(lambda x: model(x).sum(), dynamic=True, memory_budget=budget)
@@ -195,6 +196,7 @@ def test_a_few_sizes_stand_for_all_moments():
         assert most[0] == most[1]
 
 
+@pytest.mark.long
 def test_a_drop_costs_no_more_in_a_deeper_model(monkeypatch):
     """It counts the values that the search looks at."""
     counts, span = [], sketch.Sketch._span

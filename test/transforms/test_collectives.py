@@ -569,6 +569,7 @@ def on_a_mesh():
     assert len({collective.group for collective in report.collectives}) == 3
 
 
+@pytest.mark.long
 def test_subgroups_of_a_two_by_two_mesh(ranks):
     ranks.run(4, on_a_mesh)
 

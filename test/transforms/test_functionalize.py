@@ -56,6 +56,7 @@ NOT_DIFFERENTIABLE = ("dtype", "detach", "split", "split with sizes", "chunk", "
 @both_modes
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.sampled
 def test_write_through_a_view(view, layout, remove_views):
     def fn(x):
         y = x * 2
@@ -437,6 +438,7 @@ def random_program(seed):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.sampled
 def test_random_views_and_writes(seed):
     args = [duplicate(make().round_()) for make in LAYOUTS.values()]
     check(random_program(seed), *args, remove_views=seed % 2 == 1, reparse=seed % 5 == 0)

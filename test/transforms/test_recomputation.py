@@ -152,6 +152,7 @@ def test_views_of_one_tensor_are_saved_once():
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("shape", [(64, 256), (37, 200), (53, 101), (4099,), (9, 8, 72)], ids=str)
+@pytest.mark.sampled
 def test_a_mask_is_saved_as_bits(target, shape, dynamic):
     def fn(x, y, bias):
         return (x + y + bias).relu() * 2

@@ -89,6 +89,7 @@ class Product(nn.Module):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled
 def test_drawn_products(tmp_path, seed):
     rng = random.Random(seed)
     rows, inner = rng.choice([1, 3, 5, 16, 31, 100]), rng.choice([1, 7, 64, 301, 1300, 9000])
@@ -177,6 +178,7 @@ def test_atens_int4_weights_are_read_as_they_lie(rows, columns, dtype):
 @pytest.mark.parametrize("queries", [1, 3])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.sampled
 def test_a_few_queries_read_only_the_filled_part_of_a_cache(target, dtype, queries):
     def fn(q, k, v, filled):
         mask = torch.arange(k.shape[2]) <= filled + torch.arange(queries)[:, None]

@@ -181,6 +181,7 @@ def penalty(x, bias):
     return y + gradient.square()
 
 
+@pytest.mark.long
 def test_a_second_derivative_within_a_bundle(tmp_path):
     args, path = [leaf(*SHAPE), leaf(5, 5)], tmp_path / "program.remelt"
     remelt.export(penalty, args, path, training=True)
@@ -253,6 +254,7 @@ def test_a_tensor_subclass(is_operand):
     assert compiled.report.kernels and not compiled.report.fallbacks
 
 
+@pytest.mark.long
 def test_tracing_again_repeats_no_write_and_leaves_no_mode_behind(recwarn):
     def fn(x, count):
         count.add_(1)

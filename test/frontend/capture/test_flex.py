@@ -198,6 +198,7 @@ VMAPPED = {
 
 
 @pytest.mark.parametrize("name", [*BROADCAST, *VMAPPED])
+@pytest.mark.sampled
 def test_a_mod_gives_what_it_gives_score_by_score(name, monkeypatch):
     if name in BROADCAST:
         monkeypatch.delattr(torch, "vmap")

@@ -45,6 +45,7 @@ entry:
         ("16 x i8", torch.int8),
     ],
 )
+@pytest.mark.sampled
 def test_vector_accesses(arch, vector, dtype, hint):
     x = (torch.arange(96 * 16 // dtype.itemsize) % 61 - 30).to(dtype)
     out = torch.zeros_like(x)
@@ -137,6 +138,7 @@ def test_the_last_block_finishes_a_sum(arch, count):
         ("i64", torch.int64),
     ],
 )
+@pytest.mark.sampled
 def test_scatter_add(arch, type_, dtype):
     """Natively or by a loop of compare-and-swap, as the type and the GPU have it."""
     index = torch.randint(8, [384], generator=torch.Generator().manual_seed(0))

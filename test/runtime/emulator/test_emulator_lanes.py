@@ -85,6 +85,7 @@ def test_exact_functions(dtype):
 @needs_libdevice
 @pytest.mark.parametrize("dtype", [F16, BF16, F32, F64], ids=str)
 @pytest.mark.parametrize("name", accuracy.BOUNDS)
+@pytest.mark.sampled
 def test_transcendental_functions(name, dtype):
     kind, bound = torch_dtype(dtype), accuracy.BOUNDS[name]
     args = accuracy.arguments(name, kind, 900)

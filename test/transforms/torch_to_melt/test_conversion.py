@@ -35,6 +35,7 @@ def each(cases):
         "batch, no statistics": lambda x, w, b: F.batch_norm(x, None, None, w, None, True),
     }
 )
+@pytest.mark.sampled
 def test_norm(fn, channels_last, dynamic):
     args = image(channels_last), torch.randn(4), torch.randn(4)
     check(fn, *args, grad=True, dynamic=dynamic, **close)
@@ -118,6 +119,7 @@ def test_bad_index_raises(fn):
     ],
     ids=str,
 )
+@pytest.mark.sampled
 def test_cross_entropy(options, shape, dynamic):
     options = dict(options)
     is_weighted, is_soft = options.pop("weight", False), options.pop("probabilities", False)

@@ -20,6 +20,7 @@ RANKS = {"nearest": 2, "nearest-exact": 1, "linear": 1, "bilinear": 2, "bicubic"
 
 @pytest.mark.parametrize("mode", RANKS)
 @pytest.mark.parametrize("size", [{"size": 11}, {"size": 1}, {"scale_factor": 1.7}], ids=str)
+@pytest.mark.sampled
 def test_values_and_gradients(mode, size):
     x = torch.randn(2, 3, *(6, 7, 5)[: RANKS[mode]])
     check(lambda x: F.interpolate(x, mode=mode, **size), x, grad=True, rtol=1e-5, atol=2e-5)

@@ -49,6 +49,7 @@ EXACT = {f"{k}{n}": partial(getattr(mpmath, f"bessel{k}"), n) for k in "jy" for 
 
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 3e-6), (torch.float64, 1e-13)])
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.sampled
 def test_error_is_bounded(name, dtype, bound):
     fn, points, floor = FUNCTIONS[name]
     x = points.to(dtype)
@@ -85,6 +86,7 @@ POLYNOMIALS = [name for name in special.__all__ if "_polynomial_" in name]
 
 
 @pytest.mark.parametrize("name", POLYNOMIALS)
+@pytest.mark.sampled
 def test_orthogonal_polynomials(name):
     edges = torch.tensor([0, 1, -1, 0.5, 1e300, INF, -INF, NAN], dtype=torch.float64)
     x = torch.cat([edges, torch.linspace(-1.3, 2.1, 41, dtype=torch.float64)])
