@@ -13,6 +13,7 @@ import ctypes
 import os
 import random
 import statistics
+import sys
 import tempfile
 import time
 from functools import partial
@@ -53,6 +54,7 @@ def programs(options):
 
 
 def measure(build, options):
+    """A row of the table, or None if Inductor cannot run the program."""
     torch._dynamo.reset()
     ways = {"eager": None}
     ways |= {b: partial(torch.compile, backend=b, dynamic=False) for b in ("remelt", "inductor")}
@@ -61,7 +63,11 @@ def measure(build, options):
             torch.compile, backend="remelt", dynamic=True, isolate_recompiles=True
         )
     steps = {name: Step(build, how, not options.infer) for name, how in ways.items()}
-    first = {name: seconds(step) for name, step in steps.items()}
+    first = {name: seconds(step) for name, step in steps.items() if name != "inductor"}
+    try:
+        first["inductor"] = seconds(steps["inductor"])
+    except AssertionError:  # its own check of strides, which fails for some drawn layouts
+        return None
     copy = {"copy": steps["eager"].copy_of_its_bytes()} if options.suite != "models" else {}
     times = medians(steps | copy, options.rounds, at_least=2 if copy else 15)
     row = {f"{name} ms": times[name] for name in ("eager", "inductor", *ways, *copy)}
@@ -131,12 +137,16 @@ def main():
             warm_up = torch.compile(lambda x: x.sin().sum(), backend=backend)
             warm_up(torch.ones(64, requires_grad=True)).backward()
         for name, build in programs(options).items():
-            if options.k in name:
-                row = results[name] = measure(build, options)
-                if len(results) == 1:
-                    print(f"| | {' | '.join(row)} |\n|---{'|--:' * len(row)}|")
-                cells = (f"{x:.0f}" if x >= 100 else f"{x:#.3g}" for x in row.values())
-                print(f"| {name} | {' | '.join(cells)} |", flush=True)
+            if options.k not in name:
+                continue
+            if (row := measure(build, options)) is None:
+                print(f"{name} is left out: Inductor fails on it", file=sys.stderr)
+                continue
+            results[name] = row
+            if len(results) == 1:
+                print(f"| | {' | '.join(row)} |\n|---{'|--:' * len(row)}|")
+            cells = (f"{x:.0f}" if x >= 100 else f"{x:#.3g}" for x in row.values())
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
     if results:
         print(f"\n{summary(list(results.values()))}")
     if options.chart:
