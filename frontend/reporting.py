@@ -35,15 +35,8 @@ from .report import (
 # How the calls start that are no fallback: work on numbers, drawing a seed, choosing a branch.
 _OURS = (
     *("operator.", "math.", "builtins.", "torch.", "aten._assert_scalar.", table.CHECK),
-    *(
-        table.SEED,
-        table.CONTROL_FLOW,
-        table.FOR_BLOCKS,
-        table.SCALAR,
-        table.ASSIGN_DATA,
-        table.SNAPSHOT,
-    ),
-    *(table.AS_REAL, table.AS_COMPLEX, table.SETTLE_TIES),
+    *(table.SEED, table.CONTROL_FLOW, table.FOR_BLOCKS, table.SCALAR, table.ASSIGN_DATA),
+    *(table.SNAPSHOT, table.AS_REAL, table.AS_COMPLEX, table.SETTLE_TIES),
 )
 _WORKING = ops.Fusion, ops.Draw, ops.Call  # on the host
 _COMPUTING = (

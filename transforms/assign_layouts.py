@@ -120,7 +120,9 @@ def _read_results(graph: Graph) -> bool:
     for place in filter(None, (x.made_by(ops.Place) for x in graph.outputs)):
         x, is_large = place.input, graph.estimate(place.input.numel) >= _SMALLEST_SHARED
         is_computed = x.node is not None and x.node.role == "compute"
-        if is_large and is_computed and _fastest(graph, x) != _fastest(graph, place.output):
+        if not (is_large and is_computed):
+            continue
+        if layout.fastest_axis(graph, x) != layout.fastest_axis(graph, place.output):
             copies[x] = place
     nodes, moved = list[Node](), set[Node]()
     for node in graph.nodes:
@@ -138,10 +140,6 @@ def _read_results(graph: Graph) -> bool:
             nodes.append(node)
     graph.nodes = list(dict.fromkeys(nodes))
     return bool(moved)
-
-
-def _fastest(graph: Graph, x: Value) -> int:
-    return layout.fastest_axis(graph, x)
 
 
 class _Guide(NamedTuple):

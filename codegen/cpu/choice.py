@@ -69,10 +69,8 @@ def _along_last(nest: Nest, machine: Cpu, width: int, tiling: Tiling | None) -> 
     plan = sweeps.plan_sweeps(nest, keep)
     is_alone = not nest.factors  # or else it is an epilogue, which its product prefetches for
     is_brief = nest.products and nest.estimate(nest.products.inner) < machine.shortest_unstreamed
-    may_stream, scanned = (
-        width > 1 and (is_alone or is_brief),
-        _scanned_columns(nest, machine, width),
-    )
+    may_stream = width > 1 and (is_alone or is_brief)
+    scanned = _scanned_columns(nest, machine, width)
     streaming = prefetch.streaming(nest, plan, machine, width, tiling is None) if may_stream else {}
     streamed = {store.buffer for store in streaming}
     prefetches = {}

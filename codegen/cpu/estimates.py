@@ -121,7 +121,7 @@ class _Loops:
 def _of_access(nest: Nest, machine: Cpu, access: Access, width: int) -> float:
     """For each register, where the lanes have elements of their own."""
     costs, lane, offset = machine.nest, nest.axes[-1].name, access.offset
-    is_looked_up = any(lane in lookup.axes for lookup in nest.lookups_in(offset))
+    is_looked_up = nest.is_looked_up_along(offset, lane)
     stride = None if is_looked_up else sizes.slope(offset, lane)
     if stride == 1:
         is_whole = access.guard is None and sizes.exact_div(nest.axes[-1].extent, width)

@@ -185,10 +185,8 @@ class Scope:
 
     def _elementwise(self, scalar: Scalar, *args: Lanes) -> Lanes:
         if scalar.data == "recurrence" and (active := self.active(self._guard(scalar))) is not None:
-            args = (
-                self.emit.select(active, args[0], 0),
-                *args[1:],
-            )  # an idle lane may hold anything
+            # An idle lane may hold anything.
+            args = self.emit.select(active, args[0], 0), *args[1:]
         code = NO_PROBABILITY if scalar.data == "probability" else ZERO_DIVISION
         return functions.apply(scalar.data, *args, on_error=lambda x: self._fail(scalar, x, code))
 

@@ -70,7 +70,7 @@ def large_accesses(nest: Nest) -> list[Access]:
 
 
 def _is_gathered(nest: Nest, offset: Size) -> bool:
-    return any(nest.axes[-1].name in lookup.axes for lookup in nest.lookups_in(offset))
+    return nest.is_looked_up_along(offset, nest.axes[-1].name)
 
 
 def widest_vectors(nest: Nest, tiling: Tiling | None) -> int:

@@ -278,6 +278,10 @@ class Nest:
     def is_inner_outer(self) -> bool:
         return bool(self.having("row") and self.having("split"))
 
+    def is_looked_up_along(self, offset: Size, axis: str) -> bool:
+        """Whether it has an entry of an index tensor that changes along that axis."""
+        return any(axis in lookup.axes for lookup in self.lookups_in(offset))
+
     def lookups_in(self, *exprs: Size) -> list[Scalar]:
         return [self.lookups[name] for name in sorted(sizes.symbols(*exprs) & self.lookups.keys())]
 

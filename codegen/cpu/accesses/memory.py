@@ -49,10 +49,8 @@ class CpuMemory:
             if found is not None:
                 return found
         where = scope.first(offset) if stride in (0, 1) else scope.index(offset)
-        is_updated, mask = (
-            stride == 1 and buffer.is_result and not self.machine.has_free_masks,
-            scope.mask,
-        )
+        is_updated = stride == 1 and buffer.is_result and not self.machine.has_free_masks
+        mask = scope.mask
         if is_updated and (mask is None or (isinstance(mask, Prefix) and mask.rest)):
             return self.pointers[buffer].at(where).read_back(scope.width, mask)
         is_emulated = stride == 1 and not self.machine.can_mask(buffer.dtype)

@@ -19,7 +19,7 @@ def lane_pattern(nest: Nest, offset: Size, lane: str, width: int) -> tuple[int, 
 
     It sees that `k // 32` is alike in 16 lanes, since vectors start at multiples of their width.
     """
-    if any(lane in lookup.axes for lookup in nest.lookups_in(offset)):
+    if nest.is_looked_up_along(offset, lane):
         return None
     ranges = tuple((axis.name, axis.extent) for axis in nest.axes)
     pattern = _pattern(offset, ranges, lane, width)
@@ -46,7 +46,7 @@ def reach(nest: Nest, offset: Size, lane: str, width: int) -> tuple[int, int] | 
 
     With 16 lanes, `max(v - 1, 1 - v) // 2` reaches from -8 to 8.
     """
-    if any(lane in lookup.axes for lookup in nest.lookups_in(offset)):
+    if nest.is_looked_up_along(offset, lane):
         return None
     found = _change(offset, lane, width - 1)
     return found if found and found[1] - found[0] < WIDEST_REACH * width else None

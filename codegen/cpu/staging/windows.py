@@ -102,7 +102,7 @@ def _window_of(nest: Nest, inner: Sequence[Axis], access: Access) -> Window | No
     stride = sizes.slope(offset, lane)
     if not isinstance(stride, int) or stride <= 1:
         return None
-    if any(lane in lookup.axes for lookup in nest.lookups_in(offset)):
+    if nest.is_looked_up_along(offset, lane):
         return None
     for depth in range(len(inner) + 1):
         deep = {axis.name: axis.extent for axis in (*inner[depth:], *nest.having("row"))}
