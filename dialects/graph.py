@@ -5,7 +5,7 @@ holds a handle to an operation that might be erased.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar, dataclass_transform
 
@@ -352,15 +352,20 @@ class Graph(FunctionAttributes):
 
     def needed(self, values: Iterable[Value], nodes: Iterable[Node] = ()) -> set[Node]:
         """`nodes`, and whatever must run to give them their operands and to compute `values`."""
-        live = {*nodes, *(value.node for value in values if value.node)}
-        hidden = self.size_sources()
-        for node in reversed(self.nodes):
-            if node in live:
-                live.update(v.node for v in (*node.inputs, *hidden.get(node, ())) if v.node)
-        return live
+        return upstream([*nodes, *(value.node for value in values)], self.size_sources())
 
     def prune(self) -> None:
         """Drop the nodes that no result, effect or possible error needs."""
         kept = (node for node in self.nodes if node.has_effects or node.may_fail)
         live = self.needed(self.outputs, kept)
         self.nodes = [node for node in self.nodes if node in live]
+
+
+def upstream(nodes: Iterable[Node | None], hidden: Mapping[Node, list[Value]]) -> set[Node]:
+    """`nodes`, and all that give them operands, which include those that are `hidden` in sizes."""
+    found, pending = set[Node](), list(nodes)
+    while pending:
+        if (node := pending.pop()) and node not in found:
+            found.add(node)
+            pending += (value.node for value in (*node.inputs, *hidden.get(node, ())))
+    return found

@@ -107,6 +107,10 @@ def terms(size: Size) -> dict[Monomial, int]:
     return {(): size} if size else {}
 
 
+def constant_term(size: Size) -> int:
+    return terms(size).get((), 0)
+
+
 def _from_terms(raw: dict[Monomial, int]) -> Size:
     kept = {monomial: c for monomial, c in raw.items() if c}
     return Expr(kept) if any(kept) else kept.get((), 0)
@@ -310,7 +314,7 @@ def _split(a: Size, b: Size, ranges: Ranges) -> tuple[Size, Size]:
         quotient += part * whole
     rest = a - quotient * b
     if isinstance(b, int) and b > 0:
-        carry = terms(rest).get((), 0) // b
+        carry = constant_term(rest) // b
         if carry > 0 or isinstance(rest, int):
             return quotient + carry, rest - carry * b
     return quotient, rest

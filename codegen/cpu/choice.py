@@ -8,7 +8,7 @@ from functools import partial
 from ...dialects import sizes
 from ...dialects.dtypes import F64
 from ...dialects.machines import Cpu
-from ..nests import sweeps
+from ..nests import interior, sweeps
 from ..nests.nest import Nest, walk
 from ..nests.sweeps import Sweep
 from ..schedules import NestSchedule, Tiling, choose_tiling, common
@@ -60,9 +60,33 @@ def usual_candidates(nest: Nest, machine: Cpu) -> Iterator[Candidate]:
     for width in widths:
         instructions = estimates.of_nest(nest, machine, width, tiling=tiling)
         yield Candidate(instructions, partial(_along_last, nest, machine, width, tiling))
+    if tiling is None and widths[0] > 1:
+        yield from _with_interior(nest, machine, widths[0])
 
 
-def _along_last(nest: Nest, machine: Cpu, width: int, tiling: Tiling | None) -> NestSchedule:
+def _with_interior(nest: Nest, machine: Cpu, widest: int) -> Iterator[Candidate]:
+    if not interior.has_interior(nest) or _block(nest, machine):
+        return
+    margins = interior.margins(nest)
+    if not any(map(any, margins)):
+        return
+
+    def build(width: int) -> NestSchedule:
+        chosen = _along_last(nest, machine, width, None, may_peel=False)
+        assert isinstance(chosen, Vectorised)
+        own = tuple(replace(sweep, unroll=1) for sweep in chosen.sweeps)
+        streaming = () if any(margins[-1]) else chosen.streaming  # or the ends would share lines
+        flat = tuple(n for pair in margins for n in pair)
+        return replace(chosen, sweeps=own, streaming=streaming, margins=flat)
+
+    for width in dict.fromkeys([widest, max(widest // 2, min(widest, machine.lanes))]):
+        cost = estimates.with_margins(nest, machine, width, margins)
+        yield Candidate(cost, partial(build, width))
+
+
+def _along_last(
+    nest: Nest, machine: Cpu, width: int, tiling: Tiling | None, may_peel: bool = True
+) -> NestSchedule:
     rows_at_once = 1 if nest.axes[-1].role == "row" else width
     row_bytes = 4 * nest.estimate(nest.volume("row")) * rows_at_once
     keep = sweeps.choose_kept(nest, machine.worth_keeping, machine.kept_bytes // max(row_bytes, 1))
@@ -71,7 +95,8 @@ def _along_last(nest: Nest, machine: Cpu, width: int, tiling: Tiling | None) -> 
     is_brief = nest.products and nest.estimate(nest.products.inner) < machine.shortest_unstreamed
     may_stream = width > 1 and (is_alone or is_brief)
     scanned = _scanned_columns(nest, machine, width)
-    streaming = prefetch.streaming(nest, plan, machine, width, tiling is None) if may_stream else {}
+    may_peel &= tiling is None
+    streaming = prefetch.streaming(nest, plan, machine, width, may_peel) if may_stream else {}
     streamed = {store.buffer for store in streaming}
     prefetches = {}
     if width > 1 and is_alone:
@@ -191,6 +216,8 @@ def _width(nest: Nest, machine: Cpu) -> int:
     is_small = nest.estimate(nest.volume()) < machine.small_nest
     if is_small or cost > machine.heaviest_instructions:
         width = native
+    if nest.scans and native < extent <= 2 * native:  # each row then takes one step, not two
+        return min(width, 2 * native)
     if _has_narrow_tail(nest, machine):
         width = min(width, 1 << max(extent, 1).bit_length() - 1)
     else:

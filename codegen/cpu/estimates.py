@@ -5,11 +5,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ...dialects import sizes
 from ...dialects.machines import Cpu
 from ...dialects.machines.cpus import LINE_BYTES, NestCosts
+from ..nests import interior
 from ..nests.nest import Axis, Nest
 from ..schedules import NestSchedule, Tiling
 from .accesses import patterns, prefetch, shuffles
@@ -80,6 +81,18 @@ def of_nest(
             each += machine.lanes * costs.jump
         total += loops.runs(around) * each * (window.is_read + window.is_written)
     return total
+
+
+def with_margins(nest: Nest, machine: Cpu, width: int, margins: Sequence[interior.Margin]) -> float:
+    """Its interior in vectors of that width, and the rest in single registers."""
+    *outer, (low, high) = margins
+    narrow = min(width, machine.lanes)
+    inner = interior.of(nest, [*outer, (-(-low // narrow) * narrow, high)])
+    if low or high:
+        count = max(inner.estimate(inner.axes[-1].extent), 0) // width * width
+        inner.axes[-1] = replace(inner.axes[-1], extent=count)
+    rest = 1 - nest.estimate(inner.volume()) / nest.estimate(nest.volume())
+    return of_nest(inner, machine, width) + rest * of_nest(nest, machine, narrow)
 
 
 class _Loops:

@@ -33,6 +33,7 @@ from .convolutions.forward import Forward
 from .convolutions.gradient import FilterGradient
 from .convolutions.schedule import Convolving
 from .functions import Functions
+from .interior_loops import InteriorLoops
 from .kernel_schedule import CpuSchedule
 from .loops import NestLoops
 from .products.loops import ProductLoops
@@ -133,6 +134,8 @@ class CpuKernels:
                 ProductLoops(scope, schedule, self.functions, addresses[-1], team).build()
             elif isinstance(schedule, Vectorised) and schedule.scanned_columns:
                 ColumnScanLoops(scope, memory, schedule).build(share, shares)
+            elif isinstance(schedule, Vectorised) and schedule.margins:
+                InteriorLoops(scope, memory, schedule).build(share, shares)
             else:
                 _BUILDERS[type(schedule)](scope, memory, schedule).build(share, shares)
         return name

@@ -53,6 +53,7 @@ class NestLoops:
         memory.streaming = {buffer for buffer in nest.buffers if buffer.name in schedule.streaming}
         memory.is_peeled = any(own.peel for own in schedule.sweeps)
         self.scratch = Scratch(nest, self.sweeps, self.width, schedule.tile_bytes(nest))
+        self.prefetchable = prefetchable(nest)
         self.guests = Guests(scope, memory.pointers, self.width)
         # The partial reductions that accumulate in memory, where each lane has a column.
         partial = [r for r in nest.reductions if r.partials and r not in nest.guests]
@@ -343,7 +344,7 @@ class NestLoops:
     def _prepare(self, point: Scope, sweep: Sweep) -> None:
         """Prefetch, and give a point the values that wait for it."""
         for prefetch in self.sweep_schedules[sweep].prefetch:
-            buffer, offset = prefetchable(self.nest)[prefetch.load]
+            buffer, offset = self.prefetchable[prefetch.load]
             count = abs(self.nest.estimate(sizes.slope(offset, self.last.name) or 1)) * point.width
             level = self.schedule.prefetch_level
             self.memory.prefetch(point, buffer, offset + prefetch.ahead, level, count)

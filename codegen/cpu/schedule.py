@@ -12,6 +12,7 @@ from typing import Annotated
 from ...dialects import sizes
 from ...dialects.schema import Count, integer, one_of
 from ...dialects.sizes import Size
+from ..nests import interior
 from ..nests.nest import Axis, Buffer, Nest, Store, walk
 from ..nests.sweeps import Sweep
 from ..schedules import NestSchedule, Transposing, fields, verified_sweeps
@@ -55,6 +56,11 @@ class Vectorised(NestSchedule):
     prefetch_level: Annotated[int, integer(1, 2)] = 2  # the cache that prefetches fill
     lookups_ahead: Annotated[int, integer(0, 64)] = 0  # steps by which picked rows are prefetched
     scanned_columns: Count = 0  # of an item that runs a scan row by row; 0 takes one vector of them
+    margins: tuple[Count, ...] = ()  # points at each loop's two ends; the rest tests fewer bounds
+
+    @property
+    def margin_pairs(self) -> list[interior.Margin]:
+        return list(zip(self.margins[::2], self.margins[1::2], strict=True))
 
     def tile_bytes(self, nest: Nest) -> int:
         """Of scratch memory, besides the kept values."""
@@ -81,6 +87,8 @@ class Vectorised(NestSchedule):
             trip = self.width * max(1, *(own.unroll for own in self.sweeps))
             valid = fields.power_of_two(trip, _MOST_SCANNED)
             require(valid.admits(count), "scanned_columns", count, f"must be {valid.description}")
+        if self.margins:
+            self._verify_margins(nest)
         if multiplies_along_lanes(nest):
             require(self.width == 1, "width", self.width, "a product of floats is formed in order")
         sweeps = verified_sweeps(nest, self.keep)
@@ -101,6 +109,16 @@ class Vectorised(NestSchedule):
             trip = self.width * max(1, *(own.unroll for own in self.sweeps))
             valid = fields.power_of_two(trip, _LARGEST_BLOCK)
             require(valid.admits(self.block), "block", self.block, f"must be {valid.description}")
+
+    def _verify_margins(self, nest: Nest) -> None:
+        def holds(condition: bool, problem: str) -> None:
+            require(condition, "margins", self.margins, problem)
+
+        holds(type(self) is Vectorised and interior.has_interior(nest), "the nest is not pointwise")
+        require_length("margins", self.margins, 2 * len(nest.axes), "end of a loop")
+        holds(max(self.margins) <= _LARGEST_BLOCK, f"none may exceed {_LARGEST_BLOCK}")
+        holds(self.width > 1 and self.block == 0, "an item must take whole rows, in vectors")
+        holds(not any(own.peel for own in self.sweeps), "the sweep is peeled")
 
     def _verify_prefetches(self, nest: Nest, own: SweepSchedule) -> None:
         for number, prefetch in enumerate(own.prefetch):

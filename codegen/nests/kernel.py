@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...dialects import ops, sizes
 from ...dialects.diagnostics import Diagnostic
-from ...dialects.graph import Graph, Node, Value
+from ...dialects.graph import Graph, Node, Value, upstream
 from ...dialects.sizes import Size
 from . import from_fusion
 from .nest import Nest
@@ -94,12 +94,7 @@ class _Parts:
             start += piece.shape[whole.axis]
 
     def _needed(self, values: list[Value]) -> list[Node]:
-        found, pending = set[Node](), list(values)
-        while pending:
-            if (node := pending.pop().node) and node not in found:
-                found.add(node)
-                pending += node.inputs
-        return sorted(found, key=self.positions.__getitem__)
+        return sorted(upstream((x.node for x in values), {}), key=self.positions.__getitem__)
 
     def _graph(self, nodes: list[Node], outputs: list[Value]) -> Graph:
         inputs = dict.fromkeys(x for node in nodes for x in node.inputs if x.node is None)

@@ -261,7 +261,7 @@ class Nest:
             axis.role == "row" and bool(self.scans)
         )
 
-    @property
+    @cached_property
     def scans(self) -> list[Scalar]:
         return [scalar for scalar in self.scalars() if scalar.kind == "scan"]
 

@@ -66,6 +66,7 @@ PROGRAMS = {
         F.conv2d,
         [torch.randn(2, 9, 10, 40).movedim(3, 1), *plain((40, 40, 2, 3))],
     ),
+    "window": lambda: (lambda x: F.avg_pool2d(x, 3, 1, 1), plain((2, 9, 61))),
     "one": lambda: (lambda x: x.exp(), plain(())),
 }
 
@@ -179,6 +180,7 @@ EDITS = [
     ("streaming", CPU, "softmax", {}, STREAMING),
     ("peel", CPU, "softmax", STREAMING, PEELED),
     ("peel_ahead", CPU, "softmax", PEELED, sweep(2, peel_ahead=2)),
+    ("margins", CPU, "window", nest(block=0), nest(margins=[0, 0, 1, 2, 9, 0])),
     ("tiled", CPU, "transpose", {}, nest(tiled=["in1"])),
     ("rows", CPU, "transpose", {}, nest(rows=16)),
     ("square", CPU, "transpose", {}, nest(square=4)),
@@ -299,6 +301,7 @@ def _edit_one_field(rng, own, nest):
             prefetch=[{"load": name, "ahead": 99} for name in some(nest.named_scalars)[:1]],
         )
         options |= {"sweeps": sweeps, "block": power(9) & ~1, "streaming": some(stores)}
+        options["margins"] = [rng.choice([0, 1, 1, 3]) for _ in range(2 * len(own["loops"]))]
         options |= {"scratch": rng.choice(["stack", "heap"]), "rows": power(6), "square": power(4)}
     else:
         options |= {"threads": power(9), "team": power(9), "unroll": rng.randint(1, 5)}

@@ -55,8 +55,7 @@ def for_any_sizes(*functions: Graph) -> list[Size]:
 def _envelope(candidates: Iterable[Size]) -> list[Size]:
     """Leave out those that never pass some other, or a weighted mean of two others."""
 
-    def constant(size: Size) -> int:
-        return sizes.terms(size).get((), 0)
+    constant = sizes.constant_term
 
     def is_covered(low: Size, middle: Size, high: Size) -> bool:
         below, above = constant(middle) - constant(low), constant(high) - constant(middle)

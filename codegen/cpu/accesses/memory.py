@@ -101,7 +101,7 @@ class CpuMemory:
             return run if is_in_order else shuffles.pick([run], [n - low for n in pattern])
         exists = False
         if isinstance(stride, int) and stride > 0:  # x[2*v] and x[2*v + 1] then share their loads
-            low = -(sizes.terms(offset).get((), 0) % stride)
+            low = -(sizes.constant_term(offset) % stride)
             ends = offset + low, offset + low + stride - 1
             exists = scope.mask is None and all(_is_within(scope, end, span) for end in ends)
         lanes, first = min(width, self.machine.lanes), scope.first(offset + low)

@@ -87,6 +87,6 @@ def interleaved(nest: Nest, stores: list[Store], lane: str) -> list[dict[int, St
         stride = sizes.slope(store.offset, lane)
         is_plain = store.combine == "set" and not nest.lookups_in(store.offset)
         if is_plain and isinstance(stride, int) and 1 < stride <= LONGEST_STRIDE:
-            turn = sizes.terms(store.offset).get((), 0) % stride
+            turn = sizes.constant_term(store.offset) % stride
             groups.setdefault((store.buffer, store.offset - turn), {})[turn] = store
     return list(groups.values())

@@ -84,7 +84,8 @@ def _ahead_of_columns(nest: Nest, offset: Size, elements: int, width: int, machi
         reordered = j * row.extent + i * width - (i * last.extent + j)
         return step * -(-elements // max(length * extent, 1)) + reordered
     if step and 4 * length * extent <= machine.next_row_bytes:
-        return step * -(-elements // max(length * extent, 1))
+        is_apart = nest.estimate(slopes[0] or 0) > nest.estimate(step)  # each row is a stream
+        return step * -(-elements // max(extent if is_apart else length * extent, 1))
     if 4 * length * width > machine.next_row_bytes:  # later columns would not stay in the cache
         return (sizes.slope(offset, nest.having("row")[-1].name) or 0) * (2 * elements // width)
     return max(-(-elements // max(length * width, 1)), 2) * width

@@ -79,7 +79,7 @@ def find(nest: Nest, inner: Sequence[Axis]) -> list[Window]:
         distinct[access[:2]] = access if is_first else access._replace(guard=None)
     for access in distinct.values():
         if window := _window_of(nest, inner, access):
-            key = access.buffer, window.start - _constant(window.start), window.depth
+            key = access.buffer, window.start - sizes.constant_term(window.start), window.depth
             groups.setdefault(key, []).append(window)
     merged = [window for group in groups.values() for window in _merged(group)]
     return [w for w in merged if w.length > 1 and (not w.is_written or _is_own(nest, inner, w))]
@@ -90,10 +90,6 @@ def tile_bytes(windows: Sequence[Window], width: int, lanes: int) -> list[int]:
     tiles = [w.length * width * w.dtype.bytes for w in windows]
     spare = max(((w.length + 1) * lanes * w.dtype.bytes for w in windows), default=0)
     return [-(-size // 64) * 64 for size in (*tiles, spare)]
-
-
-def _constant(expr: Size) -> int:
-    return sizes.terms(expr).get((), 0)
 
 
 def _window_of(nest: Nest, inner: Sequence[Axis], access: Access) -> Window | None:
@@ -126,7 +122,7 @@ def _bounds(nest: Nest, expr: Size, guard: Scalar | None) -> tuple[Size | None, 
     ranges |= {name: lookup.exprs[0] for name, lookup in nest.lookups.items()}
     ends = {name: (0, n - 1) for name, n in ranges.items() if isinstance(n, int)}
     for entry, size in _conditions(guard):
-        name, shift = min(sizes.symbols(entry), default=""), _constant(entry)
+        name, shift = min(sizes.symbols(entry), default=""), sizes.constant_term(entry)
         step = sizes.slope(entry, name)
         is_plain = isinstance(step, int) and step > 0 and entry == sizes.symbol(name) * step + shift
         if is_plain and name in ends and isinstance(step, int) and isinstance(size, int):
@@ -148,8 +144,8 @@ def _conditions(guard: Scalar | None) -> Iterator[tuple[Size, ...]]:
 def _merged(group: list[Window]) -> list[Window]:
     """Of windows whose starts differ by constants, those that touch become one."""
     found: list[Window] = []
-    for window in sorted(group, key=lambda w: _constant(w.start)):
-        shift = _constant(window.start - found[-1].start) if found else 0
+    for window in sorted(group, key=lambda w: sizes.constant_term(w.start)):
+        shift = sizes.constant_term(window.start - found[-1].start) if found else 0
         if found and shift - found[-1].length <= (0 if window.is_written else _WIDEST_GAP):
             found[-1].length = max(found[-1].length, shift + window.length)
             found[-1].offsets += window.offsets

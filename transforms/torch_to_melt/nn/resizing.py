@@ -291,16 +291,25 @@ _WEIGHTED = [f"upsample_{name}" for name in ("linear1d", "bilinear2d", "trilinea
 
 @rule(" ".join(f"{name}.default" for name in _WEIGHTED))
 def _interpolate(c: Context, x: Tensor, size: Any, align_corners: bool, *scales: Any) -> Tensor:
-    """A sum of products. The shorter `a + (b - a) * t` would make NaN of an infinite `a`."""
-    axes = _axes(x.shape, c.shape, scales)
-    taps = [_taps(c, a, x.rank, align_corners) for a in axes]
+    """A sum of products. The shorter `a + (b - a) * t` would make NaN of an infinite `a`.
 
-    def blend(*chosen: _Tap) -> Tensor:
-        if len(chosen) == len(axes):
-            return _read(x, c.shape, axes, chosen).widen()
-        return add_up(blend(*chosen, tap) * tap.weight for tap in taps[len(chosen)])
+    The last axis goes first, as in eager, so that outputs along the others can share that work.
+    Four plain loads of neighbouring channels are quicker than a tensor in between.
+    """
+    axes, is_cubic = _axes(x.shape, c.shape, scales), "cubic" in c.op.base_name
+    taps = {a: _taps(c, a, x.rank, align_corners) for a in axes}
 
-    return blend()
+    def blend(x: Tensor, group: Sequence[_Axis], *chosen: _Tap) -> Tensor:
+        if len(chosen) == len(group):
+            return _read(x, x.resized({a.axis: a.new for a in group}), group, chosen).widen()
+        own = taps[group[len(chosen)]]
+        return add_up(blend(x, group, *chosen, tap) * tap.weight for tap in own)
+
+    if len(axes) == 2 and not is_cubic and c.result.strides[-1] != 1:
+        return blend(x, axes)
+    for a in reversed(axes):
+        x = blend(x, [a])
+    return x
 
 
 @rule(" ".join(f"{name}_backward" for name in _WEIGHTED))
