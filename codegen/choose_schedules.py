@@ -62,8 +62,8 @@ def choose(
             raise OptionError(f"index width 32 is too narrow for {spanned}", loc)
         # A size that depends on data is known too late to compile again for it.
         is_bounded = not sizes.depend_on_data(*nest.extremes)
-        # A product's indices are scalars, which would each have to be widened for an address.
-        is_narrow = fits and is_bounded and not nest.factors
+        # On a CPU a product's indices are scalars, each of which an address would have to widen.
+        is_narrow = fits and is_bounded and (target.is_gpu or not nest.factors)
         return replace(schedule, index_width=index_width or (32 if is_narrow else 64))
 
     machine = target.machine

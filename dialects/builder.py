@@ -99,6 +99,11 @@ class Builder:
             return x
         if isinstance(x.node, ops.Cast) and _is_exact(x.node.input.dtype, x.dtype):
             return self.cast(x.node.input, dtype)
+        if x.node and x.node.role == "view" and _is_widened(x, dtype):
+            narrow = self.cast(x.node.inputs[0], dtype)
+            if isinstance(x.node, ops.View):
+                return self.view(narrow, x.shape, x.node.map)
+            return self.reshape(narrow, x.shape)
         if (known := constant_of(x)) in (0, 1) and str(known) != "-0.0":
             return self.constant(known or 0, x.shape, dtype)
         return self._one(ops.Cast([x], [Value(x.shape, dtype)]))
@@ -271,6 +276,14 @@ def _as_element(value: Number, dtype: DType) -> Number:
 def identity(shape: Shape) -> Shape:
     """The index map that changes nothing."""
     return tuple(0 if n == 1 else d for d, n in zip(sizes.dims(len(shape)), shape, strict=True))
+
+
+def _is_widened(x: Value, dtype: DType) -> bool:
+    """Whether it is a view of an exact cast from that type."""
+    while x.node and x.node.role == "view":
+        x = x.node.inputs[0]
+    cast = x.made_by(ops.Cast)
+    return cast is not None and cast.input.dtype is dtype and _is_exact(dtype, x.dtype)
 
 
 def _is_exact(source: DType, target: DType) -> bool:

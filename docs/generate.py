@@ -16,6 +16,8 @@ from remelt.codegen.cpu.convolutions.schedule import Loading
 from remelt.codegen.cpu.kernel_schedule import CpuSchedule
 from remelt.codegen.cpu.products.schedule import Packing
 from remelt.codegen.gpu import schedule as gpu
+from remelt.codegen.gpu.attention.schedule import Pass
+from remelt.codegen.gpu.kernel_schedule import GpuSchedule
 from remelt.codegen.schedules import KernelSchedule, NestSchedule
 from remelt.dialects import (
     encoding,
@@ -225,7 +227,9 @@ def schedules() -> Iterator[str]:
     yield "Each entry of `loading` has:"
     yield schedule_fields(Loading)
     yield "## Fields on a GPU"
-    yield from _kinds(gpu.GpuSchedule.kinds, gpu.Blockwise)
+    yield from _kinds(GpuSchedule.kinds, gpu.Blockwise)
+    yield "Each entry of `passes` has:"
+    yield schedule_fields(Pass)
 
 
 def _kinds(kinds: dict[str, type], base: type) -> Iterator[str]:

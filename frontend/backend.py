@@ -1,13 +1,11 @@
 """The backend that `torch.compile(..., backend="remelt")` finds. A warm start imports no MLIR."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
 
-from ..codegen import targets
 from ..pipelines import progress
 from ..runtime.plans import assignments, calls
 from ..runtime.torch_internals import dispatch_mode_count, dual_level
@@ -112,14 +110,13 @@ def _compile(
     from . import compilation, loading  # these import MLIR
     from .capture import dynamo_graph
 
-    is_for_gpu = options.target is not None and targets.resolve(options.target).is_gpu
     try:
         untraceable.refuse(gm, arguments)
         eager.build()
         with (
             progress.shown("tracing"),
             compilation.without_collection(),
-            contextlib.nullcontext() if is_for_gpu else flex.writing_out(),
+            flex.writing_out(),
             dynamo_graph.capturing(gm, arguments, has_budget=eager.budget is not None) as captured,
         ):
             forward_outputs = captured.stages.forward_outputs

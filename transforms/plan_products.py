@@ -93,6 +93,7 @@ def _call(b: Builder, node: ops.Contract, reason: str) -> Value:
         target = "aten.baddbmm.default" if node.batch else "aten.addmm.default"
     args = tuple(Tagged("operand", i) for i in range(len(placed)))
     call = ops.Call(placed, [Value(shape, result.dtype)], target=target, args=args, reason=reason)
+    call.attention_reason = node.reason
     if kwargs := {name: factor for name, factor in factors.items() if factor != 1}:
         call.kwargs = kwargs
     return b.reshape(b.add(call)[0], result.shape)

@@ -48,24 +48,48 @@ def opaque(x: Lanes) -> Lanes:
     )
 
 
-def repeat(
+def while_(
     carried: Sequence[Lanes],
-    is_running: Callable[..., Lanes],
+    goes_on: Callable[..., Lanes],
     body: Callable[..., Sequence[Lanes]],
 ) -> list[Lanes]:
-    """`while is_running(*carried): carried = body(*carried)`, for each lane on its own."""
+    """`while goes_on(*carried): carried = body(*carried)`, where that gives a scalar."""
     emit = carried[0].emit
     types = [emit.type(x.dtype, x.width) for x in carried]
     op = emit.op("scf.while", types, [x.ir for x in carried], regions=2)
     test, step = (r.blocks.append(*types, arg_locs=[op.location] * len(types)) for r in op.regions)
     with ir.InsertionPoint(test):
-        goes_on = emit.any(is_running(*_like(list(test.arguments), carried)))
-        emit.op("scf.condition", [], [goes_on.ir, *test.arguments])
+        condition = goes_on(*_like(list(test.arguments), carried))
+        emit.op("scf.condition", [], [condition.ir, *test.arguments])
     with ir.InsertionPoint(step):
-        before = _like(list(step.arguments), carried)
-        pairs, running = zip(body(*before), before, strict=True), is_running(*before)
-        emit.op("scf.yield", [], [emit.select(running, new, old).ir for new, old in pairs])
+        emit.op("scf.yield", [], [x.ir for x in body(*_like(list(step.arguments), carried))])
     return _like(list(op.results), carried)
+
+
+def repeat(
+    carried: Sequence[Lanes],
+    is_running: Callable[..., Lanes],
+    body: Callable[..., Sequence[Lanes]],
+) -> list[Lanes]:
+    """The same, for each lane on its own."""
+    emit = carried[0].emit
+
+    def step(*before: Lanes) -> list[Lanes]:
+        pairs, running = zip(body(*before), before, strict=True), is_running(*before)
+        return [emit.select(running, new, old) for new, old in pairs]
+
+    return while_(carried, lambda *state: emit.any(is_running(*state)), step)
+
+
+def choose(
+    condition: Lanes, models: Sequence[Lanes], *sides: Callable[[], Sequence[Lanes]]
+) -> list[Lanes]:
+    """What the first side builds if a scalar holds, and else the second, typed like `models`."""
+    emit = condition.emit
+    types = [emit.type(x.dtype, x.width) for x in models]
+    first, second = sides
+    yielding = lambda: [x.ir for x in first()], lambda: [x.ir for x in second()]
+    return _like(emit.branch(condition, types, *yielding), models)
 
 
 def _like(values: Sequence[ir.Value], models: Sequence[Lanes]) -> list[Lanes]:

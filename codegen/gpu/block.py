@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch_mlir import ir
 
 from ...dialects import sizes
-from ...dialects.dtypes import I32, DType
+from ...dialects.dtypes import BOOL, I32, DType
 from ...dialects.machines.gpus import VECTOR_BYTES, WARP
 from ...dialects.sizes import Size
 from ..emitter import control
@@ -89,6 +89,17 @@ class Block:
 
     def barrier(self) -> None:
         self.emit.op("gpu.barrier", [], [])
+
+    def any(self, condition: Lanes) -> Lanes:
+        """Whether it holds for any thread of the block. This is a barrier too."""
+        texts = {"asm_string": "bar.red.or.pred $0, 0, $1;", "constraints": "=b,b,~{memory}"}
+        attrs = {key: ir.StringAttr.get(text) for key, text in texts.items()}
+        effects = {"has_side_effects": ir.UnitAttr.get()}
+        return self.emit.build("llvm.inline_asm", BOOL, 1, [condition.ir], **attrs, **effects)
+
+    def start_over(self) -> None:
+        """What follows is for other blocks than what came before, and has all shared memory."""
+        self._taken = 0
 
     def allocate(self, dtype: DType, count: Size) -> Cells:
         emit, start = self.emit, self._taken

@@ -11,7 +11,9 @@ from ..nests import sweeps
 from ..nests.nest import Nest
 from ..schedules import Tiling, choose_tiling, common
 from . import accesses
-from .schedule import Blockwise, Flat, GpuSchedule, Teams, Tiled, row_vectors, team_count
+from .attention import schedule as attention
+from .kernel_schedule import GpuSchedule
+from .schedule import Blockwise, Flat, Teams, Tiled, row_vectors, team_count
 
 _QUARTER_WARP = WARP // 4  # as many vectors of 16 bytes fill a cache line
 
@@ -39,6 +41,8 @@ class _Chooser:
 
     def choose(self) -> Blockwise:
         nest = self.nest
+        if nest.attention:
+            return attention.choose(nest, self.machine, self.may_assume)
         if nest.is_fixed:
             return self._fixed()
         tiling = choose_tiling(nest, self.machine)

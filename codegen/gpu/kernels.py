@@ -26,17 +26,20 @@ from ..nests.kernel import Kernel
 from ..nests.nest import Nest
 from ..schedules import KernelSchedule, NestSchedule, apply_all
 from ..schedules.fields import FieldError, require
-from . import pointwise, teams
+from . import attention, pointwise, teams
 from .accesses import Assumptions
+from .attention.schedule import Attending
 from .block import Block
+from .kernel_schedule import GpuSchedule
 from .memory import GpuMemory
-from .schedule import Blockwise, Flat, GpuSchedule, Teams, Tiled
+from .schedule import Blockwise, Flat, Teams, Tiled
 
 # What builds the code of each class of schedule.
 _BUILDERS: dict[type[NestSchedule], Callable[[Scope, Block, Any], None]] = {
     Flat: pointwise.build_flat,
     Tiled: pointwise.build_tiled,
     Teams: lambda scope, block, schedule: teams.TeamLoops(scope, block, schedule).build(),
+    Attending: attention.build,
 }
 GLOBAL_SPACE = 1
 Scheduled = list[tuple[Nest, Blockwise]]

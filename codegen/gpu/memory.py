@@ -23,7 +23,7 @@ class GpuMemory:
     def __init__(self, pointers: dict[Buffer, Pointer], flag: Pointer, assume: Assumptions) -> None:
         self.emit, self.pointers, self.flag, self.assumed = flag.emit, pointers, flag, assume
 
-    def _is_vector(self, scope: Scope, buffer: Buffer, offset: Size) -> bool:
+    def is_vector(self, scope: Scope, buffer: Buffer, offset: Size) -> bool:
         """Whether one aligned access serves all lanes. The launch checks what that takes."""
         needed = accesses.remainders(scope.nest, offset, scope.lane, scope.width)
         if scope.stride(offset) != 1 or needed is None:
@@ -41,7 +41,7 @@ class GpuMemory:
         if scope.stride(offset) == 0:
             first = scope.first(offset)
             return self._read(buffer, first, 1, None if wanted is None else emit.any(wanted))
-        if (wanted is None or wanted.width == 1) and self._is_vector(scope, buffer, offset):
+        if (wanted is None or wanted.width == 1) and self.is_vector(scope, buffer, offset):
             return self._read(buffer, scope.first(offset), scope.width, wanted)
         lanes = [
             self._read(buffer, at, 1, None if wanted is None else emit.extract(wanted, lane))
@@ -86,7 +86,7 @@ class GpuMemory:
 
     def put(self, scope: Scope, buffer: Buffer, offset: Size, value: Lanes) -> None:
         emit = self.emit
-        if scope.width > 1 and self._is_vector(scope, buffer, offset):
+        if scope.width > 1 and self.is_vector(scope, buffer, offset):
             pieces = [(scope.first(offset), emit.splat(value, scope.width))]
         else:
             places = enumerate(self._each_lane(scope, offset))

@@ -5,14 +5,14 @@ each with 3 vectors in its registers, and a block of 256 threads has 4 teams.
 """
 
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, NamedTuple
+from typing import Annotated, NamedTuple
 
 from ...dialects import sizes
 from ...dialects.machines.gpus import MOST_THREADS, WARP
 from ...dialects.schema import integer
 from ...dialects.sizes import Size
 from ..nests.nest import Nest
-from ..schedules import INDEX_MARGIN, KernelSchedule, NestSchedule, Transposing, verified_sweeps
+from ..schedules import INDEX_MARGIN, NestSchedule, Transposing, verified_sweeps
 from ..schedules.fields import Flag, power_of_two, require
 from . import accesses
 from .accesses import Skew
@@ -195,20 +195,6 @@ class Teams(Strided):
         x, y = (self.team, teams) if nest.is_along_rows else (teams, self.team)
         blocks = items if nest.is_inner_outer else sizes.ceildiv(items, teams)
         return Mapping(blocks, x, y, self.width, self.unroll, self.resident, self.skew_in(nest))
-
-
-@dataclass(frozen=True, kw_only=True)
-class GpuSchedule(KernelSchedule):
-    """`general` may be left out if `nests` assume nothing."""
-
-    kinds: ClassVar[dict[str, type[NestSchedule]]] = {
-        "pointwise": Flat,
-        "scatter": Flat,
-        "reduction": Teams,
-        "persistent": Teams,
-        "inner-outer": Teams,
-        "transpose": Tiled,
-    }
 
 
 def row_vectors(nest: Nest, width: int) -> Size:

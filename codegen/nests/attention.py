@@ -6,6 +6,7 @@ from ...dialects import ops, sizes
 from ...dialects.graph import Graph, Value
 from ...dialects.sizes import Shape
 from ...transforms.analysis.iteration_space import Refusal
+from ...transforms.attention import tensor_cores
 from .builder import annotated
 from .elements import Elements, flatten
 from .nest import COLUMN, INNER, ROW, Attention, Axis, Buffer, Nest, Scalar, Store, Sum
@@ -15,6 +16,7 @@ from .products import factor_nest, point, refuse
 def build_nest(body: Graph, in_place: Sequence[int], node: ops.Attention) -> Nest:
     if any(value.node is not node for value in body.outputs):
         raise Refusal("attention has loops of its own")
+    _check_types(body, node)
     buffers = {x: Buffer(f"in{i}", x.dtype, x.span) for i, x in enumerate(body.inputs)}
     buffers |= {
         y: Buffer(f"out{i}", y.dtype, y.span, i in in_place) for i, y in enumerate(body.outputs)
@@ -67,6 +69,18 @@ def build_nest(body: Graph, in_place: Sequence[int], node: ops.Attention) -> Nes
     logits, statistics = (rest[0], tuple(map(result, others))) if node.softmax else (None, ())
     nest.attention = Attention(scores, sums, mask, logits, statistics, node.zeros)
     return annotated(nest)
+
+
+def _check_types(body: Graph, node: ops.Attention) -> None:
+    if body.target.is_gpu:
+        factors = [*(x for pair in node.pairs for x in pair), *node.rows]
+        depths = [x.shape[-1] for x in (*(lhs for lhs, _ in node.pairs), *node.rows)]
+        if reason := tensor_cores.obstacle(body.target, {x.dtype for x in factors}, depths):
+            raise Refusal(reason)
+    elif not node.softmax:
+        sums = zip(node.sums, node.outputs, strict=False)
+        if any(axis == "keys" and y.dtype is not node.accumulator for axis, y in sums):
+            raise Refusal(f"a CPU adds a sum over keys up in its result, in {node.accumulator}")
 
 
 def _offset(value: Value, axes: list[Axis]) -> sizes.Size:

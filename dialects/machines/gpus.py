@@ -51,6 +51,14 @@ class Gpu(Machine):
     exchange_bytes: int = 4096  # of shared memory, set aside for merging the results of warps
     merged_bytes: int = 32 << 10  # of columns in shared memory at one time; any block may have that
 
+    # Attention.
+    attention_threads: int = 4 * WARP
+    attention_registers: int = 176  # of a thread's 255, for its fragments; with more, ptxas spills
+    portable_shared_bytes: int = 99 << 10  # what a block may have on any card with tensor cores
+    deepest_head: int = 256  # a deeper one's sums would not fit in registers
+    fewest_blocked_queries: int = 16  # fewer would leave most rows of a fragment idle
+    fewest_blocked_keys: int = 16
+
     @property
     def filling_threads(self) -> int:
         """Threads that keep the whole device busy."""

@@ -29,6 +29,8 @@ class Attention(
     With `softmax`, the block also yields logits. Their softmax
     multiplies the weights of the one sum, and two more results are those of a `softmax` reduction.
     Without it, whatever else the block yields is a result too, and the mask must be true.
+
+    On a GPU the operands of the products have one 16-bit type, to which the weights are rounded.
     """
 
     tensors = Operands()
@@ -90,10 +92,7 @@ class Attention(
                 rows.shape[-1],
             )
             require(fits, f"cannot sum {rows} over {axis} into {result}")
-            # Without a softmax, a sum over keys is accumulated in its result.
-            may_be_narrow = self.softmax or axis == "queries"
-            own = result.dtype.computed_in if may_be_narrow else result.dtype
-            require(own is total, f"sums in {total}")
+            require(result.dtype.computed_in is total, f"sums in {total}")
         for wanted, result in zip(rest, self.outputs[len(self.sums) :], strict=True):
             is_alike = (wanted.shape, wanted.dtype) == (result.shape, result.dtype)
             require(is_alike, f"needs a result of type {wanted}")

@@ -34,6 +34,7 @@ class Call(Node, name="call", role="host", results=None, takes_objects=True, rev
     effects: Effects | None = optional("it runs exactly once, in order with other effects")
     columns: Positive | None = optional("a product into `out` runs in blocks of so many columns")
     reason: str = optional("why a product or a convolution is the library's")
+    attention_reason: str = optional("why a product is no part of `melt.attention`")
     flops: sizes.Size = optional("those of the products in the function that it calls", default=0)
 
     @property

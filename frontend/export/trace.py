@@ -70,11 +70,9 @@ def capture(
         torch.set_grad_enabled(is_training),
         torch.autograd.set_multithreading_enabled(False),
         isolation.tracing(),
-        contextlib.ExitStack() as stack,
+        without_dynamo(),
+        flex.writing_out(),
     ):
-        if not is_portable:
-            stack.enter_context(without_dynamo())
-            stack.enter_context(flex.writing_out())
         if not (subject.program or subject.dims):
             return program.run()
         # Other threads can tell a builtin from its stand-in, so first try to do without.

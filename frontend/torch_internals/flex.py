@@ -51,16 +51,17 @@ def _ordered_to_dense(counts: Tensor, columns: Tensor, width: int) -> Tensor:
     sorts with it. This one cannot raise: a column that is out of range goes to a spare one.
     """
     lists = columns.flatten(0, -2)
-    rows = torch.arange(lists.size(0), device="cpu").unsqueeze(-1)
-    is_listed = torch.arange(lists.size(1), device="cpu") < counts.reshape(-1, 1)
+    rows = torch.arange(lists.size(0), device=lists.device).unsqueeze(-1)
+    is_listed = torch.arange(lists.size(1), device=lists.device) < counts.reshape(-1, 1)
     places = torch.where(is_listed & (lists >= 0) & (lists < width), lists, width).long()
     dense = lists.new_zeros(lists.size(0), width + 1, dtype=torch.int32)
     dense = torch.ops.aten._unsafe_index_put(dense, [rows, places], dense.new_ones(()))
     return dense[:, :width].contiguous().view(*counts.shape, width)  # type: ignore[no-any-return]
 
 
-# What is traced in the place of the module's helpers, if the first argument is on the CPU.
-_ON_CPU: dict[str, Any] = {
+# What is traced in the place of the module's helpers, if the first argument is on our devices.
+_DEVICES = ("cpu", "cuda")
+_HELPERS: dict[str, Any] = {
     "_validate_device": _accept_device,
     "_ordered_to_dense": _ordered_to_dense,
 }
@@ -71,14 +72,14 @@ def without_dynamo() -> Iterator[None]:
     """Have `flex_attention` hand its mods to the operator as they are, and train on the CPU."""
 
     def by_device(ours: Function, theirs: Function) -> Function:
-        return lambda x, *rest: (ours if x.is_cpu else theirs)(x, *rest)
+        return lambda x, *rest: (ours if x.device.type in _DEVICES else theirs)(x, *rest)
 
     def compile_nothing() -> contextlib.AbstractContextManager[None]:
         return replaced(torch, "compile", lambda function, **_: function)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(replaced(module, "setup_compilation_env", compile_nothing))
-        for name, ours in _ON_CPU.items():
+        for name, ours in _HELPERS.items():
             stack.enter_context(replaced(module, name, by_device(ours, getattr(module, name))))
         yield
 
@@ -98,7 +99,7 @@ def _install() -> None:
     """Only what Dynamo makes of these objects changes. Eager runs the same code as ever."""
     by_identity = VariableBuilder._id_dispatch()
     by_identity[id(_OPERATOR)] = _track_operator
-    for name in _ON_CPU:
+    for name in _HELPERS:
         by_identity[id(getattr(module, name))] = lambda builder, function: (
             _Helper.create_with_source(function, builder.source)
         )
@@ -124,8 +125,8 @@ def _stand_in(translator: Any) -> Function | None:
 class _Helper(UserFunctionVariable):
     def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
         function = UserFunctionVariable(self.fn, source=self.source)
-        if _stand_in(tx) and args[0].device.type == "cpu":
-            function = UserFunctionVariable(_ON_CPU[self.fn.__name__])
+        if _stand_in(tx) and args[0].device.type in _DEVICES:
+            function = UserFunctionVariable(_HELPERS[self.fn.__name__])
         return function.call_function(tx, args, kwargs)
 
 

@@ -111,13 +111,11 @@ def _run(
     for node in body.nodes:
         xs = [values[x] for x in node.inputs]
         if isinstance(node, ops.Contract):
-            assert isinstance(machine, Cpu)
             results = [_contract(node, products.bound(node, xs[0], xs[1], machine))]
         elif isinstance(node, ops.Windowed):
             shape = interpreter.shape(node.output.shape[node.partial :])
             results = [_contract(node, convolutions.bound(node, xs[0], xs[1], shape))]
         elif isinstance(node, ops.Attention):
-            assert isinstance(machine, Cpu)
             results = _attention(node, xs, interpreter, machine)
         else:
             results = _step(node, xs, interpreter)
@@ -179,7 +177,7 @@ def _contract(node: ops.Bilinear, bound: products.Bound) -> Interval:
 
 
 def _attention(
-    node: ops.Attention, xs: list[Interval], interpreter: reference.Interpreter, machine: Cpu
+    node: ops.Attention, xs: list[Interval], interpreter: reference.Interpreter, machine: Machine
 ) -> list[Interval]:
     """As it would be written out. A kernel may skip a masked term that is not finite."""
     total, count = interpreter.dtype(node.body.inputs[0]), 2 * node.scores
@@ -208,6 +206,10 @@ def _attention(
         weights = [_elementwise("mul", chances, weights[0])]
     results = []
     for axis, own, rows, y in zip(node.sums, weights, xs[count:], node.outputs, strict=False):
+        if not isinstance(machine, Cpu):  # which rounds each weight, before it divides by the total
+            limits = torch.finfo(rows.value.dtype)
+            size = own.low.abs().maximum(own.high.abs())
+            own = own.widened(size * limits.eps + limits.smallest_normal * limits.eps, total)
         summed = multiply(own if axis == "keys" else own.each(lambda t: t.mT), rows)
         results.append(_cast(functools.partial(Tensor.to, dtype=interpreter.dtype(y)), summed))
     return [*results, *rest]

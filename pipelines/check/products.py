@@ -14,11 +14,12 @@ from torch import Tensor
 
 from ...codegen.cpu.products.arithmetic import Arithmetic
 from ...dialects import dtypes, ops
-from ...dialects.machines import Cpu
+from ...dialects.machines import Cpu, Machine
 
 if TYPE_CHECKING:
     from .intervals import Interval
 
+_TENSOR_CORE_ROUNDINGS = 2  # they may truncate, which errs twice as far as rounding does
 _F64_ROUNDING = 2.0**-53
 
 
@@ -37,9 +38,12 @@ class Factor(NamedTuple):
     is_unbounded: Tensor  # or else `radius` holds
 
 
-def bound(node: ops.Contract, lhs: "Interval", rhs: "Interval", machine: Cpu) -> Bound:
-    arithmetic = Arithmetic.of(node.lhs.dtype, machine)
-    flushes = arithmetic.element is dtypes.BF16 and arithmetic.group > 1
+def bound(node: ops.Contract, lhs: "Interval", rhs: "Interval", machine: Machine) -> Bound:
+    flushes, lanes, roundings = False, 1, _TENSOR_CORE_ROUNDINGS
+    if isinstance(machine, Cpu):
+        arithmetic = Arithmetic.of(node.lhs.dtype, machine)
+        flushes = arithmetic.element is dtypes.BF16 and arithmetic.group > 1
+        lanes, roundings = arithmetic.lanes, 1
     a, b = factor(lhs, flushes), factor(rhs, flushes)
     doubt = a.is_unbounded.any(-1, keepdim=True) | b.is_unbounded.any(-2, keepdim=True)
     spread = _spread(a, b)
@@ -52,7 +56,7 @@ def bound(node: ops.Contract, lhs: "Interval", rhs: "Interval", machine: Cpu) ->
 
     inner, limits = a.value.shape[-1], torch.finfo(getattr(torch, node.accumulator.torch))
     value, own_roundings = _reference(a.value, b.value, in_chains=limits.bits == 64)
-    error = _roundings(node, inner, arithmetic.lanes) * limits.eps / 2
+    error = roundings * _roundings(node, inner, lanes) * limits.eps / 2
     error += own_roundings * _F64_ROUNDING
     reach = a.size @ b.size if spread is None else a.size @ b.size + spread
     slack = reach * (error / (1 - error))

@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import overlap, snapshots
 from ..launchers.driver import Dim3, DriverError
 from . import memory, syntax
+from .copies import Copies
 from .errors import InvalidPtx
 from .instructions import isa
 from .machine import Machine
@@ -101,7 +102,8 @@ class EmulatedDriver:
                 memories["shared"] = memory.private_memory("shared", in_block, layout.blocks)
                 memories["local"] = memory.private_memory("local", local, layout.count)
                 races = RaceDetector(layout.blocks, in_block.extent, kernel.granule)
-                threads = Threads(layout, memories, races, stores, record)
+                copies = Copies(layout.count, races.writer.size, kernel.granule)
+                threads = Threads(layout, memories, races, copies, stores, record)
                 Machine(kernel, threads, grid, block, first).run(self.max_steps)
             if record:
                 for launches in self._records:

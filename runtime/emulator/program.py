@@ -13,7 +13,16 @@ from . import syntax
 from .errors import InvalidPtx
 
 # The `*_ops` modules add their rows to the table in `isa`.
-from .instructions import float_ops, group_ops, integer_ops, isa, legality, memory_ops  # noqa: F401
+from .instructions import (  # noqa: F401
+    copy_ops,
+    float_ops,
+    group_ops,
+    integer_ops,
+    isa,
+    legality,
+    matrix_ops,
+    memory_ops,
+)
 from .instructions.isa import DTYPES, Array, Semantics
 from .memory import MAX_ACCESS
 from .races import WARP

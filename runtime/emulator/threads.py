@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..launchers.driver import Dim3
+from .copies import Copies
 from .instructions.isa import Array
 from .memory import Memory
 from .races import WARP, RaceDetector, StoreLog
@@ -54,6 +55,7 @@ class Threads:
     layout: Geometry
     memories: dict[str, Memory]
     races: RaceDetector
+    copies: Copies
     stores: StoreLog
     record: Launch | None
     running: Array | slice = field(default_factory=lambda: slice(None))  # indexes `layout`'s arrays

@@ -1,4 +1,4 @@
-"""Counts accesses to global memory."""
+"""Counts accesses to global memory, and conflicts among the banks of shared memory."""
 
 from dataclasses import astuple, dataclass, field
 
@@ -7,6 +7,7 @@ import numpy as np
 from .instructions.isa import Array
 
 SECTOR = 32
+BANKS, BANK_BYTES = 32, 4
 Site = tuple[str, int, str]
 
 
@@ -37,8 +38,29 @@ class Traffic:
 
 
 @dataclass
+class Banks:
+    """A warp's request is served in *phases*, each for as many lanes as can ask for 128 bytes.
+
+    A phase takes one more turn, a *conflict*, for each further word that its busiest bank gives.
+    """
+
+    phases: int = 0
+    conflicts: int = 0
+
+    def count(self, warps: Array, lanes: Array, addresses: Array, size: int) -> None:
+        words = max(size // BANK_BYTES, 1)  # a wide access is aligned, so its first bank will do
+        phases = warps * words + lanes * words // BANKS
+        distinct = np.unique(phases << 32 | addresses // BANK_BYTES)
+        places = (distinct >> 32) * BANKS + distinct % BANKS
+        demand = np.bincount(places, minlength=(phases.max() + 1) * BANKS)
+        turns = demand.reshape(-1, BANKS).max(axis=1)
+        self.phases += int(np.count_nonzero(turns))
+        self.conflicts += int(turns.sum()) - int(np.count_nonzero(turns))
+
+
+@dataclass
 class Launch:
-    """One kernel launch. `accesses` is keyed by (kind, position in the kernel, instruction)."""
+    """One kernel launch. `accesses` and `shared` go by (kind, position in the kernel, instruction)."""
 
     kernel: str
     grid: tuple[int, int, int]
@@ -46,6 +68,7 @@ class Launch:
     operand_bytes: int  # what its operands span, counting overlaps once
     operands: list[tuple[int, int]] = field(default_factory=list)  # addresses and lengths
     accesses: dict[Site, Traffic] = field(default_factory=dict)
+    shared: dict[Site, Banks] = field(default_factory=dict)
     _first_addresses: dict[Site, int] = field(default_factory=dict)
 
     def count(self, site: Site, warps: Array, addresses: Array, size: int) -> None:
@@ -60,6 +83,10 @@ class Launch:
 
     def _total(self, kind: str) -> Traffic:
         return sum((t for key, t in self.accesses.items() if key[0] == kind), start=Traffic())
+
+    @property
+    def bank_conflicts(self) -> int:
+        return sum(banks.conflicts for banks in self.shared.values())
 
     @property
     def loads(self) -> Traffic:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from remelt.codegen import choose_schedules, targets
 from remelt.codegen.cpu.kernel_schedule import CpuSchedule
-from remelt.codegen.gpu.schedule import GpuSchedule
+from remelt.codegen.gpu.kernel_schedule import GpuSchedule
 from remelt.codegen.schedules import NestSchedule, apply_all, fields
 from remelt.pipelines import compiler
 

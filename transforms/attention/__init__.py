@@ -3,16 +3,16 @@ from dataclasses import dataclass, replace
 from ...dialects import ops
 from ...dialects.builder import rewrite
 from ...dialects.graph import Graph, Node, Value
-from ...dialects.machines import Cpu
 from ..analysis import ordering
 from ..base import GraphPass
+from ..simplify import Simplify
 from .chains import Chains, NotAttention, join_reshapes
 from .forming import Replacement, form
 
 
 @dataclass(frozen=True)
 class FormAttention(GraphPass):
-    """Find attention that is written out, and keep its scores out of memory. It is only for a CPU.
+    """Find attention that is written out, and keep its scores out of memory.
 
     It runs after `simplify`, on the joint function. All forms of attention arrive like this:
 
@@ -27,15 +27,16 @@ class FormAttention(GraphPass):
     `melt.attention`, which forms the scores again. The mask of both is read off the logits: it is
     false where they are -inf, whatever the scores are.
 
-    A chain stays as it is if anything else needs its scores or weights, or if they are small. If it
-    has a softmax, the `reason` of its first product says why.
+    A chain stays as it is if anything else needs its scores or weights, or if they are small. On
+    a GPU it also needs operands that tensor cores take. If it has a softmax, the `reason` of its first
+    product says why it has stayed.
     """
 
     name = "form-attention"
 
     def transform(self, graph: Graph) -> Graph:
         has_exp = any(node.fn == "exp" for node in graph.all(ops.Elementwise))
-        if not (isinstance(graph.target.machine, Cpu) and has_exp and graph.all(ops.Contract)):
+        if not (has_exp and graph.all(ops.Contract)):
             return graph
         circular: set[int] = set()  # the numbers of products whose chains have to stay
         while True:
@@ -47,7 +48,8 @@ class FormAttention(GraphPass):
             if len(order) == len(result.nodes):
                 result.nodes = order
                 result.prune()
-                return result
+                # A result that has become narrow leaves a pair of casts behind.
+                return Simplify().transform(result) if graph.target.is_gpu else result
             circular.update(n for n, each in replacements.items() if _is_circular(each, later))
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 from ...dialects import dtypes, ops
 from ...dialects.builder import Builder, constant_of
@@ -9,7 +10,7 @@ from ...dialects.graph import Graph, Node, Value
 from ...dialects.sizes import Shape
 from ..analysis import ordering
 from .chains import Chain, is_step, shifted_logits
-from .weights import bare, is_fn
+from .weights import bare, is_fn, row_value, zeroed_peak
 
 _MOST_COPIED = 48  # operations outside the chain; the result of any more is captured
 
@@ -119,35 +120,37 @@ class Block:
             return inner(node.inputs[0])
         return self.true()
 
-    def nonzero(self, weights: Value, known: dict[Value, Value] | None = None) -> Value:
-        """False only where a factor of the weights is the `exp` of an invisible logit."""
-        value, known = bare(weights), {} if known is None else known
-        if value not in known:
-            known[value] = self._nonzero(value, known)
-        return known[value]
+    def any_nonzero(self, weights: list[Value]) -> Value:
+        """False only where a factor of all these weights is the `exp` of an invisible logit."""
 
-    def _nonzero(self, value: Value, known: dict[Value, Value]) -> Value:
-        node, inner = value.made_by(ops.Elementwise), functools.partial(self.nonzero, known=known)
+        @functools.cache
+        def nonzero(weights: Value, zeroed: Value | None) -> Value:
+            return self._nonzero(bare(weights), zeroed, nonzero)
+
+        return functools.reduce(self._either, dict.fromkeys(nonzero(x, None) for x in weights))
+
+    def _nonzero(
+        self, value: Value, zeroed: Value | None, nonzero: Callable[[Value, Value | None], Value]
+    ) -> Value:
+        """The weights are zeros anyway in the rows where the peak `zeroed` is -inf."""
+        node = value.made_by(ops.Elementwise)
         if node is None or value not in self.chain.values:
             return self.true()
         if gap := shifted_logits(value):
+            if zeroed is not None and row_value(gap.inputs[1]) is zeroed:
+                return self.visible(gap.inputs[0])
             # In a row whose peak is -inf, each weight is NaN.
             is_nan = self.b.elementwise("eq", self.copy(gap.inputs[1]), -math.inf)
             return self._either(self.visible(gap.inputs[0]), is_nan)
         if node.fn == "mul":
-            masks = [mask for mask in map(inner, node.inputs) if not constant_of(mask)]
+            masks = [mask for x in node.inputs if not constant_of(mask := nonzero(x, zeroed))]
             return masks[0] if masks else self.true()
         if node.fn in ("div", "neg"):
-            return inner(node.inputs[0])
+            return nonzero(node.inputs[0], zeroed)
         if node.fn in ("add", "sub"):
-            return self._either(*map(inner, node.inputs))
+            return self._either(*(nonzero(x, zeroed) for x in node.inputs))
         if node.fn == "where":
-            sides = [inner(x) for x in node.inputs[1:] if constant_of(x) != 0]
+            zeroed = zeroed_peak(node) or zeroed
+            sides = [nonzero(x, zeroed) for x in node.inputs[1:] if constant_of(x) != 0]
             return functools.reduce(self._either, sides) if sides else self.true()
         return self.true()
-
-    def any_nonzero(self, weights: list[Value]) -> Value:
-        known: dict[Value, Value] = {}
-        return functools.reduce(
-            self._either, dict.fromkeys(self.nonzero(x, known) for x in weights)
-        )

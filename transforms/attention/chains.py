@@ -11,8 +11,9 @@ from typing import NamedTuple
 from ...dialects import ops, sizes
 from ...dialects.builder import Builder
 from ...dialects.graph import Graph, Node, Value
-from ...dialects.machines import Cpu
+from ...dialects.machines import Cpu, Gpu
 from ..analysis import ordering
+from . import tensor_cores
 
 _MOST_SCORES = 3  # products in one chain: the logits', their gradient's, and a bias's
 
@@ -28,6 +29,10 @@ class Sum(NamedTuple):
     weights: Value
     axis: str  # that it sums over, as `melt.attention` names it
     is_rhs: bool  # the weights are that, so its other operand and its result are transposed
+
+    @property
+    def rows(self) -> Value:
+        return self.node.lhs if self.is_rhs else self.node.rhs
 
 
 @dataclass
@@ -185,10 +190,11 @@ class Chains:
 
     def _check(self, chain: Chain) -> None:
         machine, first = self.graph.target.machine, chain.scores[0]
-        assert isinstance(machine, Cpu)
+        assert isinstance(machine, Cpu | Gpu)
         queries, _, keys = first.extents
         # Without a backward, a few queries skip the part of a cache that is not filled.
-        is_served = not any(each.node.output in self.late for each in chain.sums)
+        has_backward = any(each.node.output in self.late for each in chain.sums)
+        is_served = isinstance(machine, Cpu) and not has_backward
         fewest = 1 if is_served else machine.fewest_blocked_queries, machine.fewest_blocked_keys
         if any(
             isinstance(n, int) and n < least
@@ -201,6 +207,13 @@ class Chains:
             raise NotAttention("it has a size that depends on data")
         if len({node.accumulator for node in products}) > 1 or len(set(products)) < len(products):
             raise NotAttention("its products do not agree in type, or share their weights")
+        if isinstance(machine, Gpu):
+            factors = [x for node in chain.scores for x in (node.lhs, node.rhs)]
+            types = set(map(tensor_cores.narrowest, (*factors, *(x.rows for x in chain.sums))))
+            depths = [node.extents[1] for node in chain.scores]
+            depths += (each.node.extents[0 if each.is_rhs else 2] for each in chain.sums)
+            if reason := tensor_cores.obstacle(self.graph.target, types, depths):
+                raise NotAttention(reason)
         if len(chain.softmaxes) > 1 or any(x not in self.late for x in chain.escaping):
             raise NotAttention("its scores or weights are also needed elsewhere")
         for is_late in (False, True):

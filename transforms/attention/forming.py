@@ -8,6 +8,7 @@ from ...dialects import ops
 from ...dialects.builder import Builder
 from ...dialects.graph import Graph, Node, Value
 from ...dialects.sizes import Shape
+from . import tensor_cores
 from .blocks import Block
 from .chains import Chain, NotAttention, Sum
 from .weights import as_softmax, gradient_under
@@ -44,6 +45,9 @@ class _Former:
         self.position = {node: i for i, node in enumerate(chain.graph.nodes)}
         # A softmax has the batch as the program spells it, where a product has it in one axis.
         self.shape = (chain.softmaxes[0].input if chain.softmaxes else chain.scores[0].output).shape
+        is_gpu = chain.graph.target.is_gpu
+        self.narrow = tensor_cores.narrowest(chain.scores[0].lhs) if is_gpu else None
+        self.users = chain.graph.users() if is_gpu else {}
 
     def _builder(self, last: Node) -> Builder:
         """For nodes that take the place of some, of which this is the last."""
@@ -58,11 +62,12 @@ class _Former:
         )
 
     def _rows(self, b: Builder, each: Sum) -> Value:
-        return self._batched(b, each.node.lhs if each.is_rhs else each.node.rhs, each.is_rhs)
+        return self._batched(b, each.rows, each.is_rhs)
 
     def _operands(self, b: Builder, block: Block, sums: Sequence[Sum]) -> list[Value]:
         found = [self._batched(b, x) for node in block.scores for x in (node.lhs, node.rhs)]
         found += (self._rows(b, each) for each in sums)
+        found = [b.cast(x, self.narrow or x.dtype) for x in found]
         addends = {x: node for node in block.scores for x in node.addend}
         for value in block.captured:
             whole = b.broadcast(value, addends[value].output.shape) if value in addends else value
@@ -70,8 +75,10 @@ class _Former:
         return found
 
     def _result(self, each: Sum) -> Value:
-        old = each.node.output
-        return Value((*self.shape[:-2], *_matrix(old, each.is_rhs)), old.dtype)
+        old, narrow, returned = each.node.output, self.narrow, self.chain.graph.outputs
+        is_rounded = narrow and tensor_cores.is_rounded(old, narrow, self.users, returned)
+        dtype = narrow if narrow and is_rounded else old.dtype
+        return Value((*self.shape[:-2], *_matrix(old, each.is_rhs)), dtype)
 
     def _replace(self, b: Builder, old: Value, new: Value, is_turned: bool = False) -> None:
         new = _turned(b, new) if is_turned else new
@@ -119,7 +126,7 @@ class _Former:
         b = self._builder(max((each.node for each in sums), key=self.position.__getitem__))
         results = [self._result(each) for each in sums]
         for each, result in zip(sums, results, strict=True):
-            if each.axis == "keys":
+            if each.axis == "keys" and not self.narrow:  # a CPU adds that up in memory
                 result.dtype = block.total
         node = ops.Attention(
             self._operands(b, block, sums),

@@ -63,7 +63,7 @@ def as_softmax(chain: Chain, weights: Value, softmax: ops.Reduce) -> Softmax | N
     while pending:
         value = pending.pop()
         row, choice, power = row_value(value), is_fn(value, "where"), is_fn(value, "exp")
-        if choice and constant_of(choice.inputs[1]) == 0 and _is_empty_row(choice.inputs[0], peak):
+        if choice and zeroed_peak(choice) is peak:
             has_zeros = True
             pending += factors(choice.inputs[2], bits)
         elif power and (gap := is_fn(power.inputs[0], "sub")) and gap.inputs[0] is softmax.input:
@@ -77,12 +77,11 @@ def as_softmax(chain: Chain, weights: Value, softmax: ops.Reduce) -> Softmax | N
     return Softmax(others, has_zeros) if found == Counter(["exp", "share"]) else None
 
 
-def _is_empty_row(condition: Value, peak: Value) -> bool:
-    row = row_value(condition)
-    test = is_fn(row, "eq") if row else None
-    return (
-        test is not None and test.inputs[0] is peak and constant_of(test.inputs[1]) == -float("inf")
-    )
+def zeroed_peak(choice: ops.Elementwise) -> Value | None:
+    """The `peak` of `where(peak == -inf, 0, weights)`."""
+    row = row_value(choice.inputs[0])
+    test = is_fn(row, "eq") if row and constant_of(choice.inputs[1]) == 0 else None
+    return test.inputs[0] if test and constant_of(test.inputs[1]) == -float("inf") else None
 
 
 def gradient_under(chain: Chain, row_sum: ops.Reduce, weights: Value, rows: Value) -> Value:

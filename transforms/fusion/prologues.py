@@ -80,7 +80,12 @@ class Prologues:
         graph, machine, reads = self.graph, self.machine, list(reads)
         if value in self.captured and instructions > 2 * machine.cheap_instructions:
             return False
-        if value not in self.uses or not isinstance(machine, Cpu):
+        if not isinstance(machine, Cpu):
+            # Tiles are copied as they lie. A row's statistic would be computed in every step.
+            is_statistic = value in self.captured and value.dtype.is_float and bool(reads)
+            is_costly = is_statistic and instructions > machine.trivial_instructions
+            return value not in self.uses and not is_costly
+        if value not in self.uses:
             return True
         numel = graph.estimate(value.numel)
         large = [(x, where) for x, where in reads if 4 * graph.estimate(x.numel) >= numel]

@@ -1,4 +1,4 @@
-"""`flex_attention` on the CPU, written out in ordinary operators, which autograd differentiates.
+"""`flex_attention`, written out in ordinary operators, which autograd differentiates.
 
     softmax(where(mask_mod(b, h, i, j), score_mod(q @ k.mT * scale, b, h, i, j), -inf)) @ v
 
@@ -34,16 +34,16 @@ def writing_out() -> contextlib.AbstractContextManager[None]:
 def attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **named: Any) -> Results:
     """Stands for the higher-order operator, which other devices and tensor subclasses keep."""
     is_subclass = any(hasattr(x, "__tensor_flatten__") for x in (query, key, value))
-    if is_subclass or not query.is_cpu:
+    if is_subclass or (device := query.device.type) not in ("cpu", "cuda"):
         return flex.run_operator(query, key, value, *rest, **named)
-    if torch.is_autocast_enabled("cpu"):
+    if torch.is_autocast_enabled(device):
         query, key, value = map(_autocast, (query, key, value))
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast(device, enabled=False):
         return _written_out(query, key, value, *rest, **named)
 
 
 def _autocast(x: Tensor) -> Tensor:
-    return x if x.dtype is torch.float64 else x.to(torch.get_autocast_dtype("cpu"))
+    return x if x.dtype is torch.float64 else x.to(torch.get_autocast_dtype(x.device.type))
 
 
 def _written_out(
@@ -67,10 +67,14 @@ def _written_out(
     if (group := query.size(1) // key.size(1)) != 1:
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
 
+    if key.requires_grad:  # the product's gradient would lie transposed, unlike eager's
+        key = key.view_as(key)
+        key.register_hook(lambda gradient: gradient if gradient is None else gradient.contiguous())
     scores = query.to(wide) @ key.mT * scale
     shape = scores.shape
-    is_seen = mods.apply(block_mask[-1], shape, None, mask_mod_other_buffers)
-    scores = mods.apply(score_mod, shape, scores, score_mod_other_buffers).to(wide)
+    ranges = [torch.arange(size, device=query.device) for size in shape]
+    is_seen = mods.apply(block_mask[-1], ranges, None, mask_mod_other_buffers)
+    scores = mods.apply(score_mod, ranges, scores, score_mod_other_buffers).to(wide)
     scores = torch.where(is_seen, scores, -math.inf)
     scores = scores.expand(shape)  # a `score_mod` need not read the score
     result = torch.ops.aten._safe_softmax(scores, -1) @ value

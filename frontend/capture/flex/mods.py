@@ -37,10 +37,9 @@ class _NeedsVmap(Exception):
 
 
 def apply(
-    mod: Callable[..., Any], shape: Sequence[int], scores: Tensor | None, captured: Sequence[Any]
+    mod: Callable[..., Any], ranges: list[Tensor], scores: Tensor | None, captured: Sequence[Any]
 ) -> Tensor:
-    """What it gives broadcasts to `shape`. A `mask_mod` takes no `scores`."""
-    ranges = [torch.arange(size, device="cpu") for size in shape]
+    """`ranges` are the coordinates along each axis. A `mask_mod` takes no `scores`."""
     scalars = [_Scalar(_along(axis, x), axis) for axis, x in enumerate(ranges)]
     if scores is not None:
         scalars.insert(0, _Scalar(scores))

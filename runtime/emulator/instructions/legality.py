@@ -43,7 +43,10 @@ _SINCE = {
         "^cvt(?!.r[nzmp](.ftz)?(.relu)?.bf16(x2)?.f32|(.r[nzmp])?.f32.bf16)~bf16",
         "[su]16x2|^(min|max).relu|^griddepcontrol|^fence.(acquire|release)",
     ],
-    80: ["bf16|.relu|.NaN|^(min|max)~f16|^cvt~x2|^redux|^createpolicy|.L2::(256B|cache_hint)"],
+    80: [
+        "bf16|.relu|.NaN|^(min|max)~f16|^cvt~x2|^redux|^createpolicy|.L2::(256B|cache_hint)",
+        "^cp.async|^mma~k16",
+    ],
 }
 
 

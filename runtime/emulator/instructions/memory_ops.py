@@ -7,6 +7,7 @@ import numpy as np
 from ..errors import Violation, forbid
 from ..memory import MAX_ACCESS
 from ..threads import Threads
+from ..traffic import Banks
 from . import float_ops, integer_ops, isa, rounding
 from .isa import DTYPES, Array, Function, Semantics, Shape, family, instruction
 
@@ -24,16 +25,25 @@ _HINTS = (
 _DATA = "(?:.v([248]))?.([bsu](?:8|16|32|64)|b128|f32|f64)"
 
 
-def _locate(
-    threads: Threads, space: str, kind: str, address: Array, size: int
+def locate(
+    threads: Threads, space: str, kind: str, address: Array, size: int, by_warp: bool = False
 ) -> tuple[Array, Array]:
-    """Validate and record an access. Gives the memory as cells of `size` bytes, and indices."""
+    """Validate and record an access. Gives the memory as cells of `size` bytes, and indices.
+
+    An access `by_warp` reads for all the threads of a warp, whichever gives the address.
+    """
     memory = threads.memories["global" if space == "const" else space]
     if space == "local":
         index = memory.locate(address, size, threads.ids)
     elif space == "shared":
         index = memory.locate(address, size, threads.block)
+        threads.copies.require_arrived(index, size)
         threads.races.access(kind, index, size, threads.within)
+        if by_warp:  # as a second reader, which any writer then differs from
+            threads.races.access(kind, index, size, threads.within ^ 1)
+        if threads.record:
+            banks = threads.record.shared.setdefault((kind, *threads.site), Banks())
+            banks.count(threads.warp, threads.lane, threads.each(address), size)
     else:
         index = memory.locate(address, size)
         if kind != "load":
@@ -87,7 +97,7 @@ def _load(_: Shape, space: str, hints: str, vector: str, type_: str) -> Semantic
     size, is_coherent = count * dtype.itemsize, ".nc" not in hints
 
     def access(threads: Threads, space: str, address: Array, *_: Array) -> Array:
-        cells, index = _locate(threads, space, "load", address, size)
+        cells, index = locate(threads, space, "load", address, size)
         if not is_coherent:
             threads.stores.require_untouched(address, size)
         values = cells.take(index)
@@ -102,7 +112,7 @@ def _store(_: Shape, space: str, hints: str, vector: str, type_: str) -> Semanti
     size = count * DTYPES[type_].itemsize
 
     def access(threads: Threads, space: str, address: Array, *values: Array) -> None:
-        cells, index = _locate(threads, space, "store", threads.each(address), size)
+        cells, index = locate(threads, space, "store", threads.each(address), size)
         cells[index] = stored = isa.joined(values[:count], index.size).view(cells.dtype)
         if space == "shared" and cells.take(index).tobytes() != stored.tobytes():
             forbid(cells[index] != stored, "shared-memory race: threads write different values")
@@ -145,7 +155,7 @@ def _atomic(_: Shape, form: str, space: str, name: str, lane: str, x2: str) -> S
     def access(threads: Threads, space: str, address: Array, *operands: Array) -> Array:
         update = _float_sum(lane, space) if "f" in lane else _UPDATES[name]
         update = isa.pairwise(update, lane) if x2 else update
-        cells, index = _locate(threads, space, "atomic", threads.each(address), dtype.itemsize)
+        cells, index = locate(threads, space, "atomic", threads.each(address), dtype.itemsize)
         order, old = index.argsort(kind="stable"), np.empty(index.size, dtype)
         values = [threads.each(value).take(order) for value in operands]
         serve = _serve_changes if name == "cas" else _serve_in_turns
