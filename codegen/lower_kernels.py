@@ -64,7 +64,7 @@ class _Lowering:
     def __init__(
         self, module: ir.Operation, target: Target, index_width: int | None, names: set[str]
     ) -> None:
-        for dialect in ("arith", "gpu", "llvm", "math", "nvvm", "scf", "vector"):
+        for dialect in ("arith", "cf", "gpu", "llvm", "math", "nvvm", "scf", "vector"):
             module.context.dialects[dialect]  # loads it; using a type of one that is not is a crash
         self.target, self.index_width, self.names = target, index_width, names
         machine = target.machine
@@ -93,7 +93,7 @@ class _Lowering:
 
     def launch(self, graph: Graph, fusion: ops.Fusion) -> ops.Launch:
         kernel = kernel_of(graph, fusion)
-        identity = kernel.operands, kernel.wirings, repr(fusion.schedule)
+        identity = kernel.operands, kernel.wirings, kernel.fallible, repr(fusion.schedule)
         if identity not in self.launches:
             try:
                 self.launches[identity] = self._build(fusion, kernel)

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import re
 
 import llvmlite.binding as llvm
 
@@ -17,7 +18,7 @@ def resolve(text: str) -> Target:
     if kind == "cpu":
         target = Target("cpu", arch, machines.CPUS.get(arch, machines.CPUS["x86-64"]).vector_bits)
     elif kind in ("cuda", "emulate"):
-        target = Target("cuda", arch, 128)
+        target = Target("cuda", _known_gpu(arch), 128)
     else:
         raise ValueError(
             f"unknown target {text!r}; expected 'cpu', 'cpu:<llvm cpu name>', 'cuda:sm_<nn>' "
@@ -25,6 +26,13 @@ def resolve(text: str) -> Target:
         )
     check(target)
     return target
+
+
+def _known_gpu(arch: str) -> str:
+    """The latest that we know whose PTX runs on that one. The driver compiles it for the card."""
+    if not re.fullmatch(r"sm_\d{2,3}", arch):
+        return arch
+    return next((x for x in reversed(machines.GPUS) if int(x[3:]) <= int(arch[3:])), arch)
 
 
 def check(target: Target) -> None:

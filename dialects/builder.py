@@ -39,7 +39,7 @@ class Builder:
         if node.is_fence:
             self._built.clear()  # it may change what they were computed from
         elif not node.has_effects and not node.traits.is_unique:
-            types = [(v.shape, v.dtype, v.strides, v.expr) for v in node.outputs]
+            types = [value.signature for value in node.outputs]
             key = (node.op, own, self.marks.get("recompute"), *node.inputs, *types)
             known = self._built.setdefault(key, node)
             if known is not node:
@@ -114,6 +114,9 @@ class Builder:
     def random(self, seed: Value, stream: int, shape: Shape, dtype: DType = dtypes.F32) -> Value:
         return self._one(ops.Random([seed], [Value(tuple(shape), dtype)], stream=stream))
 
+    def philox(self, state: Value, position: Size, shape: Shape) -> Value:
+        return self._one(ops.Philox([state], [Value(tuple(shape), dtypes.U32)], position=position))
+
     def draw(self, count: Size, threshold: int | None = None) -> Value:
         if threshold is None:
             return self._one(ops.Draw([], [Value((count,), dtypes.U32)], count=count))
@@ -162,7 +165,7 @@ class Builder:
         x = x.under(ops.Reshape)
         if x.shape == shape:
             return x
-        if ((known := constant_of(x)) is not None or 0 in shape) and x.dtype.is_generated:
+        if ((known := constant_of(x)) is not None or 0 in shape) and x.is_generated:
             return self.constant(known if known is not None else 0, shape, x.dtype)
         if [n for n in x.shape if n != 1] == [n for n in shape if n != 1]:
             kept = iter(d for d, n in zip(sizes.dims(len(shape)), shape, strict=True) if n != 1)
@@ -230,7 +233,7 @@ class Builder:
     def alias(self, x: Value, shape: Shape, strides: Shape, offset: Size = 0) -> Value:
         if (tuple(shape), tuple(strides), offset) == (x.shape, x.strides, 0):
             return x
-        result = Value(tuple(shape), x.dtype, tuple(strides))
+        result = Value(tuple(shape), x.dtype, tuple(strides), device=x.device)
         return self._one(ops.Alias([x], [result], offset=offset))
 
     def copy(self, node: Node, inputs: Sequence[Value]) -> list[Value]:

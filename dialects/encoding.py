@@ -3,6 +3,8 @@
 A tensor's symbolic sizes, and its strides unless it is row-major, are its type's encoding:
 
     tensor<?x8xf32, {sizes = ["s0", 8], strides = [1, "s0"]}>
+
+So is its `device`, if that is not the one that the function runs on.
 """
 
 from collections.abc import Callable
@@ -56,7 +58,7 @@ def element_type(dtype: dtypes.DType) -> ir.Type:
 def to_type(value: Value) -> ir.Type:
     if not value.is_tensor:
         return ObjectType.get(ir.StringAttr.get("" if value.expr is None else str(value.expr)))
-    facts = {}
+    facts: dict[str, Any] = {"device": value.device} if value.device else {}
     if any(isinstance(size, Expr) for size in value.shape):
         facts["sizes"] = value.shape
     if value.strides != sizes.row_major(value.shape):
@@ -75,15 +77,17 @@ def from_type(type_: ir.Type) -> Value:
     if not isinstance(type_, ir.RankedTensorType) or str(type_.element_type) not in dtypes.BY_NAME:
         raise ValueError(f"'{type_}' is not a ranked tensor of a type that torch has")
     facts = {} if type_.encoding is None else from_attribute(type_.encoding)
-    if not isinstance(facts, dict) or facts.keys() - {"sizes", "strides"}:
-        raise ValueError(f"the encoding of '{type_}' may hold only 'sizes' and 'strides'")
+    if not isinstance(facts, dict) or facts.keys() - {"sizes", "strides", "device"}:
+        raise ValueError(f"the encoding of '{type_}' may hold only 'sizes', 'strides' and 'device'")
+    if not isinstance(device := facts.get("device", ""), str):
+        raise ValueError(f"the device of '{type_}' must be a string")
     if "sizes" not in facts and not type_.has_static_shape:
         raise ValueError(f"'{type_}' must name its dynamic sizes, as in {{sizes = [\"s0\", 8]}}")
     shape = to_shape(facts.get("sizes", tuple(type_.shape)))
     strides = checked_strides(type_, type_.rank, shape, facts)
     if any(n >= 0 and n != size for n, size in zip(type_.shape, shape, strict=True)):
         raise ValueError(f"the sizes of '{type_}' contradict its shape")
-    return Value(shape, dtypes.BY_NAME[str(type_.element_type)], strides)
+    return Value(shape, dtypes.BY_NAME[str(type_.element_type)], strides, device=device)
 
 
 def checked_strides(type_: ir.Type | str, rank: int, shape: Shape, facts: dict[str, Any]) -> Shape:

@@ -40,14 +40,20 @@ class Value:
     """An SSA value. `strides` is its layout if it is held in memory; views ignore it.
 
     A value of type OBJECT is no tensor. If it is an integer, `expr` may say which.
+    `device` is empty for a tensor on the one that the function runs on.
     """
 
-    __slots__ = ("dtype", "expr", "node", "shape", "strides")
+    __slots__ = ("device", "dtype", "expr", "node", "shape", "strides")
 
     def __init__(
-        self, shape: Shape, dtype: DType, strides: Shape | None = None, expr: Size | None = None
+        self,
+        shape: Shape,
+        dtype: DType,
+        strides: Shape | None = None,
+        expr: Size | None = None,
+        device: str = "",
     ) -> None:
-        self.shape, self.dtype, self.expr = shape, dtype, expr
+        self.shape, self.dtype, self.expr, self.device = shape, dtype, expr, device
         self.strides = sizes.row_major(shape) if strides is None else strides
         self.node: Node | None = None  # None for an argument
 
@@ -57,6 +63,16 @@ class Value:
     @property
     def is_tensor(self) -> bool:
         return self.dtype is not OBJECT
+
+    @property
+    def is_generated(self) -> bool:
+        """Whether kernels can read and write it. Any other is ATen's alone."""
+        return self.dtype.is_generated and not self.device
+
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        """All that its type in the IR says."""
+        return self.shape, self.dtype, self.strides, self.expr, self.device
 
     @property
     def rank(self) -> int:
@@ -86,7 +102,7 @@ class Value:
     def like(self, strides: Shape | None = None) -> "Value":
         """A new value of the same type, or of that type with other strides."""
         strides = self.strides if strides is None else strides
-        return Value(self.shape, self.dtype, strides, self.expr)
+        return Value(self.shape, self.dtype, strides, self.expr, self.device)
 
 
 @dataclass(frozen=True)
@@ -120,6 +136,7 @@ class Reference(Protocol):
     torch: Any
     random: Callable[[int, int, tuple[int, ...], Any], Any]
 
+    def philox(self, state: Sequence[int], positions: Any) -> Any: ...
     def size(self, size: Size) -> int: ...
     def shape(self, shape: Shape) -> tuple[int, ...]: ...
     def dtype(self, value: Value) -> Any: ...

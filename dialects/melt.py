@@ -19,7 +19,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import ext
 from torch_mlir.dialects import torch as torch_dialect
 
-from . import serialize
+from . import ops, serialize
 from .diagnostics import Diagnostic
 from .encoding import Melt
 from .graph import OPERATIONS, Node
@@ -100,6 +100,10 @@ def verify(node: Node) -> None:
     for value in values if node.role in ("compute", "root") else ():
         if not value.dtype.is_generated:
             raise ValueError(f"cannot compute on {value.dtype}")
+    is_kernel_work = node.role in ("compute", "root") or isinstance(node, ops.Fusion | ops.Launch)
+    for value in values if is_kernel_work else ():
+        if value.device:
+            raise ValueError(f"cannot compute on a tensor on '{value.device}'")
     node.verify()
 
 

@@ -137,7 +137,7 @@ class _Writer:
         self.attributes: dict[str, ir.Attribute] = {}
 
     def type(self, value: Value) -> ir.Type:
-        key = value.shape, value.dtype, value.strides, value.expr
+        key = value.signature
         if key not in self.types:
             self.types[key] = encoding.to_type(value)
         return self.types[key]

@@ -437,6 +437,22 @@ def dense_strides(shape: Shape, order: Iterable[int]) -> Shape:
     return tuple(strides)
 
 
+def flatten(index: Shape, strides: Shape, ranges: Ranges) -> Size:
+    """The offset of `index`, with (x // n)*n + x % n put back together as x."""
+    offset = dot(index, strides)
+    while True:
+        parts = coefficients(offset, ranges)
+        for part, scale in parts.items():
+            if (atom := as_atom(part)) and atom.fn == "%":
+                x, n = atom.args
+                quotient = floordiv(x, n, ranges)
+                if quotient != 1 and parts.get(quotient) == scale * n:
+                    offset += (x - quotient * n - part) * scale
+                    break
+        else:
+            return offset
+
+
 def unflatten(position: Size, shape: Shape, ranges: Ranges) -> Shape:
     """The index of the element at row-major `position`, which is taken to be in bounds."""
     index: list[Size] = []

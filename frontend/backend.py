@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import fx
@@ -21,6 +22,7 @@ from .torch_internals.fake_tensors import FakeTensor, unwrapped
 
 # Libraries pass these on. They all compile alike: nothing is tuned while compiling.
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
 
 
 @flex.trains_on_cpu
@@ -33,7 +35,8 @@ def backend(
 ) -> Callable[..., Any]:
     if mode is not None and mode not in _MODES:
         raise ValueError(f"unknown mode {mode!r}; torch has {', '.join(map(repr, _MODES))}")
-    return compile_dynamo_graph(gm, example_inputs, Options.parse(options), Report(), caches=True)
+    parsed = replace(Options.parse(options), _uses_cuda_graphs=mode in _WITH_CUDA_GRAPHS)
+    return compile_dynamo_graph(gm, example_inputs, parsed, Report(), caches=True)
 
 
 def compile_dynamo_graph(
@@ -55,6 +58,9 @@ def compile_dynamo_graph(
     parts = (part for x in example_inputs for part in unwrapped(x))
     if any(isinstance(part, FakeTensor) for part in parts) and not dynamo.is_split_by_ddp():
         eager.accept("an argument is a fake tensor", takes_memory=False)
+        return eager.function
+    if cuts is None and dynamo.has_streams(gm):
+        eager.accept("it changes streams where it cannot be cut")
         return eager.function
     if cuts is None:
         return _compile_whole(gm, example_inputs, options, report, eager, caches)

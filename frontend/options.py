@@ -27,6 +27,7 @@ class Options:
     check: bool = False
     dump: str | os.PathLike[str] | None = None
     _is_explained: bool = False  # `explain` wants every detail
+    _uses_cuda_graphs: bool = False  # as `mode` asks
     _reserved: int = 0  # as `Budget` has them, for a graph of Dynamo's
     _share: float | None = None
 
@@ -66,7 +67,10 @@ class Options:
             raise NotImplementedError(f"cannot compile for tensors on '{device}'")
         if self.target is None and device.type == "cuda":
             major, minor = torch.cuda.get_device_capability(device)
-            return targets.resolve(f"cuda:sm_{major}{minor}")
+            try:
+                return targets.resolve(f"cuda:sm_{major}{minor}")
+            except ValueError:
+                raise NotImplementedError(f"sm_{major}{minor} is too old a GPU") from None
         text = self.target or "cpu"
         if text.startswith("cuda") != (device.type == "cuda"):
             hint = "; 'emulate:sm_90' runs GPU code on them" if device.type == "cpu" else ""

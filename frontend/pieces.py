@@ -1,11 +1,14 @@
-"""Compiles the body of a repeated `nested_compile_region` once, by cutting the graph at its calls.
+"""Cuts Dynamo's graph into pieces, each a graph of its own, as after a graph break.
+
+The body of a repeated `nested_compile_region` is then compiled once:
 
     embed, region(layer 0), region(layer 1), head     ->     three pieces, of which one runs twice
 
-Each piece is a graph of its own, as after a graph break. Where a cut could show, or would save
-little time, the regions are inlined instead.
+A piece also ends where the device or the stream changes. Where a cut could show there is none.
+Then regions are inlined, and ATen does the work of all devices but one.
 """
 
+import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from . import placement
+from .placement import Place
 from .torch_internals import dynamo, fake_tensors
 
 Function = Callable[..., Any]
@@ -27,29 +32,40 @@ def cut(gm: fx.GraphModule) -> list[list[fx.Node]] | None:
     calls = gm.graph.find_nodes(op="call_function", target=_REGION)
     counts = Counter(dynamo.attribute(gm, call.args[0]) for call in calls)
     if sum(len(body.graph.nodes) * (n - 1) for body, n in counts.items()) < _FEWEST_SPARED:
+        calls = []
+    places = placement.places(gm)
+    if not calls and not places:
         return None
     is_distributed = dynamo.is_split_by_ddp() or dynamo.managed_by_fsdp(gm)
     has_collectives = any("c10d" in module.code for module in dynamo.graphs(gm))
     if is_distributed or has_collectives or dynamo.held(gm) or dynamo.data_assignments(gm):
         return None
-    if dynamo.has_saved_tensors_hooks(gm) or not dynamo.are_in_entry_modes(gm, calls):
-        return None
     if any(user.target is not operator.getitem for call in calls for user in call.users):
         return None
-    pieces = [piece for piece in _pieces(gm) if piece]
+    pieces = [piece for piece in _pieces(gm, set(calls), places) if piece]
+    starts = {*calls, *(piece[0] for piece in pieces[1:] if places)}
+    if dynamo.has_saved_tensors_hooks(gm) or not dynamo.are_in_entry_modes(gm, starts):
+        return None
     passed = {node for piece in pieces for node in (*_inputs(piece), *_outputs(piece))}
-    return pieces if all(map(_can_be_passed, passed)) else None
+    return (
+        pieces if all(_can_be_passed(node, may_be_written=not calls) for node in passed) else None
+    )
 
 
-def _pieces(gm: fx.GraphModule) -> Iterator[list[fx.Node]]:
+def _pieces(
+    gm: fx.GraphModule, regions: set[fx.Node], places: dict[fx.Node, Place]
+) -> Iterator[list[fx.Node]]:
     """A region's has its call, and the nodes that take its results apart."""
     piece, taken = list[fx.Node](), set[fx.Node]()
     for node in gm.graph.nodes:
-        if node.target is _REGION:
+        if node in regions:
             taken.update(node.users)
             yield from (piece, [node, *node.users])
             piece = []
         elif node.op.startswith("call_") and node not in taken:
+            if piece and places.get(node) != places.get(piece[0]):
+                yield piece
+                piece = []
             piece.append(node)
     yield piece
 
@@ -65,11 +81,13 @@ def _outputs(piece: list[fx.Node]) -> list[fx.Node]:
     return [node for node in piece if not own.issuperset(node.users)]
 
 
-def _can_be_passed(node: fx.Node) -> bool:
+def _can_be_passed(node: fx.Node, may_be_written: bool) -> bool:
     x = dynamo.example(node)
     if isinstance(x, torch.SymInt):
         return bool(fake_tensors.has_example(x))
-    if type(x) not in dynamo.TENSORS or x.layout != torch.strided or dynamo.is_written(x):
+    if type(x) not in dynamo.TENSORS or x.layout != torch.strided:
+        return False
+    if dynamo.is_written(x) and (x.requires_grad or not may_be_written):
         return False
     symbolic = [n for n in (*x.shape, *x.stride()) if isinstance(n, torch.SymInt)]
     is_described = (
@@ -88,12 +106,16 @@ def joined(
     graph, attributes = fx.Graph(), dict[str, Function]()
     copies = {x: graph.placeholder(x.name) for x in gm.graph.find_nodes(op="placeholder")}
     compiled: dict[object, Callable[[], Function]] = {}
+    has_streams = dynamo.has_streams(gm)
     for number, piece in enumerate(pieces):
         inputs, outputs = _inputs(piece), _outputs(piece)
         if (key := _identity(gm, piece, inputs, outputs)) not in compiled:
             examples = list(map(dynamo.example, inputs))
             compiled[key] = compile_(_as_module(gm, piece, inputs, outputs), examples)
-        attributes[f"piece_{number}"] = compiled[key]()
+        function = compiled[key]()
+        if has_streams:
+            function = functools.partial(placement.on_stream, dynamo.stream_of(piece[0]), function)
+        attributes[f"piece_{number}"] = function
         callee = graph.create_node("get_attr", f"piece_{number}")
         results = graph.call_method("__call__", (callee, *map(copies.__getitem__, inputs)))
         for position, node in enumerate(outputs):
@@ -109,7 +131,7 @@ def _identity(
 ) -> object:
     """Equal for the pieces that one compiled graph serves."""
     call = piece[0]
-    if call.target is not _REGION:
+    if call.target is not _REGION or set(piece[1:]) != set(call.users):
         return call
 
     def described(node: fx.Node) -> Any:
@@ -131,6 +153,7 @@ def _as_module(
         held = (x for x in node.all_input_nodes if x not in copies)
         copies.update((x, graph.node_copy(x)) for x in list(held))
         copies[node] = graph.node_copy(node, copies.__getitem__)
+        dynamo.forget_stream(copies[node])
     graph.output(tuple(map(copies.__getitem__, outputs)))
     module = fx.GraphModule(gm, graph)
     dynamo.describe_inputs(module, inputs)

@@ -32,10 +32,10 @@ from .report import (
     Saved,
 )
 
-# How the calls start that are no fallback: work on numbers, drawing a seed, choosing a branch.
+# How the calls start that are no fallback: work on numbers, on a generator, or on a branch.
 _OURS = (
     *("operator.", "math.", "builtins.", "torch.", "aten._assert_scalar.", table.CHECK),
-    *(table.SEED, table.CONTROL_FLOW, table.FOR_BLOCKS, table.SCALAR, table.ASSIGN_DATA),
+    *(table.RESERVE, table.CONTROL_FLOW, table.FOR_BLOCKS, table.SCALAR, table.ASSIGN_DATA),
     *(table.SNAPSHOT, table.AS_REAL, table.AS_COMPLEX, table.SETTLE_TIES),
 )
 _WORKING = ops.Fusion, ops.Draw, ops.Call  # on the host
@@ -44,6 +44,7 @@ _COMPUTING = (
     ops.Reduce,
     ops.Scan,
     ops.Random,
+    ops.Philox,
     ops.Gather,
     ops.Bilinear,
     ops.Attention,

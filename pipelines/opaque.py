@@ -42,7 +42,8 @@ def _is_aten(node: Node) -> bool:
         return False
     target = node.target
     reads_memory = target == table.RETYPE or "as_strided" in target
-    return target.startswith("aten.") and not reads_memory and not node.is_library
+    is_planned = node.is_library and "scaled_dot_product" not in target  # it may be given an `out`
+    return target.startswith("aten.") and not reads_memory and not is_planned
 
 
 def _inspected(graph: Graph) -> set[Value]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch_mlir import ir
 
-from ..dialects import ops, sizes
+from ..dialects import ops, sizes, table
 from ..dialects.graph import Graph, Node, Tagged, Value
 from ..dialects.sizes import Expr, Size
 from ..runtime.plans.program import launches
@@ -76,7 +76,8 @@ class _Planner:
         if value in self.opaque and value.node is None:
             return {"id": number}
         geometry = {"shape": plain(value.shape), "strides": plain(value.strides)}
-        return {"id": number, "dtype": value.dtype.torch, **geometry}
+        place = {"device": value.device} if value.device else {}
+        return {"id": number, "dtype": value.dtype.torch, **geometry, **place}
 
     def rename(self, value: Value, same: Value) -> None:
         self.numbers[value] = self.numbers[same]
@@ -204,6 +205,8 @@ class _Planner:
         return {"mismatch": "restart"} if is_early else {}
 
     def _call(self, node: ops.Call, outs: list[Data]) -> Data:
+        if node.target == table.STORE:
+            self.overwritten[self.memory[self.numbers[node.inputs[0]]]] = None
         returned = range(len(outs) - len(node.writes)) if node.results is None else node.results
         step = {
             "op": "call",

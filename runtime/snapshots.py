@@ -40,7 +40,8 @@ def take(x: torch.Tensor) -> torch.Tensor:
         return x.clone()
     original = x.untyped_storage()
     size, offset = original.nbytes(), x.storage_offset()
-    if not can_share(x):
+    # A CUDA graph would go on reading the original.
+    if not can_share(x) or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         return copy(x, x.stride())
     try:
         lease = _Lease(x, original)

@@ -197,6 +197,12 @@ def cuda_stream_getter() -> Callable[[int], int]:
     return torch._C._cuda_getCurrentRawStream
 
 
+def reserve_under_capture(generator: torch.Generator, words: int) -> tuple[Tensor, ...] | None:
+    """A replay's seed and offset on the device, and on the host the words that came before."""
+    reserve = getattr(torch.ops.inductor_prims, "inductor_reserve_rng_state", None)
+    return tuple(reserve(generator, words)) if reserve else None
+
+
 def openmp_library() -> ctypes.CDLL | None:
     """A library in which to look up the very OpenMP runtime that ATen uses.
 

@@ -66,7 +66,9 @@ def unused_owners(graph: Graph) -> Iterator[int]:
 def _channels_last(b: Builder, node: Node, inputs: list[Value]) -> list[Value] | None:
     if not (isinstance(node, ops.Call) and node.target in table.CONVOLUTIONS):
         return None
-    if max(x.rank for x in inputs) != 4 or not all(x.dtype.is_float for x in inputs):
+    if max(x.rank for x in inputs) != 4 or not all(
+        x.is_generated and x.dtype.is_float for x in inputs
+    ):
         return None
 
     def strides(x: Value) -> Shape:
@@ -162,6 +164,14 @@ def propagate(graph: Graph) -> None:
             guides.update((x, _held(graph, x)) for x in node.outputs)
             continue
         known = [] if isinstance(node, ops.Random) else [guides[x] for x in node.inputs]
+        if isinstance(node, ops.Philox):  # neighbours in eager's order share their work
+            steps = (sizes.slope(node.position, str(d)) for d in sizes.dims(node.output.rank))
+            node.output.strides = sizes.dense_strides(
+                node.output.shape,
+                layout.order_of(graph, tuple(n or 0 for n in steps), node.output.shape),
+            )
+            guides[node.output] = _held(graph, node.output)
+            continue
         if isinstance(node, ops.Scatter):
             known = known[:1]
         elif isinstance(node, ops.Indexed | ops.Reshape):

@@ -10,6 +10,7 @@ from ..dialects.graph import Graph, Node, Tagged, Value
 from ..dialects.machines import Cpu
 from ..dialects.ops.products import CHAIN_BYTES
 from ..dialects.sizes import Shape
+from . import decoding_products
 from .analysis import layout
 from .base import GraphPass
 
@@ -24,7 +25,8 @@ class PlanProducts(GraphPass):
     """Hand each matrix product to the library, or else fix the order in which a kernel adds it up.
 
     It needs layouts. The library gets a product where the machine model says that it wins, which on
-    a GPU is always. `library=true` gives it all of them, for a comparison.
+    a GPU is always, but for a few rows by quantised weights: those become sums. `library=true`
+    gives it all of them, for a comparison.
 
         %y = "melt.contract"(%x, %w, %bias)
     becomes
@@ -58,7 +60,7 @@ class PlanProducts(GraphPass):
 def why_library(graph: Graph, node: ops.Contract) -> str | None:
     machine, dtype = graph.target.machine, node.lhs.dtype
     if not isinstance(machine, Cpu):
-        return "a GPU's library is faster"
+        return None if decoding_products.suits(graph, node) else "a GPU's library is faster"
     is_wide = node.output.dtype.is_float and node.output.dtype is not dtype
     fills_units = min(map(graph.estimate, node.extents)) >= machine.smallest_matrix_side
     if dtype.name in machine.matrix_unit_types and fills_units and not is_wide:
@@ -116,12 +118,14 @@ def _library_strides(graph: Graph, x: Value) -> Shape:
 
 def _generate(b: Builder, node: ops.Contract) -> Value:
     machine, total, shape = b.graph.target.machine, node.accumulator, node.output.shape
-    assert isinstance(machine, Cpu)
-    lhs, rhs = (_readable(b, x, machine) for x in (node.lhs, node.rhs))
-    if shape[-1] == 1 and shape[-2] != 1:  # a column lies as a row does, which fills vectors
-        turned = [*range(lhs.rank - 2), lhs.rank - 1, lhs.rank - 2]
-        lhs, rhs = b.permute(rhs, turned), b.permute(lhs, turned)
-    y = b.reshape(_sums(b, lhs, rhs, total, node.reason), shape)
+    if isinstance(machine, Cpu):
+        lhs, rhs = (_readable(b, x, machine) for x in (node.lhs, node.rhs))
+        if shape[-1] == 1 and shape[-2] != 1:  # a column lies as a row does, which fills vectors
+            turned = [*range(lhs.rank - 2), lhs.rank - 1, lhs.rank - 2]
+            lhs, rhs = b.permute(rhs, turned), b.permute(lhs, turned)
+        y = b.reshape(_sums(b, lhs, rhs, total, node.reason), shape)
+    else:
+        y = decoding_products.sums(b, node)
     y = b.elementwise("mul", y, node.alpha)
     for x in node.addend:
         scaled = b.elementwise("mul", b.cast(b.broadcast(x, shape), total), node.beta)

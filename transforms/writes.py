@@ -108,7 +108,7 @@ class _OldValues:
             return view.output
         copies = self.copies.setdefault(spoiler, {})
         if value not in copies:
-            if value.dtype.is_generated:
+            if value.is_generated:
                 copies[value] = ops.Place([value], [value.like()])
             else:
                 copies[value] = copy_by_aten(value, value)
@@ -127,6 +127,6 @@ def _is_view(node: Node) -> bool:
 
 
 def copy_by_aten(value: Value, like: Value) -> Node:
-    """A copy with the strides of `like`, for a type that no kernel handles."""
+    """A copy with the strides of `like`, for a tensor that no kernel handles."""
     args = (Tagged("operand", 0), tuple(Tagged("size", str(n)) for n in like.strides))
     return ops.Call([value], [like.like()], target=table.COPY, args=args)

@@ -218,4 +218,4 @@ def can_peel(nest: Nest, sweep: Sweep) -> bool:
     offsets = (scalar.exprs[0] for scalar in scalars if scalar.kind == "load")
     if nest.factors and any(sizes.slope(offset, last.name) is None for offset in offsets):
         return False  # an epilogue shuffles such a load, where any other nest gathers it
-    return not any(scalar.kind in ("within", "bit", "random") for scalar in scalars)
+    return not any(scalar.kind in ("within", "bit", "random", "philox") for scalar in scalars)

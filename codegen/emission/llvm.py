@@ -47,14 +47,14 @@ def emit_assembly(llvm_ir: str, target: Target) -> str:
 
 
 @functools.cache
-def machine(target: Target) -> llvm.TargetMachine:
+def machine(target: Target, least_ptx: int = 0) -> llvm.TargetMachine:
     targets.check(target)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     backend = llvm.Target.from_triple(targets.triple(target))
     model = target.machine
     if isinstance(model, machines.Gpu):
-        return backend.create_target_machine(target.arch, f"+ptx{model.ptx}")
+        return backend.create_target_machine(target.arch, f"+ptx{max(model.ptx, least_ptx)}")
     baseline = "generic" if model.is_arm else "x86-64"
     features = ",".join(f"+{name}" for name in targets.features(target))
     return backend.create_target_machine(baseline, features, reloc="pic", codemodel="small")

@@ -17,6 +17,7 @@ from ...dialects.target import Target
 from . import llvm
 
 _INSTALL = 'run `pip install ".[cuda]"` in the Remelt checkout, or set CUDA_HOME'
+_FEW_PARAMETERS, _LONG_PARAMETERS_PTX = 4096 // 8, 81  # more need that PTX, of CUDA 12.1
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Usage:
 
 
 def emit_ptx(llvm_ir: str, target: Target) -> str:
-    """Compile for a GPU, at the lowest version of the PTX ISA that has it."""
+    """Compile for a GPU, at the lowest version of the PTX ISA that will do, for old drivers."""
     if not target.is_gpu:
         raise ValueError(f"'cpu:{target.arch}' takes object code, not PTX")
     with llvm.LOCK, llvm.parse(llvm_ir, target) as module:
@@ -39,8 +40,11 @@ def emit_ptx(llvm_ir: str, target: Target) -> str:
             _link_libdevice(module, target, wanted)
         else:
             llvm.simplify(module, target)
-        ptx = str(llvm.machine(target).emit_assembly(module))
-    if missing := re.findall(r"\.extern \.func\s+(?:\(.*?\)\s*)?([\w$]+)", ptx):
+        most = max((len(list(function.arguments)) for function in module.functions), default=0)
+        version = _LONG_PARAMETERS_PTX if most > _FEW_PARAMETERS else 0
+        ptx = str(llvm.machine(target, version).emit_assembly(module))
+    called = re.findall(r"\.extern \.func\s+(?:\(.*?\)\s*)?([\w$]+)", ptx)
+    if missing := [name for name in called if name != "__assertfail"]:  # which the driver has
         raise ValueError(f"the kernel calls functions that no GPU library has: {missing}")
     return ptx
 
@@ -70,8 +74,8 @@ def _link_libdevice(module: binding.ModuleRef, target: Target, wanted: list[str]
 
 
 def _toolkit_file(relative: str) -> Path | None:
-    """Look in NVIDIA's wheels, which are laid out like a toolkit, and then in toolkits."""
-    roots = [Path(entry, "nvidia", "cu13") for entry in sys.path if entry]
+    """Look in NVIDIA's wheels for CUDA 13 and 12, each laid out like a toolkit, and in toolkits."""
+    roots = [Path(entry, "nvidia", x) for x in ("cu13", "cuda_nvcc") for entry in sys.path if entry]
     roots += [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
     return next((root / relative for root in roots if (root / relative).is_file()), None)
 

@@ -1,6 +1,9 @@
 """Counter-based random numbers: a pure function of a seed, a stream and a position."""
 
+from collections.abc import Sequence
+
 from ...dialects.dtypes import BF16, F16, F32, F64, I32, I64, U32, U64, DType
+from . import control
 from .casts import cast
 from .lanes import Lanes
 
@@ -31,6 +34,54 @@ def uniform(
     return (cast(whole, dtype.computed_in) * 2.0**-digits).view(dtype)
 
 
+def as_eager(state: Sequence[Lanes], position: Lanes, consecutive: bool) -> Lanes:
+    """The words of `melt.philox`. `consecutive` is as for `uniform`."""
+    emit, width = position.emit, position.width
+    position = position.view(U64 if position.dtype.bits == 64 else U32)
+    seed, used = (x.view(U64) for x in state[:2])
+    threads, vector, stride = (cast(x, position.dtype) for x in state[2:])
+    shift = emit.imin(vector >> 1, 3)  # its logarithm
+
+    def block_of(position: Lanes) -> tuple[list[Lanes], Lanes]:
+        """Four words, and which of them is the element's."""
+        turn = position >> shift
+        rounds = emit.udiv(turn, threads)
+        number = rounds * stride + (position & vector - 1)
+        counter = [*_words(used + cast(number >> 2, U64)), *_words(turn - rounds * threads)]
+        return philox(counter, list(_words(seed))), number
+
+    def one_by_one() -> list[Lanes]:
+        """In a loop, which keeps the code short and the registers few."""
+
+        def lane(number: Lanes, found: list[Lanes]) -> list[Lanes]:
+            is_own = emit.iota(I32, width).eq(number)
+            own = emit.extract(position, 0)
+            for other in range(1, width):
+                own = emit.select(number.eq(other), emit.extract(position, other), own)
+            return [emit.select(is_own, _chosen(*block_of(own)), found[0])]
+
+        return control.loop(emit, I32, (0, width, 1), lane, [emit.constant(0, U32, width)])
+
+    def together() -> list[Lanes]:
+        blocks = [block_of(emit.extract(position, lane)) for lane in range(0, width, 4)]
+        if width == 2:
+            words, number = blocks[0]
+            return [emit.pack([_chosen(words, number), _chosen(words, number | 1)])]
+        return [emit.pack([word for words, _ in blocks for word in words])]
+
+    if width == 1 or not consecutive:
+        return one_by_one()[0]
+    return control.choose(
+        vector >= min(width, 4), [emit.constant(0, U32, width)], together, one_by_one
+    )[0]
+
+
+def _chosen(words: Sequence[Lanes], number: Lanes) -> Lanes:
+    emit, odd, upper = number.emit, (number & 1).ne(0), (number & 2).ne(0)
+    lower_pair = emit.select(odd, words[1], words[0])
+    return emit.select(upper, emit.select(odd, words[3], words[2]), lower_pair)
+
+
 def _words(x: Lanes) -> tuple[Lanes, Lanes]:
     """The low and the high word."""
     if x.dtype is U32:
@@ -58,6 +109,4 @@ def _philox_word(
     words = philox(counter, list(_words(seed)))
     if consecutive and width >= 4:
         return emit.pack([emit.extract(words[lane % 4], lane // 4) for lane in range(width)])
-    odd, upper = (position & 1).ne(0), (position & 2).ne(0)
-    lower_pair = emit.select(odd, words[1], words[0])
-    return emit.select(upper, emit.select(odd, words[3], words[2]), lower_pair)
+    return _chosen(words, position)

@@ -24,6 +24,9 @@ class Memory(Protocol):
 
     flag: Pointer  # where the kernel leaves the code of an error
 
+    def stop(self, code: int) -> None:
+        """What follows once the flag has that code."""
+
     def load(self, scope: "Scope", buffer: Buffer, offset: Size, guard: Lanes | None) -> Lanes: ...
 
     def bit(self, scope: "Scope", buffer: Buffer, offset: Size, guard: Lanes | None) -> Lanes: ...
@@ -39,7 +42,7 @@ class Scope:
 
     If `lane` names an axis, the scope covers `width` points along it, from a multiple of `width`
     on, of which only those in `mask` exist. A value that is alike at all of them stays a scalar.
-    Only `within`, `bit` and `random` scalars rely on the multiple; without them, any start will do.
+    Only bounds, bits and random numbers rely on the multiple; without them, any start will do.
     """
 
     emit: Emitter
@@ -100,6 +103,7 @@ class Scope:
     def error_if(self, condition: Lanes, code: int) -> None:
         with control.when(self.emit.any(condition)):
             self.memory.flag.write(self.emit.constant(code, self.memory.flag.dtype))
+            self.memory.stop(code)
 
     def active(self, guard: Lanes | None) -> Lanes | None:
         if guard is None or self.mask is None:
@@ -196,6 +200,12 @@ class Scope:
         in_step &= is_multiple(position, min(self.width, 4), self.lane)
         return random.uniform(seed, stream, self.index(position), scalar.dtype, in_step)
 
+    def _philox(self, scalar: Scalar, *state: Lanes) -> Lanes:
+        (position,) = scalar.exprs
+        in_step = self.stride(position) == 1
+        in_step &= is_multiple(position, min(self.width, 4), self.lane)
+        return random.as_eager(state, self.index(position), in_step)
+
     def _iota(self, scalar: Scalar) -> Lanes:
         is_wide = scalar.dtype.bits == 64 or self.nest.index is I64
         (expr,) = scalar.exprs
@@ -214,6 +224,7 @@ _COMPUTE: dict[ScalarKind, Callable[..., Lanes]] = {
     "cast": lambda scope, s, x: casts.cast(x, s.dtype),
     "bitcast": lambda scope, s, x: casts.bitcast(x, s.dtype),
     "random": Scope._random,
+    "philox": Scope._philox,
 }
 
 

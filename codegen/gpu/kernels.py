@@ -116,7 +116,8 @@ class GpuKernels:
             for (nest, schedule), wiring in zip(scheduled, kernel.wirings, strict=True):
                 pairs = zip(nest.buffers, wiring.operands, strict=True)
                 pointers = {b: Pointer(emit, arguments[i], b.dtype) for b, i in pairs}
-                memory = GpuMemory(pointers, Pointer(emit, arguments[operands], I32), assumed)
+                flag = Pointer(emit, arguments[operands], I32)
+                memory = GpuMemory(pointers, flag, assumed, " or ".join(kernel.fallible) or name)
                 scope, mapping = Scope(emit, nest, memory, known), schedule.mapping(nest)
                 block = Block(scope, mapping, scope.first(first, I32))
                 with control.when(block.is_among(mapping.blocks) if len(scheduled) > 1 else None):

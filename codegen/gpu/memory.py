@@ -4,24 +4,45 @@ from collections.abc import Iterable, Sequence
 
 from torch_mlir import ir
 
-from ...dialects.dtypes import U8, U32
+from ...dialects.dtypes import BOOL, U8, U32
 from ...dialects.sizes import Size
 from ..emitter import control
 from ..emitter.casts import cast
 from ..emitter.lanes import Lanes
 from ..emitter.pointers import Pointer
 from ..emitter.reductions import tree
-from ..emitter.scope import Scope, is_multiple
+from ..emitter.scope import BAD_INDEX, NO_PROBABILITY, Scope, is_multiple
 from ..nests.nest import Buffer, Scalar, Store, walk
 from . import accesses, warps
 from .accesses import Assumptions
+
+_PROBLEMS = {
+    BAD_INDEX: "index out of range",
+    NO_PROBABILITY: "a probability is not between 0 and 1",
+}
 
 
 class GpuMemory:
     """A scope's mask is a scalar here: a thread has a whole vector or none."""
 
-    def __init__(self, pointers: dict[Buffer, Pointer], flag: Pointer, assume: Assumptions) -> None:
+    def __init__(
+        self, pointers: dict[Buffer, Pointer], flag: Pointer, assume: Assumptions, culprits: str
+    ) -> None:
+        """`culprits` names the operators that can fail."""
         self.emit, self.pointers, self.flag, self.assumed = flag.emit, pointers, flag, assume
+        self.culprits = culprits
+
+    def stop(self, code: int) -> None:
+        """An assertion, as in eager's kernels, so that the next synchronisation raises.
+
+        Those have none for an integer division by zero.
+        """
+        if code in _PROBLEMS:
+            message = ir.StringAttr.get(f"{_PROBLEMS[code]} in {self.culprits}")
+            never = self.emit.constant(False, BOOL)
+            with ir.Location.unknown():  # kernels are shared, and cached whatever their lines
+                self.emit.op("cf.assert", [], [never.ir], msg=message)
+            self.emit.op("llvm.intr.trap", [], [])  # so no register has to outlive the call
 
     def is_vector(self, scope: Scope, buffer: Buffer, offset: Size) -> bool:
         """Whether one aligned access serves all lanes. The launch checks what that takes."""

@@ -8,7 +8,7 @@ from ...dialects.sizes import Shape
 from ...transforms.analysis.iteration_space import Refusal
 from ...transforms.attention import tensor_cores
 from .builder import annotated
-from .elements import Elements, flatten
+from .elements import Elements
 from .nest import COLUMN, INNER, ROW, Attention, Axis, Buffer, Nest, Scalar, Store, Sum
 from .products import factor_nest, point, refuse
 
@@ -85,4 +85,4 @@ def _check_types(body: Graph, node: ops.Attention) -> None:
 
 def _offset(value: Value, axes: list[Axis]) -> sizes.Size:
     index: Shape = point(axes)
-    return flatten(index, value.strides, {axis.name: axis.extent for axis in axes})
+    return sizes.flatten(index, value.strides, {axis.name: axis.extent for axis in axes})

@@ -10,7 +10,7 @@ from ...dialects.graph import Graph, Node, Value
 from ...dialects.sizes import Shape, Size
 from ...transforms.analysis import layout
 from ...transforms.analysis.iteration_space import IterationSpace, Refusal
-from .elements import Elements, flatten
+from .elements import Elements
 from .nest import PART, Axis, Buffer, Nest, Reduction, Scalar, Store
 
 
@@ -57,7 +57,7 @@ class NestBuilder:
         return tuple(entries[axis] for axis in range(len(shape)))
 
     def _offset(self, value: Value, index: Shape) -> Size:
-        return flatten(index, value.strides, self.elements.ranges)
+        return sizes.flatten(index, value.strides, self.elements.ranges)
 
     def _store(self, value: Value, index: Shape, element: Scalar, per_row: bool) -> None:
         self.stores.append(Store(self.buffers[value], self._offset(value, index), element, per_row))

@@ -73,7 +73,10 @@ class Elements:
                 bound = self.bound[value]
                 return bound if isinstance(bound, Scalar) else (yield bound, index, guard)
             case None:
-                offset, buffer = flatten(index, value.strides, self.ranges), self.buffers[value]
+                offset, buffer = (
+                    sizes.flatten(index, value.strides, self.ranges),
+                    self.buffers[value],
+                )
                 return self.scalar("load", dtype, exprs=(offset,), data=buffer, guard=guard)
             case ops.Reduce() | ops.Scan() | ops.Bilinear():
                 return self.finished(value, index)
@@ -100,8 +103,14 @@ class Elements:
                 inner = sizes.unflatten(self._flat(value, index), node.input.shape, self.ranges)
                 return (yield node.input, inner, guard)
             case ops.Random():
-                seed, exprs = (yield node.seed, (), None), (self._flat(value, index), node.stream)
-                return self.scalar("random", dtype, seed, exprs=exprs, cost=node.cost)
+                seed, where = (yield node.seed, (), None), (self._flat(value, index), node.stream)
+                return self.scalar("random", dtype, seed, exprs=where, cost=node.cost)
+            case ops.Philox():
+                state = []
+                for field in range(5):
+                    state.append((yield node.state, (field,), None))
+                exprs = (self._at(node.position, index),)
+                return self.scalar("philox", dtype, *state, exprs=exprs, cost=node.cost)
             case ops.Elementwise():
                 return (yield from self._elementwise(node, index, guard))
             case ops.Pad():
@@ -113,7 +122,7 @@ class Elements:
         raise Refusal(f"'melt.{node.op}' cannot be computed an element at a time")
 
     def _flat(self, value: Value, index: Shape) -> Size:
-        return flatten(index, sizes.row_major(value.shape), self.ranges)
+        return sizes.flatten(index, sizes.row_major(value.shape), self.ranges)
 
     def _constant(self, value: Any, dtype: DType) -> Scalar:
         return self.scalar("constant", dtype, data=value, cost=0)
@@ -193,19 +202,3 @@ class Elements:
         if not sizes.is_nonnegative(source.numel - 1):  # even the 0 of a bad index is outside
             guard = self._both(guard, self.scalar("within", BOOL, exprs=(0, source.numel)))
         return (yield source, entries, guard)
-
-
-def flatten(index: Shape, strides: Shape, ranges: sizes.Ranges) -> Size:
-    """The offset of `index`, with (x // n)*n + x % n put back together as x."""
-    offset = sizes.dot(index, strides)
-    while True:
-        parts = sizes.coefficients(offset, ranges)
-        for part, scale in parts.items():
-            if (atom := sizes.as_atom(part)) and atom.fn == "%":
-                x, n = atom.args
-                quotient = sizes.floordiv(x, n, ranges)
-                if quotient != 1 and parts.get(quotient) == scale * n:
-                    offset += (x - quotient * n - part) * scale
-                    break
-        else:
-            return offset

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch_mlir import ir
+
 from ...dialects import ops, sizes
 from ...dialects.diagnostics import Diagnostic
 from ...dialects.graph import Graph, Node, Value, upstream
@@ -29,6 +31,7 @@ class Kernel:
     operands: int  # how many the launch has
     streams: dict[str, Size]  # the random stream that each of these size symbols stands for
     hints: dict[str, int]
+    fallible: tuple[str, ...]  # the operators that can fail, on a GPU, whose assertions name them
 
     @property
     def symbols(self) -> list[str]:
@@ -53,7 +56,13 @@ def kernel_of(graph: Graph, fusion: ops.Fusion) -> Kernel:
             fingerprint = _fingerprint(part, in_place, start)
             nests.append(_nest(part, in_place, start, fingerprint))
             wirings.append(Wiring(fingerprint, operands))
-    return Kernel(tuple(nests), tuple(wirings), len(fusion.inputs), streams, graph.hints)
+    fallible = _fallible(body) if graph.target.is_gpu else ()
+    return Kernel(tuple(nests), tuple(wirings), len(fusion.inputs), streams, graph.hints, fallible)
+
+
+def _fallible(body: Graph) -> tuple[str, ...]:
+    places = (node.loc for node in body.nodes if node.can_fail)
+    return tuple(dict.fromkeys(loc.name_str for loc in places if isinstance(loc, ir.NameLoc)))
 
 
 def _nest(part: Graph, in_place: Sequence[int], start: Size, fingerprint: str) -> Nest:

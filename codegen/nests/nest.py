@@ -30,7 +30,7 @@ FILTER_AXES = "group", "column", CHANNEL, "tap"
 Role = Literal["parallel", "row", "split"]
 ScalarKind = Literal[
     "constant", "index", "within", "checked", "load", "bit",
-    "elementwise", "cast", "bitcast", "random", "reduced", "scan", "product",
+    "elementwise", "cast", "bitcast", "random", "philox", "reduced", "scan", "product",
 ]  # fmt: skip
 
 
@@ -71,6 +71,7 @@ class Scalar:
     elementwise         the function `data` of `args`
     cast, bitcast       of args[0]
     random              stream exprs[1] of the seed args[0], at position exprs[0]
+    philox              the word at position exprs[0], by the state `args` of `melt.philox`
     reduced             result data[1] of the reduction data[0]
     scan                the sum or product, as `data` says, of args[0] so far along the row
     product             this point's element of the nest's product number `data`

@@ -13,7 +13,7 @@ from ...dialects.sizes import Shape
 from ...transforms.analysis import layout
 from ...transforms.analysis.iteration_space import IterationSpace, Refusal
 from .builder import NestBuilder, annotated
-from .elements import Elements, flatten
+from .elements import Elements
 from .nest import COLUMN, INNER, INNER_PART, ROW, Axis, Buffer, Nest, Products, Scalar, Store
 
 
@@ -95,7 +95,7 @@ class EpilogueBuilder(NestBuilder):
             return super()._finished(value, index)
         own = point(self.axes)
         if isinstance(node, ops.Windowed):  # whose axes the nest merges
-            index = (flatten(index, value.strides, self.ranges),)
+            index = (sizes.flatten(index, value.strides, self.ranges),)
             own = (sizes.dot(own, sizes.row_major(node.matrix)),)
         if index != own and not self._agree(index, own):
             raise Refusal("the consumer reads the producer's elements in another order")

@@ -50,6 +50,7 @@ class Gpu(Machine):
     kept_rows: int = 2  # of values that wait in shared memory; more would leave room for few blocks
     exchange_bytes: int = 4096  # of shared memory, set aside for merging the results of warps
     merged_bytes: int = 32 << 10  # of columns in shared memory at one time; any block may have that
+    most_decoded_rows: int = 8  # by quantised weights; more would wait for arithmetic, not memory
 
     # Attention.
     attention_threads: int = 4 * WARP

@@ -17,7 +17,7 @@ from .collectives import (
     waits,
 )
 from .convolutions import Convolve, Correlate, Windowed
-from .elements import Bitcast, Cast, Constant, Elementwise, Iota, Random
+from .elements import Bitcast, Cast, Constant, Elementwise, Iota, Philox, Random
 from .host import Call, Draw, Fusion, Launch, Size
 from .indexing import Concat, Gather, Indexed, Pad, Reshape, Scatter, View
 from .memory import Alias, Empty, Free, Global, HasLoopOrder, Place, Store

@@ -101,6 +101,27 @@ class Bitcast(Node, name="bitcast", role="compute", is_pointwise=True):
         return operands[0].view(r.dtype(self.output))
 
 
+class Philox(Node, name="philox", role="compute", cost=24):
+    """The word that eager's CUDA kernel draws for an element, as ui32.
+
+    There, each of T threads has a stream of Philox words. They take V neighbouring elements in
+    turn, and S words for those. `state` holds the seed, the blocks of 4 words that are used up, T,
+    V and S. So position p has word `p // V // T * S + p % V` of thread `p // V % T`.
+    """
+
+    state = Operand()
+    position: Size = required("that of each element in eager's order, in terms of d0, d1, ...")
+
+    def verify(self) -> None:
+        is_state = self.state.shape == (5,) and self.state.dtype is dtypes.I64
+        require(is_state and self.output.dtype is dtypes.U32, "takes tensor<5xi64>, and gives ui32")
+        known_indices([self.position], self.output.rank)
+
+    def evaluate(self, r: Reference, *operands: Any) -> Any:
+        shape = self.output.shape
+        return r.philox(operands[0].tolist(), r.index(self.position, shape).expand(r.shape(shape)))
+
+
 class Random(Node, name="random", role="compute", cost=24):
     """Uniform in [0, 1): Philox of the seed, the stream and the element's row-major position."""
 

@@ -92,7 +92,8 @@ class Var:
         return self.offset * self.dtype.bytes, end * self.dtype.bytes
 
     def to_value(self) -> Value:
-        return Value(self.shape, self.dtype, self.strides, self.expr)
+        device = "" if self.device.startswith(("lazy", "torch.")) else self.device  # no places
+        return Value(self.shape, self.dtype, self.strides, self.expr, device)
 
 
 class OperatorAttributes(Declared):

@@ -157,7 +157,7 @@ def _gpus() -> list[Any]:
         return []
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     models = [(card.name, card.major, card.minor) for card in cards]
-    return [models, torch.cuda.current_device(), torch.backends.cudnn.version()]  # type: ignore[no-untyped-call]
+    return [models, torch.cuda.current_device()]
 
 
 def _argument(x: Any) -> str:

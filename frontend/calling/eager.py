@@ -5,6 +5,7 @@ operators that are meant to be traced: when they are run, a checkpoint draws oth
 as it recomputes, a function has no second derivative, and a region has no backward at all.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import fx
 from torch.utils import checkpoint
 
 from ...runtime.torch_internals import HigherOrderOperator, set_grad_enabled
+from .. import placement
 from ..capture import flex
 from ..torch_internals import dynamo, modes
 
@@ -25,6 +27,7 @@ def build(gm: fx.GraphModule, held: Sequence[str] = ()) -> Function:
     given = {name: graph.placeholder(f"held_{i}") for i, name in enumerate(held)}
     attributes: dict[str, Any] = {}
     copies: dict[fx.Node, fx.Node] = {}
+    has_streams = dynamo.has_streams(gm)
 
     def constant(data: Any) -> fx.Node:
         name = f"constant_{len(attributes)}"
@@ -57,7 +60,22 @@ def build(gm: fx.GraphModule, held: Sequence[str] = ()) -> Function:
             copies[node].update_arg(at, body)
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
+        if has_streams and node.op.startswith("call_"):
+            _put_on_stream(copies[node], dynamo.stream_of(node), constant)
     return modes.restored_on_error()(fx.GraphModule(attributes, graph).forward)
+
+
+def _put_on_stream(call: fx.Node, stream: int | None, constant: Callable[[Any], fx.Node]) -> None:
+    function: Any = call.target
+    if call.op == "call_method":
+        function = functools.partial(_call_method, str(call.target))
+    with call.graph.inserting_before(call):
+        call.args = constant(functools.partial(placement.on_stream, stream, function)), *call.args
+    call.op, call.target = "call_method", "__call__"
+
+
+def _call_method(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(owner, name)(*args, **kwargs)
 
 
 def _call_module(module: torch.nn.Module, state: dict[str, Any], args: Any, kwargs: Any) -> Any:

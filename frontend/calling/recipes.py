@@ -34,8 +34,8 @@ def recipe(result: Result, arguments: Sequence[Any], overwritten: Collection[int
 
     if any(isinstance(node, ops.Start) for node in nodes) or any("c10d" in x for x in targets):
         return Recipe("it would send its collectives a second time")
-    if draws and (result.device.type != "cpu" or table.SEED in targets):
-        return Recipe("eager would not draw the random numbers that it drew for a GPU")
+    if draws and (result.device.type != "cpu" or table.RESERVE in targets):
+        return Recipe("it has drawn random numbers for a GPU, whose generator is not set back")
     if not set(watched).isdisjoint(overwritten):
         return Recipe("it has overwritten an argument of which no copy was kept")
     return Recipe(

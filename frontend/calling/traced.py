@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ...runtime.autograd import gradients, missing_tangents
+from ...runtime.plans import cuda_graphs
 from ...runtime.plans.plan import Data, Function
 from ...runtime.plans.program import Program
 from ..fallback import Eager
@@ -33,11 +34,15 @@ class Traced:
     reach: Data | None = None  # as `runtime.autograd.derivative` describes it
     parts: Sequence[list[Any]] = ()  # of each tangent, as `dynamo_graph.Captured` has them
     saves_subclasses: bool = False
+    uses_cuda_graphs: bool = False
     caller: Direct | Wrapped | None = None  # None if it cannot be made again without tracing
 
     def load(self) -> tuple[Function, Function | None]:
         """The forward and the backward."""
         plans, functions = self.program.plans, self.program.load(self.constants, self.device)
+        if self.uses_cuda_graphs:
+            results = len(plans["forward"]["outputs"]) - len(self.saved)
+            functions = cuda_graphs.replaying(functions, plans, self.device, results)
         forward = overlaps.refuse_overlap(functions["forward"], plans["forward"], self.overwritten)
         forward = gradients.spread(forward, self.results, plans["forward"])
         if "backward" not in plans:

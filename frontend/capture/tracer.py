@@ -12,6 +12,7 @@ what counts as dead code. `gates` adds the backward. The entry points differ in 
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -91,6 +92,6 @@ def tensors_of(gm: fx.GraphModule) -> Iterator[Tensor]:
 
 
 def device_of(gm: fx.GraphModule) -> torch.device:
-    """Where a graph runs: on the first device in it that is not the CPU."""
-    devices = (tensor.device for tensor in tensors_of(gm))
-    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+    """Where a graph runs: on the device that has most of its tensors, but for the CPU."""
+    counts = Counter(x.device for x in tensors_of(gm) if x.device.type != "cpu")
+    return max(reversed(counts), key=counts.__getitem__, default=torch.device("cpu"))

@@ -31,6 +31,7 @@ def load(
     if captured.takes_arguments:
         program.plans["forward"]["unversioned"] = sorted(captured.through_data.written)
     traced = Traced(program, result.imported.constants, result.device, result.imported.slots)
+    traced.uses_cuda_graphs = options._uses_cuda_graphs and not options.check
     saved, recipe = None, replay.Recipe()
     if captured.stages.forward_outputs is not None:
         saved = Saved.of(result, captured.inputs)

@@ -104,7 +104,9 @@ def build(captured: Captured, saved: Saved, result: Result) -> tuple[fx.GraphMod
         shape = [_symbolic(n, symints) for n in value.shape]
         strides = [_symbolic(n, symints) for n in value.strides]
         dtype = getattr(torch, value.dtype.torch)
-        return torch.empty_strided(shape, strides, dtype=dtype, device=result.device)
+        return torch.empty_strided(
+            shape, strides, dtype=dtype, device=value.device or result.device
+        )
 
     with mode, mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
         kept = {i: fake(forward.outputs[i]) for i in (*saved.tensors, *saved.numbers)}

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._C._dynamo import eval_frame
-from torch._dynamo import compiled_autograd, convert_frame, symbolic_convert
+from torch._dynamo import compiled_autograd, convert_frame, graph_bytecode_inputs, symbolic_convert
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySource
 from torch._guards import ChainedSource, TracingContext
@@ -177,16 +177,40 @@ def are_in_entry_modes(gm: fx.GraphModule, nodes: Collection[fx.Node]) -> bool:
     """
     has_grad, autocasts = torch.is_grad_enabled(), 0
     for node in gm.graph.nodes:
+        if node in nodes and (autocasts or has_grad != torch.is_grad_enabled()):
+            return False
         if node.target is torch._C._set_grad_enabled:
             has_grad = bool(node.args[0])
         elif node.target in (ENTER_AUTOCAST, autocast_mode._exit_autocast):
             autocasts += 1 if node.target is ENTER_AUTOCAST else -1
-        elif node in nodes:
-            if autocasts or has_grad != torch.is_grad_enabled():
-                return False
-        elif node.op.startswith("call_") and example(node) is None and node.target not in _MODELESS:
+        elif node.op.startswith("call_") and example(node) is None and not _is_modeless(node):
             return False
     return True
+
+
+def _is_modeless(node: fx.Node) -> bool:
+    return node.target in _MODELESS or str(node.target).startswith("streams.")
+
+
+def stream_of(node: fx.Node) -> int | None:
+    """The number of the stream that the program has entered around it. No node does that."""
+    number: int | None = node.meta.get("custom", {}).get("stream")
+    return number
+
+
+def has_streams(gm: fx.GraphModule) -> bool:
+    return any(stream_of(node) is not None for node in gm.graph.nodes)
+
+
+def forget_stream(node: fx.Node) -> None:
+    """AOTAutograd would add waits of its own to the backward."""
+    if stream_of(node) is not None:
+        node.meta["custom"] = {k: v for k, v in node.meta["custom"].items() if k != "stream"}
+
+
+def stream(number: int) -> Any:
+    """The one that has this number in the running call."""
+    return graph_bytecode_inputs.get_external_object_by_index(number)
 
 
 def is_weight(node: fx.Node) -> bool:

@@ -1,6 +1,7 @@
-"""The numbers of `melt.random` and `melt.draw` without kernels, for their check to compare with."""
+"""The numbers of `melt.random`, `melt.philox` and `melt.draw` without kernels, for a check."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -32,11 +33,25 @@ def draw(generator: torch.Generator, count: int, threshold: int | None = None) -
     return torch.from_numpy(np.packbits(both % 2**53 < threshold, bitorder="little"))
 
 
+def philox(state: Sequence[int], positions: torch.Tensor) -> torch.Tensor:
+    seed, used, threads, vector, stride = state
+    turn, lane = np.divmod(positions.numpy().astype(np.uint64).ravel(), vector)
+    number = turn // threads * stride + lane
+    blocks = _blocks(seed & _LONG, (number >> 2) + np.uint64(used), turn % threads)
+    words = blocks[np.arange(len(number)), number & 3]
+    return torch.from_numpy(words.astype(np.uint32)).view(positions.shape)
+
+
 def _philox(seed: int, stream: int, draw: int, position: Words) -> Words:
     block = position[::4] >> 2
-    a, b, c, d = block & _WORD, block >> 32, np.full_like(block, stream), np.full_like(block, draw)
+    return _blocks(seed, block, np.full_like(block, draw << 32 | stream)).ravel()[: len(position)]
+
+
+def _blocks(seed: int, lower: NDArray[np.uint64], upper: NDArray[np.uint64]) -> Words:
+    """Four words for each counter, which has those halves."""
+    a, b, c, d = lower & _WORD, lower >> 32, upper & _WORD, upper >> 32
     for turn in range(10):
         low, high = seed + turn * 0x9E3779B9 & _WORD, (seed >> 32) + turn * 0xBB67AE85 & _WORD
         left, right = a * 0xD2511F53, c * 0xCD9E8D57
         a, b, c, d = right >> 32 ^ b ^ low, right & _WORD, left >> 32 ^ d ^ high, left & _WORD
-    return np.stack([a, b, c, d], 1).ravel()[: len(position)]
+    return np.stack([a, b, c, d], 1)

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...dialects import sizes
 from ...dialects.graph import Value
 from ...dialects.sizes import Shape, Size
+from . import generators
 
 Random = Callable[[int, int, tuple[int, ...], torch.dtype], Tensor]
 
@@ -82,6 +83,7 @@ class Interpreter:
 
     torch: Any = torch
     reduce = staticmethod(reduce)
+    philox = staticmethod(generators.philox)
 
     def __init__(self, symbols: dict[str, int], random: Random) -> None:
         self.symbols, self.random = symbols, random

@@ -1,5 +1,6 @@
 """`remelt.runtime.load`: makes a bundle file into a module that can be called and trained."""
 
+import functools
 import logging
 import platform
 from collections.abc import Callable, Mapping
@@ -27,22 +28,24 @@ class _Recipe(NamedTuple):
     emulate: bool
     path: str  # for messages
     version: int  # of the format that the manifest is in
+    cuda_graph: bool = False
 
 
 @floats.default_mode()
-def load(path: FilePath, *, emulate: bool = False) -> nn.Module:
+def load(path: FilePath, *, emulate: bool = False, cuda_graph: bool = False) -> nn.Module:
     """A module that runs the bundle, with the exported parameters and buffers under their names.
 
     It is differentiable if it was exported for training. A GPU bundle goes to the current CUDA
-    device, or with `emulate` runs its PTX on CPU tensors. A bundle holds machine code, so load
-    only one that you would trust as a program.
+    device, or with `emulate` runs its PTX on CPU tensors. With `cuda_graph`, calls on a GPU are
+    replayed from CUDA graphs. A bundle holds machine code, so load only one that you would trust as
+    a program.
     """
     refuse_tracing()
     contents = bundle.read(path)
     manifest, sections = contents.manifest, contents.sections
     with bundle.interpreting(path), torch.inference_mode(False):
         code = {name: bytes(data) for name, data in sections.items() if name != "weights"}
-        recipe = _Recipe(manifest, code, emulate, str(path), bundle.FORMAT)
+        recipe = _Recipe(manifest, code, emulate, str(path), bundle.FORMAT, cuda_graph)
         device = _place(recipe)[0]
         tensors = storage.tensors(manifest["weights"], memoryview(sections["weights"]))
         # Training writes to them all, and saves them by copy-on-write, which needs torch's memory.
@@ -64,7 +67,13 @@ def _module(
             kinds = value["role"] == "parameter", bool(value["requires_grad"])
             frozen.weights[value["name"]] = Weight(frozen, value, tensors[value["name"]], *kinds)
     constants = {name: x for name, x in tensors.items() if name.startswith(".")}
-    forward = variants.build(manifest, recipe.code, kind, constants, frozen, device)
+    build = functools.partial(variants.build, manifest, recipe.code, constants, frozen, device)
+    try:
+        forward = build(kind, recipe.cuda_graph)
+    except driver.DriverError:
+        if kind != "cubin":
+            raise
+        forward = build("ptx", recipe.cuda_graph)  # the driver is older than the assembler was
     module: _Loaded = type("Bundle", (_Loaded,), {"forward": forward})()
     module._adopt(state, tensors, frozen)
     module._recipe, module._constants = recipe, constants
@@ -169,7 +178,7 @@ def _restore(
 
 def _place(recipe: _Recipe) -> tuple[torch.device, str]:
     """Where the bundle runs, and which kind of its code."""
-    manifest, code, emulate, path, _ = recipe
+    manifest, code, emulate, path, *_ = recipe
     target = manifest["target"]
     kind, arch = target.split(":")
     if kind == "cpu":

@@ -11,6 +11,7 @@ import torch
 
 from .. import torch_internals
 from ..autograd import gradients, missing_tangents
+from ..plans import cuda_graphs
 from ..plans.plan import Data, Function
 from ..plans.program import Program
 from . import signature
@@ -29,10 +30,11 @@ def section_name(kind: str, number: int) -> str:
 def build(
     manifest: Data,
     sections: Mapping[str, bytes],
-    kind: str,
     constants: Mapping[str, torch.Tensor],
     frozen: Frozen,
     device: torch.device,
+    kind: str,
+    cuda_graph: bool,
 ) -> Callable[..., Any]:
     """`kind` names the sections with the code to run."""
     forwards: dict[int, Callable[..., Any]] = {}
@@ -41,6 +43,9 @@ def build(
         own = {key: constants[name] for key, name in program["constants"].items()}
         code = sections[section_name(kind, number)]
         functions = Program(manifest["target"], code, plans).load(own, device)
+        if cuda_graph:
+            results = interface["backward"]["results"] if "backward" in interface else None
+            functions = cuda_graphs.replaying(functions, plans, device, results)
         names = [value["name"] for value in interface["inputs"]]
         frozen.needs[number] = Needs(
             [frozen.weights[x["name"]] for x in interface["inputs"] if x.get("is_frozen")],

@@ -14,7 +14,7 @@ class Copy(NamedTuple):
 
     threads: Array
     groups: Array  # how many groups the thread had committed by then
-    index: Array  # among the cells of shared memory that are as large as the data
+    cells: Array  # their places in shared memory, in units as large as the data
     data: Array
 
     def only(self, chosen: Array) -> "Copy":
@@ -35,7 +35,7 @@ class Copies:
     def require_arrived(self, index: Array, size: int) -> None:
         if self._pending:
             problem = "shared-memory race: an asynchronous copy has not been waited for"
-            forbid(self._flags(size).take(index, axis=0).any(axis=1), problem)
+            forbid(np.asarray(self._flags(size).take(index, axis=0).any(axis=1)), problem)
 
     def start(self, threads: Array, index: Array, data: Array) -> None:
         self._flags(data.itemsize)[index] = True
@@ -54,5 +54,5 @@ class Copies:
             if not arrives.all():
                 self._pending.append(copy.only(~arrives))
             if arrives.any():
-                self._flags(copy.data.itemsize)[copy.index[arrives]] = False
+                self._flags(copy.data.itemsize)[copy.cells[arrives]] = False
                 yield copy.only(arrives)

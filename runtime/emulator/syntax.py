@@ -130,7 +130,7 @@ class Flattened:
     def __init__(self, module: Module, name: str) -> None:
         self.module = module
         self.code: list[Instruction] = []
-        self.types = {"%carry": "u32", "%case": "pred"}  # of registers
+        self.types = {"%carry": "u32", "%case": "pred", "%message": "u64"}  # of registers
         self.variables = {variable.name: variable for variable in module.functions[name].params}
         self._serial = itertools.count()
         self._tables: dict[str, list[str]] = {}  # of jumps, by their labels
@@ -218,6 +218,9 @@ class Flattened:
 
     def _call(self, operands: tuple[tuple[str, ...], ...], stack: tuple[str, ...]) -> None:
         results, (name,), arguments = (*operands, ())[:3]
+        if name == "__assertfail" and arguments:  # the driver's, which takes a message first
+            self.code.append(Instruction("ld.local.u64", (("%message",), (arguments[0], "0"))))
+            return self._emit("assertfail", "%message")
         callee = self.module.functions.get(name)
         if callee is None or name in stack:
             raise InvalidPtx(f"cannot call '{name}', which is undefined or recursive")

@@ -60,7 +60,7 @@ class Banks:
 
 @dataclass
 class Launch:
-    """One kernel launch. `accesses` and `shared` go by (kind, position in the kernel, instruction)."""
+    """One kernel launch. Accesses go by (kind, position in the kernel, instruction)."""
 
     kernel: str
     grid: tuple[int, int, int]

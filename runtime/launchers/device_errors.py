@@ -2,9 +2,11 @@
 
 from typing import Any
 
+ZERO_DIVISION = 2
+
 _BY_CODE: dict[int, tuple[type[Exception], str]] = {
     1: (IndexError, "index out of range"),
-    2: (RuntimeError, "ZeroDivisionError: integer division by zero"),
+    ZERO_DIVISION: (RuntimeError, "ZeroDivisionError: integer division by zero"),
     3: (MemoryError, "out of memory for a row of scratch"),
     4: (RuntimeError, "a probability is not between 0 and 1"),
 }

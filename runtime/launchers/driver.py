@@ -22,6 +22,10 @@ class DriverError(RuntimeError):
     """The driver is missing, or it refused a call."""
 
 
+class DeviceAssertion(DriverError):
+    """A kernel's assertion has failed in the emulator. On a card, torch's next wait raises."""
+
+
 @functools.cache
 def _api() -> Any:
     try:
@@ -35,7 +39,7 @@ def _api() -> Any:
         (status,) = api.cuInit(0)
     except RuntimeError as error:  # the bindings raise if they cannot find libcuda
         raise DriverError(
-            "found no NVIDIA driver (libcuda): install one that supports CUDA 13, or use the "
+            "found no NVIDIA driver (libcuda): install one for CUDA 12 or later, or use the "
             "target 'emulate:sm_90' with CPU tensors"
         ) from error
     if status:

@@ -15,7 +15,7 @@ from .. import snapshots, torch_internals
 from ..plans.expressions import is_symbol, python
 from ..plans.script import Script
 from . import device_errors, profiling
-from .driver import CudaDriver, cuda_driver
+from .driver import CudaDriver, DeviceAssertion, cuda_driver
 
 if TYPE_CHECKING:
     from ..emulator import EmulatedDriver
@@ -40,7 +40,8 @@ class GpuKernels:
 
     def begin(self) -> None:
         """Raise what a kernel has reported since the last call. This does not wait for any."""
-        if code := self.driver.take_error():
+        code = self.driver.take_error()
+        if code and code != device_errors.ZERO_DIVISION:  # which eager lets pass on a GPU
             raise device_errors.error(code, "a GPU kernel of an earlier call")
 
     def launcher(self, step: dict[str, Any]) -> Callable[..., None]:
@@ -50,9 +51,10 @@ class GpuKernels:
         tensors, addresses = ([f"{letter}{i}" for i in range(count)] for letter in "ta")
         sizes = [python(n) if is_symbol(n) else f"c{i}" for i, n in enumerate(step["sizes"])]
         script, is_emulated = Script(), self.device.type == "cpu"
+        launch = functools.partial(self._emulate, step) if is_emulated else driver.launch
         script.names |= {
-            "start": driver.launch,
-            "recorded": functools.partial(profiling.record, name, driver.launch),
+            "start": launch,
+            "recorded": functools.partial(profiling.record, name, launch),
             "profiler": torch_internals.profiler_state,
             "pack": struct.Struct(f"{count + 1}Q{len(sizes)}q").pack,
             "error_word": driver.error_address,
@@ -83,6 +85,13 @@ class GpuKernels:
             script.names["finish"] = lambda: self.finish(device_errors.where(step))
             script.line("finish()")
         return script.define("launch", ", ".join(["context", *tensors, *sizes]), "GPU launch")
+
+    def _emulate(self, step: dict[str, Any], *arguments: Any) -> None:
+        try:
+            self.driver.launch(*arguments)
+        except DeviceAssertion as failure:
+            kind = type(device_errors.error(self.driver.take_error(), ""))
+            raise kind(f"{failure}, in {device_errors.where(step)}") from None
 
     def finish(self, where: str) -> None:
         """Wait for the kernels that have been started, and raise what they have reported."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import collectives, snapshots, torch_internals
-from . import assignments, attention, blocks, control_flow
+from . import assignments, attention, blocks, control_flow, philox
 
 _SCALAR_FUNCTIONS: dict[str, tuple[Any, str]] = {
     "operator": (
@@ -22,7 +22,8 @@ _SCALAR_FUNCTIONS: dict[str, tuple[Any, str]] = {
     "math": (math, "acos asin atan ceil cos cosh exp floor log log2 sin sinh sqrt tan tanh trunc"),
     "builtins": (builtins, "abs bool float int max min pow round"),
 }
-_QUICK = ("mm", "addmm", "bmm", "baddbmm")  # their own bindings are quicker than `torch.ops`
+PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")  # their own bindings are quicker than `torch.ops`
+_VECTOR_BYTES = 16
 NAMED = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "memory_format"}
 
 
@@ -42,7 +43,7 @@ def resolve(target: str) -> Callable[..., Any]:
         found = getattr(module, rest) if rest in names.split() else None
     elif space == "torch" and not overload and name.lstrip("_").startswith("sym_"):
         found = getattr(torch, name, None)
-    elif space == "aten" and name in _QUICK and overload in ("default", "out"):
+    elif space == "aten" and name in PRODUCTS and overload in ("default", "out"):
         found = getattr(torch, name)
     else:
         found = torch.ops
@@ -89,6 +90,15 @@ def multiply_by_columns(columns: int, a: Tensor, b: Tensor, *, out: Tensor) -> T
     return out
 
 
+def aligned(operand: Any) -> Any:
+    """For a GPU's library, which may take vectors for granted that eager's operand would allow.
+
+    Ours may be a slice where eager has a copy, or lie anywhere in a bucket.
+    """
+    is_askew = isinstance(operand, Tensor) and snapshots.address(operand) % _VECTOR_BYTES
+    return snapshots.copy(operand, operand.stride()) if is_askew else operand
+
+
 def conform(
     tensor: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, what: str
 ) -> Tensor:
@@ -112,11 +122,15 @@ def repair(
     policy: str | None,
     what: str,
 ) -> Tensor:
-    """For a result that is missing, or has another type or shape. `plan` describes the policies."""
+    """For a result that is missing, or has another type, shape or device: see `plan`."""
     if tensor is None and (policy == "convert" or 0 in shape):
         return torch.zeros(shape, dtype=dtype, device=device)
-    if tensor is not None and policy == "convert" and tensor.shape == shape:
-        return tensor.to(dtype)
+    if (
+        tensor is not None
+        and tensor.shape == shape
+        and (policy == "convert" or tensor.dtype is dtype)
+    ):
+        return tensor.to(device, dtype)
     found = "None" if tensor is None else f"{tensor.dtype}{list(tensor.shape)}"
     reason = f"{what} is {found}, but tracing saw {dtype}{list(shape)}"
     raise EarlyMismatch(reason) if policy == "restart" else RuntimeError(reason)
@@ -179,8 +193,10 @@ _HELPERS: dict[str, Callable[..., Any]] = {
     "remelt.assign_data.default": assignments.assign,
     "remelt.for_blocks": blocks.for_blocks,
     "remelt.copy": snapshots.copy,
+    "remelt.store": snapshots.copy_into,
     "remelt.snapshot": snapshots.take,
     "remelt.scalar": _scalar,
+    "remelt.reserve_philox": philox.reserve,
     "remelt.as_real": as_real,
     "remelt.as_complex": _as_complex,
     "remelt.settle_ties": _settle_ties,

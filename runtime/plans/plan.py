@@ -2,8 +2,8 @@
 
 A plan has `inputs`, `steps`, `outputs` and `overwritten`. Autograd is not to notice a write to the
 inputs that it lists as `unversioned`. Values are numbered. A tensor is described by `id`, `dtype`,
-`shape` and `strides`, and any other value by `id` and perhaps `size`. A size that is a symbol not
-seen before is read from the value that it describes.
+`shape` and `strides`, and a `device` if that is not the plan's. Any other value has an `id` and
+perhaps a `size`. A size that is a symbol not seen before is read from the value that it describes.
 
     empty    `out`, in new memory; within a run, that may be the `arena` from `offset` bytes on
     alias    `out`, in the memory of `of` from `offset` elements on
@@ -180,7 +180,10 @@ class _Writer(Script):
         """The tensor is to be there, with its dtype and shape. Or else its `mismatch` decides."""
         name, shape, dtype = _name(value["id"]), python_tuple(value["shape"]), self.dtype(value)
         differs = f"{name} is None or {name}.dtype is not {dtype} or {name}.shape != {shape}"
-        facts = self.kernels.device, value.get("mismatch"), what
+        device = torch.device(value.get("device", self.kernels.device))
+        if device.type != "cpu":  # a meta function may be wrong even about this
+            differs += f" or {name}.device != {self.known(device)}"
+        facts = device, value.get("mismatch"), what
         repaired = self.call(calls.repair, f"{name}, {shape}, {dtype}", *facts)
         self.line(f"if {differs}: {name} = {repaired}")
 
@@ -310,6 +313,9 @@ class _Writer(Script):
             strides = python_tuple(out["strides"])
             self.assign(out, self.call(snapshots.copy, f"{operands[position]}, {strides}"))
             operands[position] = _name(out["id"])
+        is_product = step["is_library"] and target.split(".")[1] in calls.PRODUCTS
+        if step["is_library"] and not is_product and self.kernels.device.type != "cpu":
+            operands = [self.call(calls.aligned, operand) for operand in operands]
         arguments = [self.argument(data, operands) for data in step["args"]]
         if step["kwargs"]:
             given = step["kwargs"].items()
@@ -325,7 +331,6 @@ class _Writer(Script):
         if "only_for" in step:
             results = self.known(sum(1 << position for position in step["only_for"]))
             text = f"{text} if {results} & ~{self.known(missing_tangents)}.get() else None"
-        is_product = step["is_library"] and target.endswith(("mm.default", "mm.out"))
         if (is_product and step["results"] == [0]) or function is snapshots.take:  # one tensor
             self.line(f"{outs[0]} = {text}")
         else:
@@ -338,7 +343,7 @@ class _Writer(Script):
         for out in step["outs"]:
             self.bind(out)
         self.check_budget()
-        is_trusted = step["is_library"] or function in _TRUSTED
+        is_trusted = is_product or function in _TRUSTED
         for out in step["outs"]:
             self.ensure_result(out, f"a result of '{target}'", is_trusted)
 

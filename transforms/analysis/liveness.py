@@ -85,6 +85,8 @@ class Liveness:
             may_capture = aliases.may_capture(node)
             for value in defined:
                 is_private = not may_capture and not isinstance(node, ops.Global)
+                if isinstance(node, ops.Call) and "scaled_dot_product" in node.target:
+                    is_private &= value is node.output  # the others may be absent, or on the host
                 self.ranges.setdefault(self.buffers[value], LiveRange(step, step, is_private))
             for value in uses(node):
                 live = self[value]

@@ -27,9 +27,9 @@ class FormAttention(GraphPass):
     `melt.attention`, which forms the scores again. The mask of both is read off the logits: it is
     false where they are -inf, whatever the scores are.
 
-    A chain stays as it is if anything else needs its scores or weights, or if they are small. On
-    a GPU it also needs operands that tensor cores take. If it has a softmax, the `reason` of its first
-    product says why it has stayed.
+    A chain stays as it is if anything else needs its scores or weights, if they are small, or if a
+    GPU's tensor cores cannot take its operands. If it has a softmax, the `reason` of its first
+    product says why.
     """
 
     name = "form-attention"

@@ -18,7 +18,7 @@ def resolve(graph: Graph, counterparts: dict[Value, Value] | None = None) -> Gra
             tensor, offset = found
             if owner is None or _claim(aliases.base(tensor), wanted, owner, claims):
                 return b.alias(tensor, wanted.shape, wanted.strides, offset)
-        if not x.dtype.is_generated:
+        if not x.is_generated:
             return b.add(writes.copy_by_aten(x, wanted))[0]
         copy = b.place(x, wanted.strides, owner)
         if owner is not None:
@@ -31,6 +31,8 @@ def resolve(graph: Graph, counterparts: dict[Value, Value] | None = None) -> Gra
     def rule(b: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         if isinstance(node, ops.Place):
             return [place(b, inputs[0], node.output, node.owner)] if node.order is None else None
+        if isinstance(node, ops.Concat) and graph.target.is_gpu:
+            return [_in_stages(b, inputs, node)] if len(inputs) > _most_parts(b) else None
         if isinstance(node, ops.Scatter):
             return b.copy(node, [place(b, inputs[0], node.output, None), *inputs[1:]])
         if node.role in ("memory", "host") or isinstance(node, ops.UnpackBits):
@@ -41,6 +43,18 @@ def resolve(graph: Graph, counterparts: dict[Value, Value] | None = None) -> Gra
     result.outputs = [in_memory(Builder(result), x) for x in result.outputs]
     result.prune()
     return result
+
+
+def _most_parts(b: Builder) -> int:
+    return b.graph.target.machine.most_kernel_operands - 1
+
+
+def _in_stages(b: Builder, parts: list[Value], node: ops.Concat) -> Value:
+    """A concatenation of more parts than a launch has parameters for."""
+    most = _most_parts(b)
+    while len(parts) > most:
+        parts = [b.concat(parts[i : i + most], node.axis) for i in range(0, len(parts), most)]
+    return b.copy(node, parts)[0]
 
 
 def _claim(base: Value, wanted: Value, owner: int, claims: dict[Value, int]) -> bool:

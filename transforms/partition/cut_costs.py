@@ -44,7 +44,10 @@ class CutCosts:
         """Whether saving it means saving a copy with one bit for each element."""
         if value.dtype is not dtypes.BOOL or value.node is None or value in self.returned:
             return False
-        return self.graph.bytes(value) >= self.model.machine.smallest_packed_mask
+        return (
+            value.is_generated
+            and self.graph.bytes(value) >= self.model.machine.smallest_packed_mask
+        )
 
     def saving(self, value: Value) -> Cost | None:
         """None for what only names other memory: views of one tensor count once."""

@@ -84,7 +84,7 @@ def _extract(
 def _snapshot(b: Builder, x: Value, is_small: bool, owner: int) -> Value:
     """The elements that `x` has now, whatever the caller does to it."""
     is_static_argument = x.node is None and isinstance(x.numel, int)
-    if is_small and is_static_argument and x.dtype.is_generated and layout.is_dense(b.graph, x):
+    if is_small and is_static_argument and x.is_generated and layout.is_dense(b.graph, x):
         return b.place(x, x.strides, owner)
     return b.add(ops.Call([x], [x.like()], target=table.SNAPSHOT, args=(Tagged("operand", 0),)))[0]
 

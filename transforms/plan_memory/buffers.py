@@ -31,7 +31,9 @@ class BufferAssignment:
             operands = list(dict.fromkeys(map(aliases.base, liveness.uses(node))))
             match node:
                 case ops.Store():
-                    if aliases.base(node.value) in self.stores:
+                    if node.value.device:
+                        self._store_by_aten(node)
+                    elif aliases.base(node.value) in self.stores:
                         self._copy(node.value, node.argument, node)
                     continue
                 case ops.Fusion():
@@ -42,7 +44,7 @@ class BufferAssignment:
                     self._plan_start(node, step)
                 case ops.Bucket():
                     self._plan_bucket(node, step)
-                case ops.Call() if node.target in table.MATRIX_PRODUCTS:
+                case ops.Call() if node.target in table.MATRIX_PRODUCTS and not node.output.device:
                     self._plan_product(node, step)
             self.nodes.append(node)
             for x in operands:
@@ -110,8 +112,9 @@ class BufferAssignment:
         wait.inputs += node.inputs
 
     def _dies(self, base: Value, step: int) -> bool:
+        """Whether its memory is then free for a result of ours."""
         live = self.live[base]
-        return live.is_private and live.last == step and base not in self.taken
+        return live.is_private and live.last == step and base not in self.taken and not base.device
 
     def _plan_fusion(self, node: ops.Fusion, step: int) -> None:
         ties, destinations = aliases.tied_operands(node), []
@@ -235,6 +238,12 @@ class BufferAssignment:
         if (memory.shape, memory.strides) == (result.shape, result.strides):
             return memory
         return self._emit(ops.Alias([memory], [result.like()], node.loc, offset=0))
+
+    def _store_by_aten(self, store: ops.Store) -> None:
+        args = Tagged("operand", 0), Tagged("operand", 1)
+        call = ops.Call(store.inputs, [], store.loc, target=table.STORE, args=args)
+        call.effects = "ordered"
+        self.nodes.append(call)
 
     def _copy(self, source: Value, destination: Value, node: Node) -> Value:
         if 0 in source.shape:

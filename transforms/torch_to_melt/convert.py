@@ -11,9 +11,8 @@ from torch_mlir import ir
 from ...dialects import dtypes, ops, schema, serialize, sizes, table, torch_ir
 from ...dialects.builder import Builder
 from ...dialects.diagnostics import Diagnostic
-from ...dialects.dtypes import DType
 from ...dialects.graph import Graph, Tagged, Value
-from ...dialects.sizes import Expr, Shape
+from ...dialects.sizes import Expr
 from ...dialects.torch_ir import Function, Op, Var
 from ...dialects.torch_ir import serialize as torch_serialize
 from .. import functionalize, writes
@@ -27,7 +26,6 @@ from .tensor import Decline, Tensor
 
 _OPERAND = Tagged("operand", 0)
 _TARGET = Tagged("device", "target")
-_ANY_I64 = (-(2**63), 2**63 - 1, ())  # the least, the most and the shape of a seed
 _NUMBERS = {"float": dtypes.F64, "number": dtypes.F64, "int": dtypes.I64, "bool": dtypes.BOOL}
 _ITEMS = ("aten._local_scalar_dense.default", "builtins.float")
 _CHANGING_VIEWS = ("view_as_complex", "view_as_real", "_conj", "_neg_view")  # of type, or of sign
@@ -118,8 +116,7 @@ class _Converter:
         self.holders: dict[Var, Var] = {}  # the 0-d tensor that a number was read from
         self.pairs: dict[Var, Pair] = {}  # the parts of the complex tensors that rules have given
         self.locations: dict[Var, ir.Location | None] = {}
-        self.seeds: dict[str | None, Value] = {}
-        self.streams = 0
+        self.bases: dict[Var, Var] = {}  # the tensor whose memory a view has in eager
         self.facts: dict[tuple[str, Value], Any] = {}
         self.checks = RunTimeChecks(self.b, self.values, self.holders)
 
@@ -131,6 +128,8 @@ class _Converter:
                 for var, value in zip(op.results, results, strict=True):
                     if var and value:
                         self.values[var], self.locations[var] = value, op.loc
+                    if var and op.aliases is not None and isinstance(op.args[0], Var):
+                        self.bases[var] = self.bases.get(op.args[0], op.args[0])
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
                 raise Diagnostic(f"cannot convert '{op.name}': {error}", op.loc) from error
         self.b.marks = {}
@@ -198,7 +197,7 @@ class _Converter:
             if 0 in view.shape:  # the memory may have no element at its offset
                 start = end = offset = 0
             flat = self.b.alias(memory, ((end - start) // old.bytes,), (1,), start // old.bytes)
-            retyped = Value(((end - start) // new.bytes,), new)
+            retyped = Value(((end - start) // new.bytes,), new, device=memory.device)
             memory = self.helper(table.RETYPE, flat, retyped, Tagged("dtype", new.torch))
             offset -= start // new.bytes
         return self.b.alias(memory, view.shape, view.strides, offset)
@@ -223,18 +222,16 @@ class _Converter:
     @contextlib.contextmanager
     def attempt(self, op: Op) -> Iterator[rules.Context]:
         """What a rule has built is dropped if it declines."""
-
-        def draw(shape: Shape, dtype: DType) -> Value:
-            self.streams += 1
-            return self.b.random(self.seed(op.phase), self.streams - 1, shape, dtype)
-
-        count, seeds = len(self.graph.nodes), dict(self.seeds)
+        count = len(self.graph.nodes)
         try:
-            yield rules.Context(self.b, op, draw, self.facts)
+            yield rules.Context(self.b, op, self.argument_under, self.facts)
         except Decline:
             self.b.discard(count)
-            self.seeds = seeds
             raise
+
+    def argument_under(self, var: Var) -> Value | None:
+        base = self.bases.get(var, var)
+        return self.values[base] if base in self.arguments else None
 
     def expand_complex(self, op: Op) -> Value:
         """The value of a complex result is its memory, which is pruned unless it is read."""
@@ -287,16 +284,6 @@ class _Converter:
         args = (Tagged("dtype", dtype.torch), _TARGET)
         value = self.helper(table.SCALAR, self.values[var], Value((), dtype), *args)
         return Tensor(self.b, value, weak=not var.is_tensor)
-
-    def seed(self, phase: str | None) -> Value:
-        if phase not in self.seeds:
-            call = ops.Call([], [Value((), dtypes.I64)], target=table.SEED, args=_ANY_I64)
-            call.kwargs = {"dtype": Tagged("dtype", "int64"), "device": _TARGET}
-            call.effects, call.phase = "random", phase
-            marks, self.b.marks = self.b.marks, {}
-            (self.seeds[phase],) = self.b.add(call)
-            self.b.marks = marks
-        return self.seeds[phase]
 
     def memory(self, var: Var) -> Value:
         """An operand as calls see it."""
@@ -365,7 +352,7 @@ class _Converter:
 
     def own(self, var: Var) -> Value:
         value = self.values[var]
-        if var in self.arguments or not var.is_tensor or var.device:
+        if var in self.arguments or not var.is_tensor or var.device != value.device:
             return value
         if var in self.pairs and var not in self.owned and var.order is not None:
             self.owned[var] = self.complex_memory(var)

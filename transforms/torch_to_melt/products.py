@@ -5,6 +5,7 @@ from typing import Any
 from ...dialects import dtypes, ops
 from ...dialects.dtypes import DType
 from ...dialects.graph import Value
+from ...dialects.machines import Gpu
 from . import scalars
 from .rules import Context, rule
 from .tensor import Decline, Tensor, fma
@@ -114,7 +115,10 @@ def _int_mm(c: Context, lhs: Tensor, rhs: Tensor) -> Tensor:
 @rule("_weight_int8pack_mm.default")
 def _int8_weight_mm(c: Context, x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     """Every float type holds an i8 exactly. Each channel's scale is applied to its finished sum."""
-    if c.is_gpu or not x.dtype.is_float or weight.dtype is not dtypes.I8:
+    if not x.dtype.is_float or weight.dtype is not dtypes.I8:
+        raise Decline
+    rows, machine = x.shape[0], c.machine
+    if isinstance(machine, Gpu) and not (type(rows) is int and rows <= machine.most_decoded_rows):
         raise Decline
     rhs = weight.permute((1, 0)).to(x.dtype)
     return multiply(c, x, rhs, x.dtype.computed_in) * scales.to(x.dtype.computed_in)

@@ -57,7 +57,7 @@ class Context:
 
     b: Builder
     op: Op
-    draw: Callable[[Shape, DType], Value]  # fresh uniform numbers
+    argument_under: Callable[[Var], Value | None]  # that whose memory a tensor has in eager
     facts: dict[tuple[str, Value], Any]  # what earlier rules know about their results
 
     @property

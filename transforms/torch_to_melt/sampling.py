@@ -1,8 +1,7 @@
 """Random operators.
 
-On the CPU they draw from torch's generator exactly what eager draws, and fill the result in the
-order of its memory; one that cannot is ATen's call. On a GPU they compute other numbers than
-eager's from a seed, by `melt.random`.
+They draw from torch's generator exactly what eager draws, and give each element the number that it
+has there. One that cannot is ATen's call. This file has the CPU's way, and `philox` a GPU's.
 """
 
 import math
@@ -14,11 +13,11 @@ from ...dialects import dtypes, sizes
 from ...dialects.dtypes import DType
 from ...dialects.sizes import Size
 from ..analysis import layout
+from . import philox
 from .rules import Context, Results, rule, short_rules
-from .tensor import Decline, Operand, Tensor, clamp, dim, exp, fma, fn, log, where
+from .tensor import Decline, Operand, Tensor, dim, fma, fn, where
 
 _ONE_WORD_RANGE = 1 << 28  # from there on, eager takes two words for an integer
-_WIDEST_GPU_RANGE = 2**24  # of random integers, whose odds are then even to 1 part in 2^28
 
 
 def _laid_out(c: Context, drawn: Tensor) -> Tensor:
@@ -55,22 +54,14 @@ def _mask(c: Context, p: Operand) -> Tensor:
     return _laid_out(c, c.wrap(c.b.unpack_bits(bits, count)))
 
 
-def _from_seed(c: Context, generator: Any = None) -> Tensor:
-    """In [0, 1). Whatever needs these is generated only for a GPU."""
-    if generator is not None or not c.is_gpu:
+def _uniform_on_gpu(c: Context, low: float, high: float) -> Tensor:
+    """Eager rounds the ends to the result's type, and turns the upper one into the lower."""
+    if not c.dtype.is_float or not all(type(end) in (int, float) for end in (low, high)):
         raise Decline
-    return c.wrap(c.draw(c.shape, dtypes.F64 if c.dtype is dtypes.F64 else dtypes.F32))
-
-
-@rule("rand.default rand_like.default")
-def _rand(c: Context, *_: Any) -> Tensor:
-    if not c.is_gpu:
-        return _uniform(c, None, 0, 1)
-    drawn = _from_seed(c)
-    if c.dtype.bits > 16:
-        return drawn
-    steps = 2048 if c.dtype is dtypes.F16 else 256  # rounding to the nearest could give 1
-    return fn("floor", drawn * steps) * (1 / steps)
+    first, last = (c.lift(end, c.dtype).widen() for end in (low, high))
+    drawn = fma(philox.fraction(philox.words(c)), (last - first).to(c.dtype).widen(), first)
+    rounded = drawn.to(c.dtype).widen()
+    return where(rounded.eq(last), first, rounded)
 
 
 @rule("uniform")
@@ -78,8 +69,7 @@ def _uniform(c: Context, x: Any, low: float, high: float, generator: Any = None)
     if generator is not None:
         raise Decline
     if c.is_gpu:
-        drawn = fma(_rand(c), high - low, low).to(c.dtype).widen()
-        return where(drawn >= c.lift(high, c.dtype).widen(), low, drawn)
+        return _uniform_on_gpu(c, low, high)
     # Whether eager fuses `x * (high - low) + low` depends on its build, unless nothing rounds.
     if not c.dtype.is_float or (low, high) not in ((0, 1), (-1, 1)):
         raise Decline
@@ -95,12 +85,10 @@ def _uniform(c: Context, x: Any, low: float, high: float, generator: Any = None)
 def _randint(c: Context, low: Size, high: Size) -> Tensor:
     if not isinstance(count := high - low, int):
         raise Decline
-    if c.is_gpu and count <= _WIDEST_GPU_RANGE:
-        return (c.wrap(c.draw(c.shape, dtypes.F64)) * count).to(dtypes.I64) + low
     # For a float, eager moves the ends to what the type holds.
-    if c.is_gpu or not 0 < count < _ONE_WORD_RANGE or not c.dtype.is_integer:
+    if not 0 < count < _ONE_WORD_RANGE or not c.dtype.is_integer:
         raise Decline
-    (word,) = _words(c, 1)
+    word = philox.words(c) if c.is_gpu else _words(c, 1)[0]
     return fn("fmod", word, count).to(dtypes.I64) + low
 
 
@@ -109,8 +97,9 @@ def _bernoulli(c: Context, x: Tensor, p: Any, generator: Any = None) -> Tensor:
     if generator is not None:
         raise Decline
     if c.is_gpu:
-        drawn = _from_seed(c)
-        return drawn < fn("probability", c.lift(p, drawn.dtype))
+        if type(p) not in (int, float) or not 0 <= p <= 1:
+            raise Decline
+        return philox.is_below(philox.words(c), p)
     if c.op.name == "aten.bernoulli.p":
         return _mask(c, p)
     if not p.dtype.is_float:
@@ -119,25 +108,13 @@ def _bernoulli(c: Context, x: Tensor, p: Any, generator: Any = None) -> Tensor:
     return _fraction(c, each.dtype) < each
 
 
-def _normal(c: Context, generator: Any = None) -> Tensor:
-    radius = fn("sqrt", log(1 - _from_seed(c, generator)) * -2)  # Box and Muller's transform
-    return radius * fn("cos", _from_seed(c) * (2 * math.pi))
-
-
-def _exponential(c: Context, generator: Any) -> Tensor:
-    """Never 0, as in eager: the least uniform number stands for the middle of its interval."""
-    drawn = _from_seed(c, generator)
-    return -fn("log1p", -clamp(drawn, 2.0 ** (-54 if drawn.dtype.bits == 64 else -25), None))
-
-
 @rule("rrelu_with_noise")
 def _rrelu(c: Context, x: Tensor, noise: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    low, high, training, generator = args
+    low, high, training, _ = args
+    if training:
+        raise Decline
     x = x.widen()
-    if not training:
-        return where(x > 0, x, x * ((low + high) / 2)), noise
-    slope = where(x <= 0, fma(_from_seed(c, generator), high - low, low), 1).to(c.dtype)
-    return x * slope, slope
+    return where(x > 0, x, x * ((low + high) / 2)), noise
 
 
 @rule("rrelu_with_noise_backward")
@@ -149,13 +126,21 @@ def _rrelu_backward(c: Context, grad: Tensor, x: Tensor, noise: Tensor, *args: A
 
 @rule("native_dropout")
 def _dropout(c: Context, x: Tensor, p: float, train: bool | None) -> Results:
-    if train is False or (c.is_gpu and p == 0):
+    if train is False:
         return x, c.lift(True, dtypes.BOOL).broadcast(x.shape)
     if c.is_gpu:
-        kept = c.wrap(c.draw(c.shape, dtypes.F32)) >= p
-        return _dropout_backward(c, x, kept, 1 / (1 - p) if p < 1 else 0), kept
+        return _dropout_on_gpu(c, x, p)
     kept = _mask(c, 1 - p)
     return _dropout_backward(c, x, kept, 0.0 if p == 1 else 1 / (1 - p)), kept
+
+
+def _dropout_on_gpu(c: Context, x: Tensor, p: float) -> Results:
+    if type(p) not in (int, float) or not c.dtype.is_float or c.dtype is dtypes.F64:
+        raise Decline
+    if p == 1:  # eager draws nothing
+        return c.full(0), c.lift(False, dtypes.BOOL).broadcast(x.shape)
+    kept = philox.is_below(philox.dropout_words(c, c.op.args[0]), 1 - p)
+    return _dropout_backward(c, x, kept, 1 / float(np.float32(1 - p))), kept
 
 
 @rule("native_dropout_backward")
@@ -168,14 +153,9 @@ def _dropout_backward(c: Context, grad: Tensor, kept: Tensor, scale: Operand) ->
     return c.lift(grad) * where(kept, factor, 0)  # a dropped NaN stays one, as in eager
 
 
-short_rules(  # `g` is the generator
+short_rules(
     {
-        "randn.default randn_like.default": lambda c, *_: _normal(c),
-        "normal.Tensor_float": lambda c, mean, std, g: fma(_normal(c, g), std, mean),
-        "normal_functional": lambda c, like, mean, std, g: fma(_normal(c, g), std, mean),
-        "log_normal": lambda c, like, mean, std, g: exp(fma(_normal(c, g), std, mean)),
-        "exponential": lambda c, like, rate, g: _exponential(c, g).over(rate),
-        "geometric": lambda c, like, p, g: fn("ceil", _exponential(c, g) / -math.log1p(-p)),
+        "rand.default rand_like.default": lambda c, *_: _uniform(c, None, 0, 1),
         "randint.default": lambda c, high, *_: _randint(c, 0, high),
         "randint.low": lambda c, low, high, *_: _randint(c, low, high),
         "randint_like.default": lambda c, like, high, *_: _randint(c, 0, high),

@@ -57,7 +57,8 @@ def _origins(graph: Graph) -> dict[Value, frozenset[Value]]:
     """For each value that depends on nothing else, the frozen arguments that it comes from."""
     found = {graph.inputs[i]: frozenset([graph.inputs[i]]) for i in graph.frozen or ()}
     for node in graph.nodes:
-        is_work = node.role in ("view", "compute", "root") and not isinstance(node, ops.Random)
+        draws = isinstance(node, ops.Random | ops.Philox)
+        is_work = node.role in ("view", "compute", "root") and not draws
         if is_work and not (node.may_fail or node.symbols) and found.keys() >= set(node.inputs):
             origins = frozenset[Value]().union(*(found[x] for x in node.inputs))
             found.update(dict.fromkeys(node.outputs, origins))

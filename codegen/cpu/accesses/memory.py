@@ -34,6 +34,9 @@ class CpuMemory:
         self.streaming: set[Buffer] = set()
         self.is_peeled = False  # then vectors may start anywhere
 
+    def stop(self, code: int) -> None:
+        """The kernel runs to its end, and then its launcher raises."""
+
     def load(self, scope: Scope, buffer: Buffer, offset: Size, guard: Lanes | None) -> Lanes:
         if guard is not None and _is_within(scope, offset, buffer.span):
             guard = None  # it would read nothing that it must not

@@ -97,7 +97,7 @@ def vector_axis(own: Convolution, factor: Nest) -> Axis:
 def loadable_axes(own: Convolution, factor: Nest) -> list[Axis]:
     """Along any but the first of these, a vector may start anywhere. Some scalars forbid that."""
     first, scalars = vector_axis(own, factor), factor.scalars()
-    if any(scalar.kind in ("within", "bit", "random") for scalar in scalars):
+    if any(scalar.kind in ("within", "bit", "random", "philox") for scalar in scalars):
         return [first]
     offsets = [scalar.exprs[0] for scalar in scalars if scalar.kind == "load"]
     inner = (axis for axis in factor.axes if axis.name in ("width", CHANNEL, "tap"))

@@ -40,12 +40,12 @@ def terms_of(mask: Scalar) -> Iterator[Scalar]:
 
     Those are nearly always true, and would cost as much as the bias itself.
     """
+    is_true = mask.kind == "constant" and mask.data
     if _function(mask) == "and":
         for side in mask.args:
             yield from terms_of(side)
-    elif not (_function(mask) == "ne" and mask.args[0].dtype.is_float):
-        if not (mask.kind == "constant" and mask.data):
-            yield mask
+    elif not is_true and not (_function(mask) == "ne" and mask.args[0].dtype.is_float):
+        yield mask
 
 
 def _function(scalar: Scalar) -> str | None:

@@ -69,7 +69,7 @@ def _written_out(
 
     if key.requires_grad:  # the product's gradient would lie transposed, unlike eager's
         key = key.view_as(key)
-        key.register_hook(lambda gradient: gradient if gradient is None else gradient.contiguous())
+        key.register_hook(lambda x: x if x is None else x.contiguous())  # type: ignore[no-untyped-call]
     scores = query.to(wide) @ key.mT * scale
     shape = scores.shape
     ranges = [torch.arange(size, device=query.device) for size in shape]

@@ -48,8 +48,8 @@ def _wait(threads: Threads, spared: Array) -> None:
     """To the other threads, what arrives is a store that takes a barrier."""
     for copy in threads.copies.wait(threads.ids, int(spared[0])):
         size = copy.data.itemsize
-        threads.races.access("store", copy.index, size, threads.layout.within[copy.threads])
-        threads.memories["shared"].cells[size][copy.index] = copy.data
+        threads.races.access("store", copy.cells, size, threads.layout.within[copy.threads])
+        threads.memories["shared"].cells[size][copy.cells] = copy.data
 
 
 @instruction("cp.async.wait_all", "=", stateful=True)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ...launchers.driver import DeviceAssertion
 from ..errors import Violation, forbid
 from ..memory import MAX_ACCESS
 from ..threads import Threads
@@ -213,3 +214,12 @@ def _create_policy(shape: Shape) -> Semantics:
 @instruction("trap", "=")
 def _trap() -> None:
     raise Violation("trap")
+
+
+@instruction("assertfail", "= address", stateful=True)
+def _fail_assertion(threads: Threads, message: Array) -> None:
+    """No instruction of PTX: `syntax` puts it for a call of `__assertfail`."""
+    memory, text = threads.memories["global"], bytearray()
+    while letter := memory.cells[1][memory.locate(message[:1] + len(text), 1)][0]:
+        text.append(letter)
+    raise DeviceAssertion(text.decode(errors="replace"))

@@ -1,5 +1,6 @@
 """What is particular to GPU kernels: their PTX, their variants and their traffic."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,9 +11,12 @@ import torch
 import torch.nn.functional as F
 from workloads import BLOCKS
 
+from remelt.codegen import targets
 from remelt.codegen.emission import ptx
+from remelt.frontend.torch_internals import operators
 from remelt.runtime.emulator import emulated_driver
 from remelt.runtime.launchers.gpu import GpuKernels
+from remelt.runtime.plans import calls
 
 from support.compiled import Compiled, agree, check, leaf
 
@@ -81,12 +85,63 @@ def test_a_row_too_long_for_registers_waits_in_shared_memory():
     assert launch.loads.bytes == launch.stores.bytes == x.nbytes
 
 
-def test_a_device_error_raises_at_the_next_call():
+def test_a_bad_index_fails_an_assertion_that_names_its_operator(monkeypatch):
+    def fn(table, tokens, labels):
+        return F.embedding(tokens, table), table.gather(0, labels[:, None])
+
+    monkeypatch.setattr(GpuKernels, "finish", lambda *_: None)  # as on a card
+    compiled, good, bad = Compiled(fn, EMULATE), torch.tensor([1, 2]), torch.tensor([1, 99])
+    with pytest.raises(IndexError, match=r"index out of range in .*embedding"):
+        compiled(torch.ones(4, 3), bad, good)
+    with pytest.raises(IndexError, match=r"index out of range in .*gather"):
+        compiled(torch.ones(4, 3), good, bad)
+    agree(compiled, fn, (torch.randn(4, 3), good, good))
+
+
+def test_the_next_call_raises_too_but_not_for_a_division_by_zero():
     kernels = GpuKernels(b"", torch.device("cpu"), "cuda:sm_90")
     kernels.driver._error_word[0] = 1
     with pytest.raises(IndexError, match="a GPU kernel of an earlier call"):
         kernels.begin()
+    kernels.driver._error_word[0] = 2
     kernels.begin()
+
+
+def test_a_concatenation_of_many_parts_takes_several_launches():
+    parts = list(torch.randn(170, 4).clone().unbind())
+    compiled = Compiled(torch.stack, EMULATE)
+    with emulated_driver(90).record() as launches:
+        assert torch.equal(compiled(parts), torch.stack(parts))
+    assert len(launches) > 1 and max(len(x.operands) for x in launches) <= 170
+
+
+def test_long_parameter_lists_get_a_ptx_that_has_them():
+    def version(count):
+        text = f"define ptx_kernel void @k({', '.join(['i64'] * count)}) {{ ret void }}"
+        return re.search(r"\.version (\S+)", ptx.emit_ptx(text, targets.resolve("cuda:sm_80")))[1]
+
+    assert (version(512), version(513)) == ("7.0", "8.1")
+
+
+def test_a_library_is_given_aligned_operands():
+    x = torch.arange(41.0)
+    assert calls.aligned(x[4:]).data_ptr() == x[4:].data_ptr()
+    moved = calls.aligned(askew := x[1:].view(5, 8).T)
+    assert moved.data_ptr() % 16 == 0 and moved.stride() == (1, 8) and torch.equal(moved, askew)
+
+
+def test_a_library_may_leave_out_a_result_that_nothing_reads(monkeypatch):
+    def kernel(q, k, v, bias, has_statistics, *_, **__):
+        seed = torch.empty((), dtype=torch.long)
+        return q + 1, None, None, None, q.size(2), k.size(2), seed, seed.clone(), None
+
+    def fn(q):
+        return torch.ops.aten._scaled_dot_product_cudnn_attention(q, q, q, None, False)[0] * 2
+
+    monkeypatch.setattr(operators, "refuse_overridden", lambda *_: None)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_scaled_dot_product_cudnn_attention", kernel, "CPU")
+        check(fn, torch.randn(2, 4, 16, 8), target=EMULATE)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
