@@ -3,14 +3,20 @@
 `gpu.py` exports each of PROGRAMS, compares it with eager, and then runs each of CHECKS.
 """
 
+import subprocess
+import sys
 import threading
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
+from gpu_programs import ATTENTION
 from workloads import TINY, leaf
+
+from remelt.runtime.plans import cuda_graphs
 
 # Sizes that `dynamic_norm` is called with: its own, odd ones, and rows too long for registers.
 SIZES = [(40, 64), (3, 5), (67, 68), (5, 9000), (3000, 2)]
@@ -63,8 +69,23 @@ def odd_pointwise():
     return (lambda x: x.sin() * x.exp()), (leaf(100_003),)
 
 
-def dropout():
-    return (lambda x: F.dropout(x, 0.25)), (leaf(301, 700),)
+def dropout(shape=(301, 700), dtype=torch.float32):
+    return (lambda x: F.dropout(x, 0.25)), (leaf(*shape, dtype=dtype),)
+
+
+def distributions():
+    def fn(x):
+        return (
+            x * torch.rand_like(x)
+            + x.detach().bernoulli(0.3)
+            + torch.randint_like(x, 9, dtype=torch.int)
+        )
+
+    return fn, (leaf(1500, 1001),)
+
+
+def many_operands():
+    return (lambda *xs: torch.stack(xs).sin()), tuple(leaf(4) for _ in range(600))
 
 
 def collectives():
@@ -87,7 +108,12 @@ def collectives():
 _HALVES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 PROGRAMS = {
     **{f.__name__: f for f in (dynamic_norm, integers, pooling, odd_pointwise, dropout)},
-    "collectives": collectives,
+    **{f.__name__: f for f in (distributions, many_operands, collectives)},
+    # Eager's dropout takes vectors of 8, 2 and 1 for these, and several rounds of its threads.
+    "dropout_bf16": partial(dropout, (3000, 1000), torch.bfloat16),
+    "dropout_pairs": partial(dropout, (1501, 1002)),
+    "dropout_odd": partial(dropout, (1501, 1001)),
+    "attention_odd": partial(ATTENTION["window_96"], length=333, heads=(2, 3)),
     "reduce_rows": partial(reductions, (190, 300), (1,)),
     "reduce_columns": partial(reductions, (7000, 36), (0,)),
     "reduce_both_ends": partial(reductions, (60, 10, 900), (0, 2)),
@@ -145,36 +171,63 @@ def a_call_waits_for_nothing(load):
     assert not torch.cuda.current_stream().query()
 
 
-def graph_replays_draw_new_masks(load):
-    ours, x = load("dropout"), torch.ones(301, 700, device="cuda")
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = ours(x)
-    graph.replay()
-    first = out.clone()
-    graph.replay()
-    assert not torch.equal(first, out)
-    assert abs(float((out == 0).float().mean()) - 0.25) < 0.01
-    out = ours(x.requires_grad_())
-    torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0], out)
+def graph_replays_draw_eagers_masks(load):
+    masks, x = [], torch.ones(301, 700, device="cuda")
+    for fn in load("dropout"), dropout()[0]:
+        fn(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            outs = fn(x), fn(x)
+        torch.cuda.manual_seed(5)
+        masks.append([[graph.replay(), *(out.clone() for out in outs)][1:] for _ in range(2)])
+    torch.testing.assert_close(*masks)
+    assert not torch.equal(masks[0][0][0], masks[0][1][0])
 
 
-def a_bad_index_raises_at_a_later_call(load):
-    ours, x = load("embedding_f32"), torch.randn(50, 40, device="cuda")
-    good = torch.zeros(90, dtype=torch.long, device="cuda")
-    ours(x, good + 2**40)
-    torch.cuda.synchronize()
-    try:
-        ours(x, good)
-    except IndexError:
-        torch.testing.assert_close(ours(x, good), x[good].tanh())
-    else:
-        raise AssertionError("no IndexError")
+def a_bundle_replays_and_keeps_its_results(load):
+    ours, (eager, _) = load("odd_pointwise", cuda_graph=True), odd_pointwise()
+    xs = [torch.randn(100_003, device="cuda", requires_grad=True) for _ in range(8)]
+    results = []
+    for fn in ours, eager:
+        outs = [fn(x) for x in xs[:3]]  # which all wait for their backward
+        gradients = [torch.autograd.grad(y.sum(), x) for x, y in zip(xs, outs, strict=False)]
+        for x in xs[3:]:
+            outs.append(fn(x))
+            gradients.append(torch.autograd.grad(outs[-1].sum(), x))
+        results.append((outs, gradients))
+    torch.testing.assert_close(*results)
+    assert replays(lambda: ours(xs[0]))
+
+
+def replays(call):
+    """Whether it launches a CUDA graph."""
+    with mock.patch.object(
+        cuda_graphs._Recording, "replay", autospec=True, side_effect=cuda_graphs._Recording.replay
+    ) as replay:
+        call()
+    return replay.called
+
+
+_BAD_INDEX = """
+import sys, torch, remelt.runtime
+x, index = torch.randn(50, 40, device="cuda"), torch.full((90,), 2**40, device="cuda")
+remelt.runtime.load(sys.argv[1])(x, index)
+torch.cuda.synchronize()
+"""
+
+
+def a_bad_index_raises_by_the_next_synchronisation(load):
+    """In a process of its own, since a failed assertion ends all use of the card."""
+    command = [sys.executable, "-c", _BAD_INDEX, load("embedding_f32")._recipe.path]
+    run = subprocess.run(command, capture_output=True, text=True)
+    said = run.stdout + run.stderr
+    assert "device-side assert" in said and "index out of range in index" in said, said
 
 
 CHECKS = [
     other_sizes_and_alignments,
     kernels_follow_the_current_stream_on_any_thread,
     a_call_waits_for_nothing,
-    graph_replays_draw_new_masks,
-    a_bad_index_raises_at_a_later_call,
+    graph_replays_draw_eagers_masks,
+    a_bundle_replays_and_keeps_its_results,
+    a_bad_index_raises_by_the_next_synchronisation,
 ]

@@ -3,20 +3,25 @@
     python benchmarks/gpu_counts.py [-k NAME]
 
 Registers and spills are ptxas's, for each block at full size. Traffic is the emulator's, at an
-eighth of the batch. The exit status is 1 if a kernel spills or moves too much.
+eighth of the batch. The exit status is 1 if a kernel spills or moves too much, or if attention or
+a quantised product has a bank conflict. A race raises.
 """
 
 import argparse
+import dataclasses
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
+from gpu_programs import ATTENTION, DECODING
 from steps import Step
 from workloads import BLOCKS
 
 import remelt
 from remelt.codegen.emission import ptx
+from remelt.dialects.machines import GPUS
 from remelt.runtime.bundles import bundle
 from remelt.runtime.emulator import Traffic, emulated_driver
 
@@ -63,21 +68,63 @@ def worst_counts(found):
     return max(sectors), max(traffic)
 
 
+def block_row(build):
+    found = launches(lambda: build(shrink=8))
+    sectors, traffic = worst_counts(found)
+    return [
+        len(found),
+        f"{sectors:.2f}",
+        f"{traffic:.2f}",
+    ], sectors <= MOST_SECTORS and traffic <= MOST_TRAFFIC
+
+
+def _conflicts(found, kind):
+    own = [launch for launch in found if launch.kernel.startswith(kind)]
+    phases = sum(banks.phases for launch in own for banks in launch.shared.values())
+    return phases, sum(launch.bank_conflicts for launch in own)
+
+
+def attention_row(build):
+    """The schedule for a large batch, which a model of a card with one multiprocessor gives too."""
+    small = dataclasses.replace(GPUS["sm_90"], multiprocessors=1)
+    with mock.patch.dict(GPUS, sm_90=small):
+        found = launches(lambda: build(length=512, heads=(1, 2)))
+    phases, conflicts = _conflicts(found, "attention")
+    return [len(found), phases, conflicts], phases and not conflicts
+
+
+def decoding_row(build):
+    weights, found = build(side=1024)[1][1].nbytes, launches(lambda: build(side=1024))
+    operands = ((launch, x) for launch in found for x in launch.operands if x[1] == weights)
+    read = sum((launch.of_operand(x, "load") for launch, x in operands), start=Traffic())
+    _, conflicts = _conflicts(found, "reduction")
+    cells = [len(found), f"{read.sectors / read.ideal_sectors:.2f}", f"{read.bytes / weights:.2f}"]
+    return [*cells, conflicts], read.is_coalesced and read.bytes == weights and not conflicts
+
+
+TABLES = [
+    ("block", BLOCKS, block_row, ["sectors", "traffic"]),
+    ("attention", ATTENTION, attention_row, ["shared accesses", "bank conflicts"]),
+    ("product", DECODING, decoding_row, ["sectors", "traffic", "bank conflicts"]),
+]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-k", default="", help="only the blocks whose names contain this")
+    parser.add_argument("-k", default="", help="only the programs whose names contain this")
     only, is_good = parser.parse_args().k, True
-    print(f"| block | launches | registers: {', '.join(ARCHS)} | spills | sectors | traffic |")
-    print("|---|---|---|---|---|---|")
-    for name, build in BLOCKS.items():
-        if only not in name:
-            continue
-        registers, spills = zip(*(usage(build, arch) for arch in ARCHS), strict=True)
-        found = launches(lambda build=build: build(shrink=8))
-        sectors, traffic = worst_counts(found)
-        is_good &= not any(spills) and sectors <= MOST_SECTORS and traffic <= MOST_TRAFFIC
-        cells = name, len(found), ", ".join(map(str, registers)), sum(spills)
-        print("|", " | ".join(map(str, cells)), f"| {sectors:.2f} | {traffic:.2f} |", flush=True)
+    torch.compiler.config.force_disable_caches = True  # a kept graph would ignore the small card
+    for title, programs, row, columns in TABLES:
+        header = [title, "launches", f"registers: {', '.join(ARCHS)}", "spills", *columns]
+        print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
+        for name, build in programs.items():
+            if only not in name:
+                continue
+            registers, spills = zip(*(usage(build, arch) for arch in ARCHS), strict=True)
+            (count, *counts), is_within = row(build)
+            is_good &= bool(is_within) and not any(spills)
+            cells = name, count, ", ".join(map(str, registers)), sum(spills), *counts
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
     return not is_good
 
 

@@ -26,10 +26,15 @@ def _capped(score, b, h, i, j):
     return 30 * torch.tanh(score / 30)
 
 
-def attention(score_mod, mask_mod, depth, length=2048, heads=(4, 16), device="cpu"):
-    mask = create_block_mask(mask_mod, None, None, length, length, device)
+def attention(score_mod, mask_mod, depth, length=2048, heads=(4, 16)):
+    devices = ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",)
+    masks = {x: create_block_mask(mask_mod, None, None, length, length, x) for x in devices}
+
+    def fn(q, k, v):
+        return flex_attention(q, k, v, score_mod, masks[q.device.type])
+
     operands = (leaf(*heads, length, depth, dtype=torch.bfloat16) for _ in range(3))
-    return (lambda q, k, v: flex_attention(q, k, v, score_mod, mask)), tuple(operands)
+    return fn, tuple(operands)
 
 
 ATTENTION = {

@@ -111,9 +111,6 @@ class Builder:
     def bitcast(self, x: Value, dtype: DType) -> Value:
         return x if x.dtype is dtype else self._one(ops.Bitcast([x], [Value(x.shape, dtype)]))
 
-    def random(self, seed: Value, stream: int, shape: Shape, dtype: DType = dtypes.F32) -> Value:
-        return self._one(ops.Random([seed], [Value(tuple(shape), dtype)], stream=stream))
-
     def philox(self, state: Value, position: Size, shape: Shape) -> Value:
         return self._one(ops.Philox([state], [Value(tuple(shape), dtypes.U32)], position=position))
 

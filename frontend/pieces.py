@@ -153,10 +153,11 @@ def _as_module(
         held = (x for x in node.all_input_nodes if x not in copies)
         copies.update((x, graph.node_copy(x)) for x in list(held))
         copies[node] = graph.node_copy(node, copies.__getitem__)
-        dynamo.forget_stream(copies[node])
     graph.output(tuple(map(copies.__getitem__, outputs)))
     module = fx.GraphModule(gm, graph)
     dynamo.describe_inputs(module, inputs)
+    for node in module.graph.nodes:
+        dynamo.forget_stream(node)
     return module
 
 

@@ -32,11 +32,11 @@ from .report import (
     Saved,
 )
 
-# How the calls start that are no fallback: work on numbers, on a generator, or on a branch.
+# How the calls start that are no fallback: work on numbers, a generator, a branch, a stream.
 _OURS = (
     *("operator.", "math.", "builtins.", "torch.", "aten._assert_scalar.", table.CHECK),
     *(table.RESERVE, table.CONTROL_FLOW, table.FOR_BLOCKS, table.SCALAR, table.ASSIGN_DATA),
-    *(table.SNAPSHOT, table.AS_REAL, table.AS_COMPLEX, table.SETTLE_TIES),
+    *(table.SNAPSHOT, table.AS_REAL, table.AS_COMPLEX, table.SETTLE_TIES, "streams."),
 )
 _WORKING = ops.Fusion, ops.Draw, ops.Call  # on the host
 _COMPUTING = (

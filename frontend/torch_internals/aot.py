@@ -40,7 +40,8 @@ def settings(*, replays_views: bool, guesses_strides: bool) -> Iterator[None]:
 
     A backward is traced as torch advises to run it, outside autocast, unless the user has said
     otherwise. It overwrites no saved tensor, which keeps retain_graph=True legal. The importer
-    takes changing Python floats itself; torch's pass would specialise many of them.
+    takes changing Python floats itself; torch's pass would specialise many of them. Waits and
+    events keep their places without torch's wrapper, as any operator with unknown effects does.
     """
     autocast, theirs = config.backward_pass_autocast, getattr(collect_metadata_analysis, _COERCE)
 
@@ -62,6 +63,7 @@ def settings(*, replays_views: bool, guesses_strides: bool) -> Iterator[None]:
         replaced(collect_metadata_analysis, _COERCE, coerce),
         replaced(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
         replaced(graph_compile, "_apply_tensorify_python_scalars", lambda *_: None),
+        replaced(graph_capture, "wrap_all_sync_nodes_with_control_deps", lambda _: None),
     ):
         yield
 

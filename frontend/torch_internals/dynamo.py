@@ -199,7 +199,7 @@ def stream_of(node: fx.Node) -> int | None:
 
 
 def has_streams(gm: fx.GraphModule) -> bool:
-    return any(stream_of(node) is not None for node in gm.graph.nodes)
+    return any(stream_of(node) is not None for node in gm.graph.nodes if "call" in node.op)
 
 
 def forget_stream(node: fx.Node) -> None:

@@ -4,7 +4,7 @@
 
 !t = tensor<64x100xf32>
 func.func @unknown_field(%x: !t, %y: !t) {
-  // expected-error @below {{schedule field 'nests[0].widht' is unknown; expected block, index_width, keep, kind, lookups_ahead, loops, outer_blocks, prefetch_level, scanned_columns, scratch, streaming, sweeps, width}}
+  // expected-error @below {{schedule field 'nests[0].widht' is unknown; expected block, index_width, keep, kind, lookups_ahead, loops, margins, outer_blocks, prefetch_level, scanned_columns, scratch, streaming, sweeps, width}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()
@@ -19,7 +19,7 @@ func.func @unknown_field(%x: !t, %y: !t) {
 
 !t = tensor<64x100xf32>
 func.func @field_of_another_kind(%x: !t, %y: !t) {
-  // expected-error @below {{schedule field 'nests[0].rows' is unknown; expected block, index_width, keep, kind, lookups_ahead, loops, outer_blocks, prefetch_level, scanned_columns, scratch, streaming, sweeps, width}}
+  // expected-error @below {{schedule field 'nests[0].rows' is unknown; expected block, index_width, keep, kind, lookups_ahead, loops, margins, outer_blocks, prefetch_level, scanned_columns, scratch, streaming, sweeps, width}}
   %0 = "melt.fusion"(%x, %y) ({ ^bb0(%a: !t):
     %r = "melt.elementwise"(%a) {fn = "neg"} : (!t) -> !t
     "melt.yield"(%r) : (!t) -> ()

@@ -139,11 +139,11 @@ func.func @rows_do_not_fit(%x: !t, %wide: tensor<4x8xf32>, %mask: !m) {
 
 !t = tensor<4x4xf32>
 !m = tensor<4x4xi1>
-func.func @narrow_sum_over_keys(%x: !t, %mask: !m) {
+func.func @sum_in_another_type(%x: !t, %mask: !m) {
   // expected-error @+1 {{sums in f32}}
   %0 = "melt.attention"(%x, %x, %x, %mask) ({ ^bb0(%s: !t, %m: !m):
     "melt.yield"(%m, %s) : (!m, !t) -> ()
-  }) {scores = 1, sums = ["keys"]} : (!t, !t, !t, !m) -> (tensor<4x4xbf16>)
+  }) {scores = 1, sums = ["keys"]} : (!t, !t, !t, !m) -> (tensor<4x4xf64>)
   return
 }
 

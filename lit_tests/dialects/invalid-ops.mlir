@@ -106,6 +106,14 @@ func.func @seed_is_no_scalar(%a: tensor<4xi64>) {
 
 // -----
 
+func.func @state_is_short(%a: tensor<2xi64>) {
+  // expected-error @+1 {{takes tensor<5xi64>, and gives ui32}}
+  %0 = "melt.philox"(%a) {position = "d0"} : (tensor<2xi64>) -> tensor<4xui32>
+  return
+}
+
+// -----
+
 func.func @random_integers(%a: tensor<i64>) {
   // expected-error @+1 {{gives f32 or f64}}
   %0 = "melt.random"(%a) {stream = 0} : (tensor<i64>) -> tensor<4xi64>

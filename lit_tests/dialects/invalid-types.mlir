@@ -11,7 +11,7 @@ func.func @unknown_element() {
 // -----
 
 func.func @unknown_encoding() {
-  // expected-error @+1 {{may hold only 'sizes' and 'strides'}}
+  // expected-error @+1 {{may hold only 'sizes', 'strides' and 'device'}}
   %0 = "melt.empty"() : () -> tensor<4xf32, "sparse">
   return
 }
@@ -101,5 +101,14 @@ func.func @dense_attribute() {
 func.func @bytes_as_text() {
   // expected-error @+1 {{is not UTF-8 text}}
   %0 = "melt.global"() {key = "\FF"} : () -> tensor<4xf32>
+  return
+}
+
+// -----
+
+!there = tensor<4xf32, {device = "cuda:1"}>
+func.func @kernels_stay_on_their_device(%x: !there) {
+  // expected-error @+1 {{cannot compute on a tensor on 'cuda:1'}}
+  %0 = "melt.elementwise"(%x) {fn = "neg"} : (!there) -> !there
   return
 }

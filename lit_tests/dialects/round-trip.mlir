@@ -25,6 +25,9 @@ func.func @compute(%x: !row, %seed: tensor<i64>) {
   %bits = "melt.bitcast"(%x) : (!row) -> tensor<4xui32>
   // CHECK: "melt.random"({{.*}}) {stream = 2 : i64}
   %random = "melt.random"(%seed) {stream = 2} : (tensor<i64>) -> !row
+  // CHECK: "melt.philox"({{.*}}) {position = "d0*2"}
+  %state = "melt.global"() {key = "state"} : () -> tensor<5xi64>
+  %words = "melt.philox"(%state) {position = "d0*2"} : (tensor<5xi64>) -> tensor<4xui32>
   // CHECK: "melt.draw"() {count = 9 : i64, threshold = 5 : i64} : () -> tensor<2xui8>
   %drawn = "melt.draw"() {count = 9, threshold = 5} : () -> tensor<2xui8>
   %mask = "melt.cast"(%x) : (!row) -> tensor<4xi1>

@@ -37,7 +37,8 @@ def philox(state: Sequence[int], positions: torch.Tensor) -> torch.Tensor:
     seed, used, threads, vector, stride = state
     turn, lane = np.divmod(positions.numpy().astype(np.uint64).ravel(), vector)
     number = turn // threads * stride + lane
-    blocks = _blocks(seed & _LONG, (number >> 2) + np.uint64(used), turn % threads)
+    counters = (x.astype(np.uint64) for x in (used + (number >> 2), turn % threads))
+    blocks = _blocks(seed & _LONG, *counters)
     words = blocks[np.arange(len(number)), number & 3]
     return torch.from_numpy(words.astype(np.uint32)).view(positions.shape)
 

@@ -38,6 +38,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "recurrence": _recurrence,
     "probability": torch.clone,  # the kernel raises by itself
 }
+_NOT_ON_WORDS = ("lt", "fmod")  # which random numbers need of ui32, and torch lacks
 _EXTREMES = {
     "min": lambda a, b: torch.as_tensor(a).clamp(max=b),
     "max": lambda a, b: torch.as_tensor(a).clamp(min=b),
@@ -46,7 +47,15 @@ _EXTREMES = {
 
 def function(name: str) -> Callable[..., Tensor]:
     """A row of `table.FUNCTIONS`."""
-    return _FUNCTIONS.get(name) or getattr(torch, name)
+    found: Callable[..., Tensor] = _FUNCTIONS.get(name) or getattr(torch, name)
+    return functools.partial(_on_words, found) if name in _NOT_ON_WORDS else found
+
+
+def _on_words(function: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype is not torch.uint32:
+        return function(a, b)
+    result = function(a.long(), b.long())
+    return result if result.dtype is torch.bool else result.to(torch.uint32)
 
 
 def reduce(kind: str, x: Tensor, axes: Sequence[int]) -> list[Tensor]:
@@ -112,6 +121,4 @@ class Interpreter:
         return torch.tensor(number, dtype=wide).to(self.dtype(like))
 
     def apply(self, fn: str, *operands: Tensor) -> Tensor:
-        if fn == "fmod" and operands[0].dtype is torch.uint32:  # torch has none
-            return torch.fmod(*(x.long() for x in operands)).to(torch.uint32)
         return function(fn)(*operands)

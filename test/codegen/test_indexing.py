@@ -78,9 +78,9 @@ def test_colliding_additions_repeat_bit_for_bit_on_the_cpu():
 @pytest.mark.parametrize("bad", [12, -13, 2**40])
 def test_a_bad_index_raises_and_writes_nowhere(target, bad):
     cache, index = torch.zeros(12, 8), torch.tensor([bad])
-    with pytest.raises(IndexError, match="index out of range in kernel"):
+    with pytest.raises(IndexError, match=r"index out of range in (\w+, in )?kernel"):
         Compiled(lambda x, i: x[i] + 1, target)(cache, index)
-    with pytest.raises(IndexError, match="index out of range in kernel"):
+    with pytest.raises(IndexError, match=r"index out of range in (\w+, in )?kernel"):
         Compiled(lambda x, i: x.index_copy_(0, i, torch.ones(1, 8)), target)(cache, index)
     assert not cache.any()
 

@@ -127,8 +127,7 @@ def test_a_sum_that_is_slightly_off_is_found(monkeypatch, target, axis):
 
 
 def test_wrong_random_numbers_are_found(monkeypatch, target):
-    uniform = random.uniform
-    monkeypatch.setattr(random, "uniform", lambda seed, *rest: uniform(seed + 1, *rest))
+    monkeypatch.setattr(random, "_PHILOX_KEY_STEPS", (1, 2))
     monkeypatch.setattr(twister, "MIDDLE", 396)
     with pytest.raises(check.Mismatch):
         Compiled(lambda x: F.dropout(x, 0.5), target, check=True)(torch.ones(64))
@@ -143,7 +142,7 @@ def test_a_wrong_write_in_place_is_found(monkeypatch, target):
 
 
 def test_a_bad_index_is_still_the_programs_fault(target):
-    with pytest.raises(IndexError, match="out of range in kernel"):
+    with pytest.raises(IndexError, match="out of range in (index, in )?kernel"):
         Compiled(lambda x, i: x[i] + 1, target, check=True)(torch.ones(4), torch.tensor([9]))
 
 
@@ -158,9 +157,7 @@ def test_a_fault_on_a_gpu_is_raised_at_once(monkeypatch):
 
     monkeypatch.setattr(GpuKernels, "launcher", without_waiting)
     fn, args = (lambda a, b: a // b), (torch.arange(4), torch.arange(4))
-    late = Compiled(fn, "emulate:sm_90")
-    late(*args)
-    with pytest.raises(RuntimeError, match="division by zero in a GPU kernel of an earlier call"):
-        late(*args)
+    unchecked = Compiled(fn, "emulate:sm_90")
+    assert unchecked(*args)[1:].tolist() == unchecked(*args)[1:].tolist() == [1, 1, 1]
     with pytest.raises(RuntimeError, match="division by zero in kernel 'pointwise"):
         Compiled(fn, "emulate:sm_90", check=True)(*args)

@@ -361,6 +361,15 @@ def test_the_current_stream_is_read_by_a_devices_index():
             assert torch_internals.cuda_stream_getter()(0) == stream.cuda_stream
 
 
+def test_a_capture_reserves_random_words_as_inductors_does():
+    """Without a GPU, only torch's own use can tell."""
+    source = (Path(inspect.getfile(torch)).parent / "_inductor" / "inductor_prims.py").read_text()
+    assert "seed_t, off_t, intra_t = torch.ops.inductor_prims.inductor_reserve_rng_state(" in source
+    if torch.cuda.is_available():
+        generator = torch.cuda.manual_seed(7) or torch.cuda.default_generators[0]
+        assert list(map(int, torch_internals.reserve_under_capture(generator, 8))) == [7, 0, 0]
+
+
 def test_the_openmp_runtime_is_the_one_that_torch_sets_up():
     openmp, before = torch_internals.openmp_library(), torch.get_num_threads()
     assert ctypes.cast(openmp["GOMP_parallel"], ctypes.c_void_p).value

@@ -185,7 +185,7 @@ def test_a_gpu_redraws_dropout_to_save_memory():
     x = leaf(100, 100)
     y = compiled(x)
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], (y != 0) * 2.0)
-    assert saved(compiled.report) <= 8
+    assert saved(compiled.report) == 5 * 8  # the state of `melt.philox`
 
 
 def test_nothing_is_recomputed_from_an_overwritten_argument(target):

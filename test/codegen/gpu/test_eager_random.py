@@ -1,4 +1,4 @@
-"""On a GPU, random operators give eager's numbers. Here its kernels are acted out thread by thread."""
+"""On a GPU, random operators give eager's numbers. Here its kernels are acted out."""
 
 import types
 

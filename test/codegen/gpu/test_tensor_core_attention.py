@@ -70,7 +70,7 @@ def agree(compiled, reference, args):
     with emulated_driver(80).record() as launches:
         got = observe(compiled, None, twin(args))
     expected = observe(reference, None, twin(args))
-    for ours, theirs in zip(sum(got, []), sum(expected, []), strict=True):
+    for ours, theirs in zip(got[0] + got[1], expected[0] + expected[1], strict=True):
         ours, theirs = ours.detach().double(), theirs.detach().double()
         assert (ours - theirs).norm() <= ERRORS[args[0].dtype] * theirs.norm()
     launches = [launch for launch in launches if launch.kernel.startswith("attention")]

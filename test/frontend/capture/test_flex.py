@@ -14,6 +14,7 @@ from torch.nn.attention.flex_attention import (
 from torch.utils.checkpoint import checkpoint
 
 import remelt
+from remelt.frontend.capture import Refused, untraceable
 from remelt.frontend.capture.flex import mods
 
 from support.compiled import Compiled, assert_close, check, leaf, observe, tensors, twin
@@ -35,8 +36,12 @@ def blocks(mask_mod, queries=12, keys=12, batch=None):
     return create_block_mask(mask_mod, batch, None, queries, keys, "cpu")
 
 
+def ranges(*shape):
+    return list(map(torch.arange, shape))
+
+
 def coordinates(shape):
-    return torch.meshgrid(*map(torch.arange, shape), indexing="ij")
+    return torch.meshgrid(*ranges(*shape), indexing="ij")
 
 
 def written_out(q, k, v, score_mod, block_mask, return_aux=None):
@@ -129,9 +134,13 @@ def test_a_bundle_trains(tmp_path):
     assert_trains(remelt.runtime.load(path), biased, *args)
 
 
-def test_a_graph_that_falls_back_trains_too():
-    compiled = trained(biased, *biased_operands(), target="emulate:sm_90")
-    assert ["flex_attention" in fallback.op for fallback in compiled.report.fallbacks] == [True]
+def test_a_graph_that_falls_back_trains_too(monkeypatch):
+    def refuse(*_):
+        raise Refused("it is odd")
+
+    monkeypatch.setattr(untraceable, "refuse", refuse)
+    compiled = trained(biased, *biased_operands())
+    assert [fallback.op for fallback in compiled.report.fallbacks] == ["a whole graph: it is odd"]
 
 
 def test_dynamic_lengths_and_floats_in_a_checkpoint():
@@ -206,16 +215,16 @@ def test_a_mod_gives_what_it_gives_score_by_score(name, monkeypatch):
     places = torch.stack(coordinates(scores.shape), -1).view(-1, 4)
     each = [mod(scores[tuple(at)].clone(), *map(torch.clone, at)) for at in places]
     expected = torch.stack(each).view(scores.shape)
-    got = mods.apply(mod, scores.shape, scores.clone(), ())
+    got = mods.apply(mod, ranges(*scores.shape), scores.clone(), ())
     torch.testing.assert_close(got, expected)
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), scores) for x in (got, expected)))
 
 
 def test_a_value_has_only_the_axes_that_it_depends_on():
-    found = mods.apply(lambda b, h, i, j: TABLE[h][0][i + 1] > 0, (2, 3, 4, 5), None, ())
+    found = mods.apply(lambda b, h, i, j: TABLE[h][0][i + 1] > 0, ranges(2, 3, 4, 5), None, ())
     assert found.shape == (1, 3, 4, 1)
 
 
 def test_a_table_that_is_too_short_raises():
     with pytest.raises(IndexError):
-        mods.apply(same_document, (1, 1, 17, 17), None, ())
+        mods.apply(same_document, ranges(1, 1, 17, 17), None, ())

@@ -1,4 +1,4 @@
-"""Compiles for CUDA tensors without a card. `test_fake_cuda.py` runs this in a process of its own."""
+"""Compiles for fake CUDA tensors. `test_fake_cuda.py` gives this a process of its own."""
 
 import pytest
 import torch
@@ -180,11 +180,12 @@ def test_equal_results_on_the_host_stay_apart():
     assert len(set(plan["outputs"])) == 3 and "view" not in [x["op"] for x in plan["steps"]]
 
 
-def test_events_order_the_kernels_around_them():
+@pytest.mark.parametrize("trains", [False, True])
+def test_events_order_the_kernels_around_them(trains):
     streams = torch.ops.streams
 
     def fn(x, buffer, prefetched):
-        buffer.copy_(x * 2)
+        buffer.copy_(x.detach() * 2)
         streams.record_event(1, 0)
         y = x.sin()
         streams.wait_event(2, 0)
@@ -192,9 +193,12 @@ def test_events_order_the_kernels_around_them():
         streams.synchronize_device("cuda", 0)
         return y
 
-    steps = fake_cuda.compile_(fn, *(on(FIRST, 4096) for _ in range(3))).steps()
+    x = on(FIRST, 4096, requires_grad=trains)
+    outcome = fake_cuda.compile_(fn, x, on(FIRST, 4096), on(FIRST, 4096))
+    steps = [step for step in outcome.steps() if step != "remelt.snapshot"]
     calls = [f"streams.{x}.default" for x in ("record_event", "wait_event", "synchronize_device")]
     assert steps == [step for call in calls for step in ("pointwise", call)]
+    assert not outcome.report.fallbacks
 
 
 def test_memory_that_another_stream_uses_is_not_reused():

@@ -378,3 +378,21 @@ def test_another_graph_can_take_over_which_arguments_are_weights():
 
     layer = nn.Linear(2, 2, bias=False)
     assert inside(probe, lambda x: layer(x), torch.ones(2)) == [False, True]
+
+
+def test_only_a_note_on_its_nodes_says_that_a_stream_was_entered():
+    side = torch.Stream("cpu")
+
+    def fn(x):
+        with side:
+            x = x.sin()
+        return x.cos()
+
+    def probe(gm, _):
+        first, second = gm.graph.find_nodes(op="call_method")
+        found = dynamo.stream(dynamo.stream_of(first)), dynamo.stream_of(second)
+        assert dynamo.has_streams(gm)
+        dynamo.forget_stream(first)
+        return *found, dynamo.has_streams(gm)
+
+    assert inside(probe, fn, torch.ones(2)) == (side, None, False)

@@ -28,6 +28,8 @@ CONSTANTS = {
 
 @pytest.mark.parametrize("name", PROBABILITIES)
 def test_a_probability_must_be_one(target, name):
+    if name == "bernoulli" and target != "cpu":
+        pytest.skip("on a GPU that is ATen's call")
     compiled, p = Compiled(PROBABILITIES[name], target), torch.linspace(0, 1, 37)
     compiled(p)
     assert compiled.report.kernels and not compiled.report.fallbacks
