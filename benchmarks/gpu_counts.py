@@ -3,12 +3,13 @@
     python benchmarks/gpu_counts.py [-k NAME]
 
 Registers and spills are ptxas's, for each block at full size. Traffic is the emulator's, at an
-eighth of the batch. The exit status is 1 if a kernel spills or moves too much, or if attention or
+eighth of a large batch. The exit status is 1 if a kernel spills or moves too much, or if attention or
 a quantised product has a bank conflict. A race raises.
 """
 
 import argparse
 import dataclasses
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -69,7 +70,8 @@ def worst_counts(found):
 
 
 def block_row(build):
-    found = launches(lambda: build(shrink=8))
+    is_small = sum(x.nbytes for x in Step(build).given) < 1 << 20
+    found = launches(lambda: build(shrink=1 if is_small else 8))
     sectors, traffic = worst_counts(found)
     return [
         len(found),
@@ -87,7 +89,11 @@ def _conflicts(found, kind):
 def attention_row(build):
     """The schedule for a large batch, which a model of a card with one multiprocessor gives too."""
     small = dataclasses.replace(GPUS["sm_90"], multiprocessors=1)
-    with mock.patch.dict(GPUS, sm_90=small):
+    with (
+        mock.patch.dict(GPUS, sm_90=small),
+        tempfile.TemporaryDirectory() as cache,  # the user's is not to keep that schedule
+        mock.patch.dict(os.environ, REMELT_CACHE_DIR=cache),
+    ):
         found = launches(lambda: build(length=512, heads=(1, 2)))
     phases, conflicts = _conflicts(found, "attention")
     return [len(found), phases, conflicts], phases and not conflicts
@@ -113,7 +119,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-k", default="", help="only the programs whose names contain this")
     only, is_good = parser.parse_args().k, True
-    torch.compiler.config.force_disable_caches = True  # a kept graph would ignore the small card
     for title, programs, row, columns in TABLES:
         header = [title, "launches", f"registers: {', '.join(ARCHS)}", "spills", *columns]
         print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|")

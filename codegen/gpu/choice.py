@@ -114,6 +114,7 @@ class _Chooser:
         crowding = 2 if operands > machine.busy_operands else 1
         # Without vectors, each element takes registers for its address too.
         most = max(machine.resident_elements // crowding // max(width, 2), 1)
+        most = min(most, self._most_points(width))
         preferred = max(min(machine.preferred_elements // crowding // width, most), 1)
         team = self._row_team(share, width, preferred)
         unroll = -(-share // team)
@@ -151,7 +152,17 @@ class _Chooser:
         return team
 
     def _loop_unroll(self, width: int, crowding: int = 1) -> int:
-        return max(min(self.machine.loop_elements // width, self.machine.loop_loads) // crowding, 1)
+        usual = min(self.machine.loop_elements // width, self.machine.loop_loads) // crowding
+        return max(min(usual, self._most_points(width)), 1)
+
+    def _most_points(self, width: int) -> int:
+        """That a thread may have at once, if each takes many loads, be they from a cache."""
+        each = max(width, 4)  # a narrow load takes registers for its address and its guard too
+        return max(self.machine.most_loaded_elements // (each * max(self._loads(), 1)), 1)
+
+    def _loads(self) -> int:
+        reduced = {axis.name for axis in self.nest.reduced_axes}
+        return sum(s.kind == "load" and bool(s.axes & reduced) for s in self.nest.scalars())
 
     def _keeping(self, chosen: Teams, length: Size) -> Teams:
         """Have values wait in shared memory for the later sweeps, as far as it goes."""

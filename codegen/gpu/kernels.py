@@ -107,6 +107,10 @@ class GpuKernels:
             assumed.assume_zero(schedule.zeros(nest))
         operands, symbols, threads = kernel.operands, kernel.symbols, scheduled[0][1].threads
         entry = self._function(name, operands + 1, len(symbols), threads)
+        if isinstance(scheduled[0][1], Attending):  # or ptxas might spill, to fit more blocks
+            entry.owner.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(
+                ir.IntegerType.get_signless(32), 1
+            )
         first: Size = 0
         shared: Size = 0
         with ir.InsertionPoint(entry):

@@ -26,6 +26,8 @@ from .schedule import Teams, row_vectors
 
 Visit = Callable[[list[Scope], list[Lanes]], Sequence[Lanes] | None]
 
+_FEW_LOADS = 8
+
 
 class TeamLoops:
     def __init__(self, scope: Scope, block: Block, schedule: Teams) -> None:
@@ -40,6 +42,10 @@ class TeamLoops:
         self.columns = [] if self.is_split else [r for r in nest.reductions if r.partials]
         self.sweeps = sweeps.plan_sweeps(nest, schedule.keep)
         self.roots = [root for sweep in self.sweeps for root in sweep.roots(nest)]
+        # What is the same for every row is in a cache. Many such loads had better wait their turn.
+        row = {axis.name for axis in self.axes}
+        cached = [s for s in nest.scalars() if s.kind == "load" and s.axes and s.axes <= row]
+        self.cached = cached if len(cached) > _FEW_LOADS else []
         self.kept: dict[Scalar, Cells] = {}
         for slot in sweeps.share_storage(self.sweeps):
             base = block.allocate(slot[0].dtype, self.length * mapping.width).base
@@ -133,7 +139,7 @@ class TeamLoops:
         states = states_of([r for r in sweep.reductions if r not in self.columns], flat)
         for point in at:
             point.values.update((s, self._reload(point, s)) for s in sweep.reloads)
-        fetch(at, sweep.roots(self.nest))
+        fetch(at, sweep.roots(self.nest), skip=self.cached)
         for number, point in enumerate(at):
             for scalar in sweep.keeps:
                 value = self.emit.splat(point.value(scalar), self.mapping.width)

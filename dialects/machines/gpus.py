@@ -45,6 +45,7 @@ class Gpu(Machine):
     most_idle_threads: float = 1 / 8  # of a line, if its last block is to end with it
     loop_elements: int = 16  # that it loads in each trip of a loop over a long row
     loop_loads: int = 8  # the most accesses that those may take, each with an address in registers
+    most_loaded_elements: int = 192  # of all operands, small ones too; more would spill
     tile_side: int = WARP  # of a transposed tile, whose lines are then one access of a warp
     large_tile_bytes: int = 8  # for each element of all tiles, up to which their side is doubled
     kept_rows: int = 2  # of values that wait in shared memory; more would leave room for few blocks

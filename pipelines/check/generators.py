@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,8 +38,7 @@ def philox(state: Sequence[int], positions: torch.Tensor) -> torch.Tensor:
     seed, used, threads, vector, stride = state
     turn, lane = np.divmod(positions.numpy().astype(np.uint64).ravel(), vector)
     number = turn // threads * stride + lane
-    counters = (x.astype(np.uint64) for x in (used + (number >> 2), turn % threads))
-    blocks = _blocks(seed & _LONG, *counters)
+    blocks = _blocks(seed & _LONG, used + (number >> 2), turn % threads)
     words = blocks[np.arange(len(number)), number & 3]
     return torch.from_numpy(words.astype(np.uint32)).view(positions.shape)
 
@@ -48,7 +48,7 @@ def _philox(seed: int, stream: int, draw: int, position: Words) -> Words:
     return _blocks(seed, block, np.full_like(block, draw << 32 | stream)).ravel()[: len(position)]
 
 
-def _blocks(seed: int, lower: NDArray[np.uint64], upper: NDArray[np.uint64]) -> Words:
+def _blocks(seed: int, lower: NDArray[Any], upper: NDArray[Any]) -> Words:
     """Four words for each counter, which has those halves."""
     a, b, c, d = lower & _WORD, lower >> 32, upper & _WORD, upper >> 32
     for turn in range(10):

@@ -142,7 +142,7 @@ def test_a_wrong_write_in_place_is_found(monkeypatch, target):
 
 
 def test_a_bad_index_is_still_the_programs_fault(target):
-    with pytest.raises(IndexError, match="out of range in (index, in )?kernel"):
+    with pytest.raises(IndexError, match=r"out of range in (index, in )?kernel"):
         Compiled(lambda x, i: x[i] + 1, target, check=True)(torch.ones(4), torch.tensor([9]))
 
 

@@ -140,16 +140,16 @@ def _dropout_on_gpu(c: Context, x: Tensor, p: float) -> Results:
     if p == 1:  # eager draws nothing
         return c.full(0), c.lift(False, dtypes.BOOL).broadcast(x.shape)
     kept = philox.is_below(philox.dropout_words(c, c.op.args[0]), 1 - p)
-    return _dropout_backward(c, x, kept, 1 / float(np.float32(1 - p))), kept
+    return _dropout_backward(c, x, kept, 1 / (1 - p)), kept
 
 
 @rule("native_dropout_backward")
 def _dropout_backward(c: Context, grad: Tensor, kept: Tensor, scale: Operand) -> Tensor:
     factor = c.lift(scale)
-    if isinstance(scale, float) and scale and not c.is_gpu:
-        # Eager multiplies by a mask of the result's type, which it has divided by 1 - p.
+    if isinstance(scale, float) and scale:
+        # Eager divides by 1 - p as it computes. A CPU's then has a mask of the result's type.
         kind = np.float64 if c.dtype is dtypes.F64 else np.float32
-        factor = c.lift(float(1 / kind(1 / scale)), c.dtype).widen()
+        factor = c.lift(float(1 / kind(1 / scale)), None if c.is_gpu else c.dtype).widen()
     return c.lift(grad) * where(kept, factor, 0)  # a dropped NaN stays one, as in eager
 
 

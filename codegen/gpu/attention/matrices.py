@@ -125,8 +125,11 @@ class Plan:
 
     @property
     def registers(self) -> int:
-        """Of a thread, for its sums and scores, and half as many as those for the weights."""
+        """Of a thread: its sums, its scores, and half as many for weights, or for what it loads."""
         columns = len(self.pairs) * self.step * 3 // 2 + sum(x.padded for x in self.summed)
+        loads = (x for x in self.nest.scalars() if x.kind == "load")
+        if self.attention.logits and any(self.streamed.name in x.axes for x in loads):
+            columns += self.step // 2  # a backward has room for those anyway
         return self.warp_rows * columns // WARP
 
 

@@ -167,14 +167,14 @@ def test_a_row_of_huge_negative_logits_is_an_even_mix():
 
 def test_dropout_has_one_mask_both_ways():
     def fn(q, k, v):
-        return F.dropout((q @ k.mT / 4).softmax(-1), 0.5) @ v
+        return F.dropout((q @ k.mT / 4).softmax(-1), 0.3) @ v
 
     q, k, _ = operands(32, 32, 32)
     v = torch.eye(32, dtype=BF16).repeat(1, 2, 1, 1).requires_grad_()
     compiled = Compiled(fn, EMULATE)
     weights = compiled(q, k, v)
     (gradient,) = torch.autograd.grad(weights, v, v.detach())
-    assert 0.4 < (weights == 0).float().mean() < 0.6 and "attention" in compiled.schedules()
+    assert 0.2 < (weights == 0).float().mean() < 0.4 and "attention" in compiled.schedules()
     torch.testing.assert_close(gradient, weights.mT)
 
 
