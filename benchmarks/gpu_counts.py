@@ -2,9 +2,9 @@
 
     python benchmarks/gpu_counts.py [-k NAME]
 
-Registers and spills are ptxas's, for each block at full size. Traffic is the emulator's, at an
-eighth of a large batch. The exit status is 1 if a kernel spills or moves too much, or if attention or
-a quantised product has a bank conflict. A race raises.
+Registers and spills are ptxas's, at full size. Traffic is the emulator's, at a smaller one. The
+exit status is 1 if a kernel spills or moves too much, or if attention or a quantised product has a
+bank conflict. A race raises.
 """
 
 import argparse

@@ -125,11 +125,11 @@ class Plan:
 
     @property
     def registers(self) -> int:
-        """Of a thread: its sums, its scores, and half as many for weights, or for what it loads."""
+        """About how many a thread needs, for sums, scores, weights and what it loads or draws."""
         columns = len(self.pairs) * self.step * 3 // 2 + sum(x.padded for x in self.summed)
-        loads = (x for x in self.nest.scalars() if x.kind == "load")
-        if self.attention.logits and any(self.streamed.name in x.axes for x in loads):
-            columns += self.step // 2  # a backward has room for those anyway
+        kinds = {x.kind for x in self.nest.scalars() if self.streamed.name in x.axes}
+        if self.attention.logits and kinds & {"load", "bit", "philox"}:  # a backward has room
+            columns += self.step if "philox" in kinds else self.step // 2
         return self.warp_rows * columns // WARP
 
 
