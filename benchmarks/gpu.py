@@ -161,9 +161,11 @@ def main():
         times = {}
         for title, group in TIMED.items():
             chosen = {name: build for name, build in group.items() if name in programs}
-            times |= time_programs(title, chosen, load, options.peers)
-    if options.json:
-        options.json.write_text(json.dumps(times, indent=1))
+            # Eager's `flex_attention` is no kernel, and cannot be captured.
+            peers = [x for x in options.peers if x != "eager" or group is not ATTENTION]
+            times |= time_programs(title, chosen, load, peers)
+            if options.json:
+                options.json.write_text(json.dumps(times, indent=1))
     return f"{failures} tests failed" if failures else None
 
 

@@ -70,8 +70,7 @@ def worst_counts(found):
 
 
 def block_row(build):
-    is_small = sum(x.nbytes for x in Step(build).given) < 1 << 20
-    found = launches(lambda: build(shrink=1 if is_small else 8))
+    found = launches(lambda: build(shrink=8))
     sectors, traffic = worst_counts(found)
     return [
         len(found),
@@ -118,7 +117,7 @@ TABLES = [
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-k", default="", help="only the programs whose names contain this")
-    only, is_good = parser.parse_args().k, True
+    only, over = parser.parse_args().k, []
     for title, programs, row, columns in TABLES:
         header = [title, "launches", f"registers: {', '.join(ARCHS)}", "spills", *columns]
         print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
@@ -127,10 +126,11 @@ def main():
                 continue
             registers, spills = zip(*(usage(build, arch) for arch in ARCHS), strict=True)
             (count, *counts), is_within = row(build)
-            is_good &= bool(is_within) and not any(spills)
+            if any(spills) or not is_within:
+                over.append(name)
             cells = name, count, ", ".join(map(str, registers)), sum(spills), *counts
             print("|", " | ".join(map(str, cells)), "|", flush=True)
-    return not is_good
+    return f"over a limit: {', '.join(over)}" if over else None
 
 
 if __name__ == "__main__":

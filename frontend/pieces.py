@@ -47,9 +47,17 @@ def cut(gm: fx.GraphModule) -> list[list[fx.Node]] | None:
     if dynamo.has_saved_tensors_hooks(gm) or not dynamo.are_in_entry_modes(gm, starts):
         return None
     passed = {node for piece in pieces for node in (*_inputs(piece), *_outputs(piece))}
-    return (
-        pieces if all(_can_be_passed(node, may_be_written=not calls) for node in passed) else None
-    )
+    may_be_written = not calls and not any(map(_changes_geometry, gm.graph.nodes))
+    return pieces if all(_can_be_passed(node, may_be_written) for node in passed) else None
+
+
+def _changes_geometry(node: fx.Node) -> bool:
+    """As `x.t_()` does. Dynamo's example of `x` then has the shape that it has in the end."""
+    name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+    is_in_place = node.op.startswith("call_") and name.endswith("_") and not name.endswith("__")
+    packet = getattr(torch.ops.aten, name, None) if is_in_place else None
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
 
 
 def _pieces(

@@ -148,6 +148,12 @@ class CudaDriver:
             shape = f"grid {grid}, block {block} and {shared} bytes of shared memory"
             raise self._error(f"launching a kernel with {shape}", status)
 
+    def new_stream(self) -> int:
+        """The handle of one that is never destroyed, so that no later one has the same."""
+        with self._setting_up():
+            flags = self._api.CUstream_flags.CU_STREAM_NON_BLOCKING
+            return int(self._call("cuStreamCreate", flags.value))
+
     def take_error(self) -> int:
         """Read and clear the error word, without waiting for kernels that are still running."""
         code = self._error_word.value

@@ -6,12 +6,14 @@ A recording has its addresses built in:
     an argument that has stayed where it was, as a weight does, is read and written there
     one that has moved is copied into the recording's memory, and back if the plan overwrites it
     a result is copied out, so no later call overwrites it
-    a tensor that is saved for the backward is lent, and the recording rests until it is let go
+    a tensor that is saved for the backward is lent, and the recording rests until it is let go;
+    the backward has a recording for each of the forward's, and reads those tensors where they are
 """
 
 import logging
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,8 +21,12 @@ import torch
 from torch import Tensor
 
 from .. import overlap, snapshots, torch_internals
+from ..launchers.driver import cuda_driver
 from ..torch_internals import reinterpret, storage_identity
+from . import expressions
 from .plan import Data, Function
+
+Lenders = weakref.WeakValueDictionary[int, "_Recording"]  # by the storages that they lend
 
 log = logging.getLogger("remelt")
 
@@ -40,13 +46,13 @@ def replaying(
     results: int | None,
 ) -> dict[str, Function]:
     """The forward's outputs from position `results` on are for the backward."""
-    found = dict(functions)
+    found, lenders = dict(functions), Lenders()
     for name in ("forward", "backward") if is_capable(device) else ():
         if name in plans and (reason := _obstacle(plans[name])):
             log.warning("remelt: a %s runs without a CUDA graph, since %s", name, reason)
         elif name in plans:
             lent = results if name == "forward" else None
-            found[name] = _Replayer(functions[name], plans[name], device, lent)
+            found[name] = _Replayer(functions[name], plans[name], device, lent, lenders)
     return found
 
 
@@ -56,7 +62,7 @@ def _obstacle(plan: Data) -> str | None:
         return "it has a memory budget"
     calls = [step for step in plan["steps"] if step["op"] == "call"]
     for step in calls:
-        if not step["target"].startswith(_REPLAYABLE):
+        if not _is_replayable(step):
             return f"it calls '{step['target']}'"
     used = {number for step in calls for number in step["operands"]}
     given = [x for x in plan["inputs"] if x["id"] in used]
@@ -67,7 +73,25 @@ def _obstacle(plan: Data) -> str | None:
         return "it has a tensor on another device"
     if any("dtype" not in x for x in made):
         return "it reads a number from a tensor"
-    return None
+    known = _symbols(plan["inputs"])
+    return "a size depends on data" if _symbols(made) - known else None
+
+
+def _symbols(values: list[Data]) -> set[str]:
+    sizes = (
+        n for x in values for n in (x.get("size", 0), *x.get("shape", ()), *x.get("strides", ()))
+    )
+    return {name for size in sizes for name in expressions.symbols(size)}
+
+
+def _is_replayable(call: Data) -> bool:
+    """A failed capture may leave torch's generator unusable, so none is tried that has to fail."""
+    target = call["target"]
+    if target == "remelt.scaled_dot_product_attention.default":
+        return not call["args"][-1]  # or it keeps a graph of autograd's
+    if "efficient_attention" in target:  # whose seed is on the host, unless it is being captured
+        return all(x == {"float": "0.0"} for x in call["args"] if type(x) is dict and "float" in x)
+    return target.startswith(_REPLAYABLE) and "linalg" not in target  # which checks on the host
 
 
 def is_capable(device: torch.device) -> bool:
@@ -81,8 +105,13 @@ def stream_of(device: torch.device) -> Hashable:
 
 
 def capture(device: torch.device, run: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
-    """What `run` gives, though nothing has been computed yet, and what computes it."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    """What `run` gives, though nothing has been computed yet, and what computes it.
+
+    cuBLAS has a workspace for each stream, which goes with the first graph that is captured there.
+    So no stream of torch's pool will do.
+    """
+    stream = torch.cuda.ExternalStream(cuda_driver(device.index).new_stream(), device)  # type: ignore[no-untyped-call]
+    graph = torch.cuda.CUDAGraph()
     with (
         torch.cuda.device(device),
         torch.cuda.stream(stream),  # or a failed capture would leave that one current
@@ -101,8 +130,10 @@ class _History:
 
 
 class _Replayer:
-    def __init__(self, run: Function, plan: Data, device: torch.device, lent: int | None) -> None:
-        self.run, self.device, self.name = run, device, plan["name"]
+    def __init__(
+        self, run: Function, plan: Data, device: torch.device, lent: int | None, lenders: Lenders
+    ) -> None:
+        self.run, self.device, self.name, self.lenders = run, device, plan["name"], lenders
         self.first_lent = len(plan["outputs"]) if lent is None else lent
         self.overwritten: list[int] = plan["overwritten"]
         self.versioned = [i for i in self.overwritten if i not in plan.get("unversioned", ())]
@@ -138,18 +169,25 @@ class _Replayer:
             if snapshots.address(arguments[i]) != address:
                 del history.addresses[i]
                 history.recordings.clear()
-        resting = next((each for each in history.recordings if each.is_free()), None)
-        if resting is None and len(history.recordings) < _MOST_RECORDINGS:
-            try:
-                with torch.inference_mode(False), torch.no_grad():  # it serves calls in any mode
-                    resting = _Recording(self, arguments, set(history.addresses))
-            except RuntimeError as error:  # as a rule, an operator has waited for the device
-                log.warning("remelt: a %s runs without a CUDA graph: %s", self.name, error)
-                self.has_failed = True
-                self.histories.clear()
-                return None
-            history.recordings.append(resting)
-        return resting
+        borrowed = {
+            i: snapshots.address(x)
+            for i, x in enumerate(arguments if self.name == "backward" else ())
+            if isinstance(x, Tensor) and storage_identity(x) in self.lenders
+        }
+        fitting = [each for each in history.recordings if each.borrowed == borrowed]
+        resting = next((each for each in fitting if each.is_free()), None)
+        if resting or len(fitting) == _MOST_RECORDINGS:
+            return resting
+        del history.recordings[:-_MOST_RECORDINGS]  # the forward has been recorded anew since
+        try:
+            with torch.inference_mode(False), torch.no_grad():  # it serves calls in any mode
+                history.recordings.append(_Recording(self, arguments, history.addresses, borrowed))
+        except RuntimeError as error:  # as a rule, an operator has waited for the device
+            log.warning("remelt: a %s runs without a CUDA graph: %s", self.name, error)
+            self.has_failed = True
+            self.histories.clear()
+            return None
+        return history.recordings[-1]
 
 
 _UNFIT = object()
@@ -179,7 +217,11 @@ class _Output:
 
 
 class _Recording:
-    def __init__(self, owner: _Replayer, arguments: list[Any], fixed: set[int]) -> None:
+    def __init__(
+        self, owner: _Replayer, arguments: list[Any], still: Iterable[int], borrowed: dict[int, int]
+    ) -> None:
+        """`borrowed` are the addresses of the arguments that another recording has lent."""
+        self.borrowed, fixed = borrowed, {*still, *borrowed}
         moving = [i for i, x in enumerate(arguments) if isinstance(x, Tensor) and i not in fixed]
         self.slots = {i: _like(arguments[i]) for i in moving}
         self.written = [i for i in owner.overwritten if i in self.slots]
@@ -192,6 +234,7 @@ class _Recording:
         results = self.outputs[: owner.first_lent]
         self.copied = {x.storage for x in results if isinstance(x, _Output)}
         self.lent = [x for key, x in self.storages.items() if key not in self.copied]
+        owner.lenders.update(dict.fromkeys(self.storages.keys() - self.copied, self))
 
     def _located(self, x: Tensor, given: list[Any]) -> _Output:
         key, geometry = storage_identity(x), (x.shape, x.stride(), x.dtype)

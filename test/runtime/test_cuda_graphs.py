@@ -28,19 +28,21 @@ def by_address(x):
 
 
 class Capture(TorchDispatchMode):
-    """Notes launches and products, and runs neither. New memory is its own, and lasts."""
+    """Notes launches, products and copies, to run them later. New memory is its own, and lasts."""
 
     def __init__(self, counts):
         super().__init__()
         self.work, self.pool, self.counts = [], [], counts
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op is torch.ops.aten.nonzero.default:
+        if op is torch.ops.aten.cummax.default:
             raise RuntimeError("operation not permitted when stream is capturing")
         result = op(*args, **(kwargs or {}))
         if op is torch.ops.aten.mm.default:
             self.work.append(partial(torch.mm, *map(by_address, args), out=by_address(result)))
             result.fill_(torch.nan)
+        elif op is torch.ops.aten.copy_.default:
+            self.work.append(partial(op, *map(by_address, args)))
         if isinstance(result, torch.Tensor):
             self.pool.append(result.untyped_storage())
         return result
@@ -129,6 +131,23 @@ def test_a_recording_rests_until_its_backward_has_run(counts):
     assert counts["replays"] >= 2 * (13 - 3)
 
 
+def test_the_backward_reads_saved_tensors_where_the_forward_has_left_them(counts, monkeypatch):
+    slots, like = [], cuda_graphs._like
+    monkeypatch.setattr(cuda_graphs, "_like", lambda x: slots.append(x.shape) or like(x))
+    compiled, x, w = replayed(lambda x, w: (x @ w).tanh().sum(1)), torch.randn(4, 8), leaf(8, 16)
+    for _ in range(4):
+        compiled(x, w).sum().backward()
+    torch.testing.assert_close(w.grad, 4 * torch.autograd.grad((x @ w).tanh().sum(), w)[0])
+    assert counts["replays"] == 6 and (4, 16) not in slots
+
+
+@pytest.mark.parametrize("dropout", ["0.0", "0.1"])
+def test_efficient_attention_is_replayed_only_without_dropout(dropout):
+    target = "aten._scaled_dot_product_efficient_attention.default"
+    call = {"target": target, "args": [{"operand": 0}, None, True, {"float": dropout}, False]}
+    assert cuda_graphs._is_replayable(call) == (dropout == "0.0")
+
+
 def test_each_size_has_its_recording(counts):
     compiled = replayed(lambda x: x.sin().sum(1), dynamic=True)
     for rows in 4, 5, 4, 5, 4, 6:
@@ -140,7 +159,8 @@ def test_each_size_has_its_recording(counts):
     ("fn", "reason"),
     [
         (lambda x: x * x.sum().item(), "reads a number from a tensor"),
-        (lambda x: F.dropout(x[x > 0], 0.0) * 2, "not permitted when stream is capturing"),
+        (lambda x: x[x > 0] * 2, "a size depends on data"),
+        (lambda x: x.cummax(0).values * 2, "not permitted when stream is capturing"),
     ],
 )
 def test_what_needs_the_host_runs_as_ever_and_says_so(counts, caplog, fn, reason):

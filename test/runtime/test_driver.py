@@ -119,6 +119,10 @@ class Gpu:
         self.require(host == ctypes.addressof(self.word) and flags == 0)
         return cuda.CUdeviceptr(0xABC0)
 
+    def _cuStreamCreate(self, flags):
+        self.require(flags == 1)  # it does not wait for the default stream
+        return cuda.CUstream(self.create("a stream"))
+
     def _cuModuleLoadDataEx(self, image, count, keys, values):
         options = {key.name: value for key, value in zip(keys, values, strict=True)}
         log = options["CU_JIT_ERROR_LOG_BUFFER"]
@@ -237,6 +241,12 @@ def test_every_status_is_checked(gpu):
         with pytest.raises(DriverError, match="CUDA_ERROR_UNKNOWN"):
             use()
         assert gpu.thread.contexts == [0] or name == "cuCtxPopCurrent"
+
+
+def test_each_new_stream_is_another(gpu):
+    device = driver.cuda_driver(0)
+    first, second = device.new_stream(), device.new_stream()
+    assert first != second and gpu.objects[first] == (100, "a stream")
 
 
 def test_the_fault_word(gpu):

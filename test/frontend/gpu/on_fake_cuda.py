@@ -7,7 +7,7 @@ import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
 from torch._dynamo.backends.distributed import DDPOptimizer
 from torch.nn.attention.flex_attention import flex_attention
-from workloads import TINY
+from workloads import MODELS, TINY
 
 from remelt.codegen.emission import ptx
 
@@ -44,13 +44,19 @@ def assembles(outcome):
         assert ptx.assemble(result.program.code.decode(), "sm_90")[1]
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("name", TINY)
-def test_the_models(name):
-    module, args = TINY[name]()
+@pytest.mark.parametrize(
+    ("name", "is_autocast"),
+    [
+        ("tiny_llama", True),
+        *(pytest.param(name, x, marks=pytest.mark.long) for name in MODELS for x in (False, True)),
+    ],
+)
+def test_the_models(name, is_autocast):
+    module, args = (TINY | MODELS)[name]()
 
     def call(state, *args):
-        return torch.func.functional_call(module, state, args)
+        with torch.autocast("cuda", BF16, enabled=is_autocast):
+            return torch.func.functional_call(module, state, args)
 
     outcome = fake_cuda.compile_(call, moved(module), *map(like, args))
     assert outcome.steps("backward") and outcome.report.kernels and not outcome.report.fallbacks

@@ -54,3 +54,14 @@ def test_one_that_cannot_be_cut_runs_in_eager_on_its_streams(entered):
     compiled = Compiled(fn, "emulate:sm_90")
     agree(compiled, fn, (leaf(8),))
     assert entered == [[]] and "changes streams" in compiled.report.fallbacks[0].op
+
+
+def test_a_tensor_that_changes_its_shape_crosses_no_cut(entered):
+    def fn(x, bias):
+        y = x.sin()
+        with SIDE:
+            y.t_()
+            y.add_(bias)
+        return y * 1
+
+    agree(Compiled(fn, "emulate:sm_90"), fn, (torch.randn(3, 3), torch.arange(3.0)))
