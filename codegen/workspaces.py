@@ -27,18 +27,20 @@ class ScheduledPartition(_Scheduled, Partition):
 
 
 def needs(planned: Sequence[Graph]) -> Iterator[int]:
-    """What each distinct kernel with products will borrow for a thread, once it is scheduled.
+    """What each distinct CPU kernel with products will borrow for a thread, once it is scheduled.
 
     As with `kernel_of`, the functions must not be written afterwards.
     """
     seen: set[tuple[Wiring, ...]] = set()
     for graph in planned:
+        machine = graph.target.machine
+        if not isinstance(machine, Cpu):
+            continue
         for fusion in graph.all(ops.Fusion):
             if not any(isinstance(x, ops.Bilinear | ops.Attention) for x in fusion.body.nodes):
                 continue
-            kernel, machine = kernel_of(graph, fusion), graph.target.machine
+            kernel = kernel_of(graph, fusion)
             if kernel.wirings not in seen:
                 seen.add(kernel.wirings)
                 (schedule,) = choose_schedules.choose(kernel, graph.target, None, fusion.loc).nests
-                assert isinstance(machine, Cpu)
                 yield workspace_bytes(kernel.nests[0], schedule, machine)

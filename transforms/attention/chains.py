@@ -208,12 +208,7 @@ class Chains:
         if len({node.accumulator for node in products}) > 1 or len(set(products)) < len(products):
             raise NotAttention("its products do not agree in type, or share their weights")
         if isinstance(machine, Gpu):
-            factors = [x for node in chain.scores for x in (node.lhs, node.rhs)]
-            types = set(map(tensor_cores.narrowest, (*factors, *(x.rows for x in chain.sums))))
-            depths = [node.extents[1] for node in chain.scores]
-            depths += (each.node.extents[0 if each.is_rhs else 2] for each in chain.sums)
-            if reason := tensor_cores.obstacle(self.graph.target, types, depths):
-                raise NotAttention(reason)
+            self._check_for_tensor_cores(chain)
         if len(chain.softmaxes) > 1 or any(x not in self.late for x in chain.escaping):
             raise NotAttention("its scores or weights are also needed elsewhere")
         for is_late in (False, True):
@@ -222,3 +217,14 @@ class Chains:
                 node.is_fence for node in self.graph.nodes[min(places) : max(places)]
             ):
                 raise NotAttention("an operator with unknown effects runs in the middle of it")
+
+    def _check_for_tensor_cores(self, chain: Chain) -> None:
+        factors = [x for node in chain.scores for x in (node.lhs, node.rhs)]
+        types = set(map(tensor_cores.narrowest, (*factors, *(x.rows for x in chain.sums))))
+        depths = [node.extents[1] for node in chain.scores]
+        depths += (each.node.extents[0 if each.is_rhs else 2] for each in chain.sums)
+        if reason := tensor_cores.obstacle(self.graph.target, types, depths):
+            raise NotAttention(reason)
+        (narrow,), results = types, {each.node.output for each in chain.sums} - self.late
+        if not all(tensor_cores.is_rounded(y, narrow, self.users, self.returned) for y in results):
+            raise NotAttention("tensor cores would round the weights of a result that stays f32")

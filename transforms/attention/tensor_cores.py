@@ -1,7 +1,7 @@
 """What a GPU's tensor cores ask of attention: operands of 16 bits, and heads that fit registers.
 
-A program may have widened its operands and may round its results, as `flex_attention` does. Then
-the kernel takes and gives the narrow ones.
+A program may widen its operands if it rounds its result again, as `flex_attention` does. Then the
+kernel takes and gives the narrow ones.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -40,7 +40,7 @@ def narrowest(x: Value) -> DType:
 def is_rounded(
     result: Value, dtype: DType, users: Mapping[Value, Sequence[Node]], returned: Collection[Value]
 ) -> bool:
-    """Whether nothing reads it, or a view of it, but casts to that type."""
+    """Whether it has that type, or nothing reads it or its views but casts to that."""
 
     def views(value: Value) -> list[Value]:
         return [user.output for user in users[value] if user.role == "view"]
@@ -48,4 +48,4 @@ def is_rounded(
     seen = ordering.reachable([result], views)
     readers = (user for value in seen for user in users[value] if user.role != "view")
     is_cast = all(isinstance(user, ops.Cast) and user.output.dtype is dtype for user in readers)
-    return is_cast and seen.isdisjoint(returned)
+    return result.dtype is dtype or (is_cast and seen.isdisjoint(returned))

@@ -158,7 +158,7 @@ class Corners:
             case "minimum" | "maximum", (a, b):
                 pick = functools.partial(functions.apply, name)
                 return pick(a.low, b.low), pick(a.high, b.high), max(a.span, b.span)
-            case "mul" | "floordiv" | "truncdiv", (a, b) if (b.low.known or 0) > 0:
+            case "mul" | "floordiv" | "truncdiv", (a, b) if b.span == 0 and (b.low.known or 0) > 0:
                 low, high = (functions.apply(name, end, b.low) for end in (a.low, a.high))
                 return low, high, a.span * (int(b.low.known or 0) if name == "mul" else 1)
         return None

@@ -77,16 +77,28 @@ def _written_out(
     scores = mods.apply(score_mod, ranges, scores, score_mod_other_buffers).to(wide)
     scores = torch.where(is_seen, scores, -math.inf)
     scores = scores.expand(shape)  # a `score_mod` need not read the score
-    result = torch.ops.aten._safe_softmax(scores, -1) @ value
+    weights = torch.ops.aten._safe_softmax(scores, -1)
+    result, has_lse = weights @ value, kernel_options.get("OUTPUT_LOGSUMEXP")
     return (
         flex.in_stride_order(result.to(query.dtype), query.stride()),
-        _log_sum_exp(scores) / math.log(2) if kernel_options.get("OUTPUT_LOGSUMEXP") else None,
+        _LogSumExp.apply(scores, weights) / math.log(2) if has_lse else None,  # type: ignore[no-untyped-call]
         scores.detach().amax(-1) / math.log(2) if kernel_options.get("OUTPUT_MAX") else None,
     )
 
 
-def _log_sum_exp(scores: Tensor) -> Tensor:
-    """A row that sees nothing gives -inf, and passes back zeros where `logsumexp` gives NaN."""
-    is_empty = scores.detach().amax(-1, keepdim=True) == -math.inf
-    found = torch.where(is_empty, 0, scores).logsumexp(-1)
-    return torch.where(is_empty.squeeze(-1), -math.inf, found)
+class _LogSumExp(torch.autograd.Function):
+    """Its gradient is the softmax, which is at hand, and is zeros in a row that sees nothing."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(scores: Tensor, weights: Tensor) -> Tensor:
+        return scores.logsumexp(-1)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0] * gradient.unsqueeze(-1), None

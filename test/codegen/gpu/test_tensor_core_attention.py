@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from remelt.runtime.emulator import emulated_driver
 
@@ -187,3 +187,46 @@ def test_what_tensor_cores_cannot_take_stays_written_out(dtype, target, reason):
     args = [x.detach() for x in args]
     torch.testing.assert_close(compiled(*args), exact(plain, MASKS["none"])(*args))
     assert reason in str(compiled.report) and not compiled.report.fallbacks
+
+
+def test_a_factor_that_only_starts_at_a_constant():
+    def fn(q, k, v):
+        is_seen = torch.arange(150) * torch.arange(1, 49)[:, None] >= 100
+        return torch.where(is_seen, q @ k.mT, -math.inf).softmax(-1) @ v
+
+    args = [x.detach() / 2 for x in operands(48, 150, 16)]
+    agree(Compiled(fn, EMULATE), lambda *x: fn(*map(torch.Tensor.double, x)), args)
+
+
+def test_under_a_budget():
+    check(plain, MASKS["causal"], operands(32, 32, 16), memory_budget=0)
+
+
+def test_a_result_that_stays_f32_keeps_its_precision():
+    def fn(q, k, v):
+        return (q.float() @ k.float().mT).softmax(-1) @ v.float()
+
+    args = [x.detach() for x in operands(32, 32, 16)]
+    torch.testing.assert_close(Compiled(fn, EMULATE)(*args), fn(*args))
+
+
+@pytest.mark.parametrize("target", [EMULATE, "cpu"])
+def test_the_log_sum_exp_comes_from_the_same_kernel(target):
+    def hides(score, b, h, i, j):
+        return torch.where(i > j, score, -math.inf)
+
+    def fn(q, k, v):
+        out, aux = flex_attention(q, k, v, hides, return_aux=AuxRequest(lse=True))
+        return out * aux.lse.sigmoid()[..., None]  # an attention sink
+
+    def reference(q, k, v):
+        scores = hides(
+            q.double() @ k.double().mT / 4, 0, 0, torch.arange(40)[:, None], torch.arange(40)
+        )
+        return (F.pad(scores, (0, 1)).softmax(-1)[..., :-1] @ v.double()).float()
+
+    compiled, args = Compiled(fn, target), operands(40, 40, 16)
+    got, expected = (observe(side, None, args) for side in (compiled, reference))
+    for ours, theirs in zip(got[0] + got[1], expected[0] + expected[1], strict=True):
+        assert (ours - theirs).float().norm() <= ERRORS[BF16] * theirs.float().norm()
+    assert all("attention" in compiled.schedules(phase) for phase in ("forward", "backward"))
