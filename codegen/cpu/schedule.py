@@ -13,7 +13,7 @@ from ...dialects import sizes
 from ...dialects.schema import Count, integer, one_of
 from ...dialects.sizes import Size
 from ..nests import interior
-from ..nests.nest import Axis, Buffer, Nest, Store, walk
+from ..nests.nest import ALIGNED_KINDS, Axis, Buffer, Nest, Store, walk
 from ..nests.sweeps import Sweep
 from ..schedules import NestSchedule, Transposing, fields, verified_sweeps
 from ..schedules.fields import inside, require, require_among, require_length
@@ -218,4 +218,4 @@ def can_peel(nest: Nest, sweep: Sweep) -> bool:
     offsets = (scalar.exprs[0] for scalar in scalars if scalar.kind == "load")
     if nest.factors and any(sizes.slope(offset, last.name) is None for offset in offsets):
         return False  # an epilogue shuffles such a load, where any other nest gathers it
-    return not any(scalar.kind in ("within", "bit", "random", "philox") for scalar in scalars)
+    return not any(scalar.kind in ALIGNED_KINDS for scalar in scalars)

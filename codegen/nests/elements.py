@@ -73,10 +73,8 @@ class Elements:
                 bound = self.bound[value]
                 return bound if isinstance(bound, Scalar) else (yield bound, index, guard)
             case None:
-                offset, buffer = (
-                    sizes.flatten(index, value.strides, self.ranges),
-                    self.buffers[value],
-                )
+                offset = sizes.flatten(index, value.strides, self.ranges)
+                buffer = self.buffers[value]
                 return self.scalar("load", dtype, exprs=(offset,), data=buffer, guard=guard)
             case ops.Reduce() | ops.Scan() | ops.Bilinear():
                 return self.finished(value, index)

@@ -32,6 +32,8 @@ ScalarKind = Literal[
     "constant", "index", "within", "checked", "load", "bit",
     "elementwise", "cast", "bitcast", "random", "philox", "reduced", "scan", "product",
 ]  # fmt: skip
+# A vector of these must start at a multiple of its width.
+ALIGNED_KINDS = ("within", "bit", "random", "philox")
 
 
 @dataclass(frozen=True)

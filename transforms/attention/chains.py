@@ -5,6 +5,7 @@ batch do not interrupt it. It is attention if it ends only in a softmax over key
 in the one sum over keys that a softmax's gradient has.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -41,6 +42,7 @@ class Chain:
     scores: list[ops.Contract]
     values: set[Value]
     late: set[Value]  # those of the graph that depend on a tangent
+    users: Mapping[Value, Sequence[Node]]  # of all the graph's values
     softmaxes: list[ops.Reduce] = field(default_factory=list)
     row_sums: list[ops.Reduce] = field(default_factory=list)
     sums: list[Sum] = field(default_factory=list)
@@ -114,7 +116,7 @@ class Chains:
         values = self._downstream(product.output)
         if not any(map(shifted_logits, values)):
             return None
-        chain = Chain(self.graph, [product], values, self.late)
+        chain = Chain(self.graph, [product], values, self.late, self.users)
         for other in self._joining(values):
             chain.scores.append(other)
             chain.values |= self._downstream(other.output)

@@ -47,7 +47,6 @@ class _Former:
         self.shape = (chain.softmaxes[0].input if chain.softmaxes else chain.scores[0].output).shape
         is_gpu = chain.graph.target.is_gpu
         self.narrow = tensor_cores.narrowest(chain.scores[0].lhs) if is_gpu else None
-        self.users = chain.graph.users() if is_gpu else {}
 
     def _builder(self, last: Node) -> Builder:
         """For nodes that take the place of some, of which this is the last."""
@@ -76,7 +75,7 @@ class _Former:
 
     def _result(self, each: Sum) -> Value:
         old, narrow, returned = each.node.output, self.narrow, self.chain.graph.outputs
-        is_rounded = narrow and tensor_cores.is_rounded(old, narrow, self.users, returned)
+        is_rounded = narrow and tensor_cores.is_rounded(old, narrow, self.chain.users, returned)
         dtype = narrow if narrow and is_rounded else old.dtype
         return Value((*self.shape[:-2], *_matrix(old, each.is_rhs)), dtype)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from ....dialects import sizes
 from ....dialects.ops.convolutions import GROUP_UNIT
 from ....dialects.schema import integer
-from ...nests.nest import CHANNEL, Axis, Convolution, Nest
+from ...nests.nest import ALIGNED_KINDS, CHANNEL, Axis, Convolution, Nest
 from ...schedules.fields import Flag, require, require_among, require_length
 from ..products.schedule import Side
 from ..schedule import Vectorised
@@ -97,7 +97,7 @@ def vector_axis(own: Convolution, factor: Nest) -> Axis:
 def loadable_axes(own: Convolution, factor: Nest) -> list[Axis]:
     """Along any but the first of these, a vector may start anywhere. Some scalars forbid that."""
     first, scalars = vector_axis(own, factor), factor.scalars()
-    if any(scalar.kind in ("within", "bit", "random", "philox") for scalar in scalars):
+    if any(scalar.kind in ALIGNED_KINDS for scalar in scalars):
         return [first]
     offsets = [scalar.exprs[0] for scalar in scalars if scalar.kind == "load"]
     inner = (axis for axis in factor.axes if axis.name in ("width", CHANNEL, "tap"))
